@@ -1,0 +1,66 @@
+"""What a benchmark is: labelled in-distribution splits and named OOD sets."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+ID_SPLITS = ("train", "validation", "calibration", "test")
+
+
+@dataclass(frozen=True)
+class Split:
+    """Texts and, for in-distribution data, the position of each one's class in `Corpus.classes`."""
+
+    texts: list[str]
+    labels: list[int] | None = None
+
+    def __len__(self) -> int:
+        return len(self.texts)
+
+    def take(self, rows: Sequence[int]) -> "Split":
+        labels = None if self.labels is None else [self.labels[row] for row in rows]
+        return Split([self.texts[row] for row in rows], labels)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Corpus:
+    """All the texts of one benchmark.
+
+    Attributes:
+        classes: The name of each class.
+        train: Trains the model and fits the detectors.
+        validation: Selects the checkpoint and normalises fused scores.
+        test: The in-distribution side of every OOD metric.
+        calibration: Held back for p-values. The papers' benchmarks have none.
+        ood: Out-of-distribution sets by name.
+        departures: Each way in which this data differs from the published benchmark, as a short phrase.
+    """
+
+    classes: list[str]
+    train: Split
+    validation: Split
+    test: Split
+    calibration: Split | None = None
+    ood: dict[str, Split] = field(default_factory=dict)
+    departures: list[str] = field(default_factory=list)
+
+    @property
+    def splits(self) -> dict[str, Split]:
+        """Every split that exists, by name: the in-distribution ones, then the OOD sets."""
+        return {name: split for name in ID_SPLITS if (split := getattr(self, name)) is not None} | self.ood
+
+
+class Benchmark(ABC):
+    """Subclass this, and name the subclass in `data.benchmark.class_path`, to train on data of your own.
+
+    Attributes:
+        name: What `results.json` calls the benchmark.
+        published: Whether the GNOME paper reports on it, so that settings other than the paper's are departures.
+    """
+
+    name: str = "custom"
+    published: bool = False
+
+    @abstractmethod
+    def load(self) -> Corpus:
+        """Read the data, fetching it first if need be."""
