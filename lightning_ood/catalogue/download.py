@@ -1,0 +1,63 @@
+"""Fetch one file, whole and verified or not at all."""
+
+import hashlib
+import sys
+from pathlib import Path
+
+from lightning_ood.catalogue.layout import Download
+from lightning_ood.errors import UserError
+
+# Seconds to wait for a connection, and then for each further piece of the file.
+TIMEOUT = (10.0, 30.0)
+
+
+def fetch(download: Download, path: Path) -> None:
+    """Make `path` hold the file. A copy with the right checksum is kept; any other is replaced."""
+    if _intact(download, path):
+        return
+
+    import filelock
+    import pooch
+
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Whoever waited here finds the finished file, which pooch does not fetch again.
+        with filelock.FileLock(path.with_name(f".{path.name}.lock")):
+            downloader = pooch.HTTPDownloader(progressbar=sys.stderr is not None, chunk_size=65536, timeout=TIMEOUT)
+            pooch.retrieve(download.url, f"sha256:{download.sha256}", path.name, path.parent, downloader=downloader)
+    except (OSError, ValueError) as error:
+        stale = " The copy that is there now has the wrong checksum." if path.is_file() else ""
+        raise UserError(
+            f"Could not download {download.url}: {_cause(error)}. "
+            f"Try again, or fetch that file yourself and save it as {path}.{stale}"
+        ) from error
+
+
+def _intact(download: Download, path: Path) -> bool:
+    """Checked without the lock, so that a filled cache may be read-only."""
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest() == download.sha256
+    except OSError:
+        return False
+
+
+def _cause(error: Exception) -> str:
+    from requests import exceptions
+
+    if isinstance(error, exceptions.HTTPError) and error.response is not None:
+        return f"the server answered {error.response.status_code} {error.response.reason}"
+    # A time-out in the middle of a body arrives as a ConnectionError.
+    if isinstance(error, exceptions.Timeout) or "timed out" in str(error):
+        return "the server did not answer in time"
+    if isinstance(error, exceptions.ChunkedEncodingError):
+        return "the connection was cut before the end of the file"
+    if isinstance(error, exceptions.SSLError):
+        return "no secure connection could be made; check the system's certificates"
+    if isinstance(error, exceptions.ConnectionError):
+        return "the server could not be reached; check the network and any proxy settings"
+    if isinstance(error, exceptions.RequestException):
+        return str(error)
+    if isinstance(error, OSError):
+        return f"the cache cannot be written ({error.strerror or error}); LIGHTNING_OOD_CACHE moves it"
+    return "what arrived has the wrong SHA-256 checksum and was discarded"
