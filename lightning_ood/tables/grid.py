@@ -1,0 +1,67 @@
+"""Rows of cells to named columns, for delimited files and workbooks alike."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from statistics import mode
+from typing import Any
+
+from lightning_ood.tables.table import Records, is_blank, same_name
+
+NumberedCells = tuple[int, Sequence[Any]]
+
+HEADER_ROWS = 30
+"""How far down a header is looked for."""
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Header:
+    number: int
+    cells: Sequence[Any]
+    titles: int
+
+    @property
+    def names(self) -> dict[int, str]:
+        """The named columns by position."""
+        return {index: str(cell) for index, cell in enumerate(self.cells) if not is_blank(cell)}
+
+
+def find_header(head: Sequence[NumberedCells], text_column: str) -> Header | None:
+    """The first row that names the text column, if what lies above it can be taken for titles."""
+    above: list[int] = []
+    for number, cells in head:
+        if any(same_name(cell, text_column) for cell in cells):
+            # Under a row as full as its own, "text" is a value (a channel, a label), unless a gap parts the two.
+            narrow = [count < max(_filled(cells), 2) for count in above if count]
+            if all(narrow) or not above[-1]:
+                return Header(number, cells, titles=len(narrow))
+            return None
+        above.append(_filled(cells))
+    return None
+
+
+def likely_columns(head: Sequence[NumberedCells]) -> list[str]:
+    """For messages when no header is found: the first row of the usual width."""
+    rows = [[str(cell) for cell in cells if not is_blank(cell)] for _, cells in head if _filled(cells)]
+    return next((row for row in rows if len(row) >= mode(map(len, rows))), [])
+
+
+def records(source: str, header: Header, rows: Iterable[NumberedCells]) -> Records:
+    """The rows below `header` by column name. A cell with no name above it is kept as `column N`."""
+    if header.titles:
+        log.warning("%s: the header is in row %d; what is above it is skipped as a title.", source, header.number)
+    names = header.names
+    for number, cells in rows:
+        if len(header.cells) == 1:
+            skip = all(cell is None for cell in cells)  # With no other cells, "" and " " are rows that the user wrote.
+        else:
+            skip = not _filled(cells) or cells == header.cells  # Joining files repeats the header.
+        if number > header.number and not skip:
+            kept = (index for index, cell in enumerate(cells) if index in names or not is_blank(cell))
+            yield number, {names.get(index) or f"column {index + 1}": cells[index] for index in kept}
+
+
+def _filled(cells: Sequence[Any]) -> int:
+    return sum(not is_blank(cell) for cell in cells)
