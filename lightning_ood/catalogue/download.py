@@ -1,7 +1,7 @@
 """Fetch one file, whole and verified or not at all."""
 
 import hashlib
-import sys
+import shutil
 from pathlib import Path
 
 from lightning_ood.catalogue.layout import Download
@@ -13,18 +13,18 @@ TIMEOUT = (10.0, 30.0)
 
 def fetch(download: Download, path: Path) -> None:
     """Make `path` hold the file. A copy with the right checksum is kept; any other is replaced."""
+    # Checked before taking the lock, so that a filled cache may be read-only.
     if _intact(download, path):
         return
 
-    import filelock
-    import pooch
+    from filelock import FileLock
 
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        # Whoever waited here finds the finished file, which pooch does not fetch again.
-        with filelock.FileLock(path.with_name(f".{path.name}.lock")):
-            downloader = pooch.HTTPDownloader(progressbar=sys.stderr is not None, chunk_size=65536, timeout=TIMEOUT)
-            pooch.retrieve(download.url, f"sha256:{download.sha256}", path.name, path.parent, downloader=downloader)
+        with FileLock(path.with_name(f".{path.name}.lock")):
+            # Another process may have fetched it while this one waited.
+            if not _intact(download, path):
+                _retrieve(download, path)
     except (OSError, ValueError) as error:
         stale = " The copy that is there now has the wrong checksum." if path.is_file() else ""
         raise UserError(
@@ -33,8 +33,22 @@ def fetch(download: Download, path: Path) -> None:
         ) from error
 
 
+def _retrieve(download: Download, path: Path) -> None:
+    import pooch
+    from tqdm import tqdm
+
+    # A folder with a fixed name, so that the next attempt also clears away what a killed process left.
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with tqdm(desc=path.name, total=download.megabytes * 1e6, unit="B", unit_scale=True, leave=False) as bar:
+            downloader = pooch.HTTPDownloader(progressbar=bar, chunk_size=65536, timeout=TIMEOUT)
+            pooch.retrieve(download.url, f"sha256:{download.sha256}", path.name, partial, downloader=downloader)
+        (partial / path.name).replace(path)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
 def _intact(download: Download, path: Path) -> bool:
-    """Checked without the lock, so that a filled cache may be read-only."""
     try:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest() == download.sha256

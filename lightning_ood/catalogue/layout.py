@@ -55,7 +55,8 @@ class Layout:
     Attributes:
         title: What listings call it.
         parts: By split: `train`, `validation`, `test`, `ood`.
-        manual: Where a user fetches the files that have no download. Without it, the layout is never suggested.
+        manual: How to get the files that have no download, with `{root}`, `{folder}` and `{files}` for the data
+            folder, this layout's folder and the missing files. Without it, the layout is never suggested.
         unpacked: Where the files land when their archive is unpacked in the data folder. They are found there as
             well as in the data set's own folder. An absolute path is for data that ships with the package.
         departure: How these rows differ from the paper's, other than in number.

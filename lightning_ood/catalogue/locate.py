@@ -51,6 +51,11 @@ class Need:
                     return location
         return next((each for each in locations if all(file.download for file in each.missing)), None)
 
+    def nearest(self) -> "Location":
+        """The layout with the most files on disk."""
+        locations = (self._location(layout, data_folders()) for layout in self.layouts)
+        return max(locations, key=lambda location: len(location.paths) - len(location.missing))
+
     def remedies(self) -> list[str]:
         """Each way to get the data by hand: what to fetch, and where to put it."""
         root = data_folders()[0]
@@ -60,8 +65,7 @@ class Need:
                 files = self._location(layout, data_folders()).missing
                 names = ", ".join(file.name for file in files if not file.download)
                 folder = root / (layout.unpacked or self.data_set.name)
-                where = f"unzip it in {root}, so that {folder} holds" if layout.unpacked else f"in {folder}, put"
-                remedies.append(f"{layout.manual}; {where} {names}")
+                remedies.append(layout.manual.format(root=root, folder=folder, files=names))
         return remedies
 
     def _location(self, layout: Layout, roots: list[Path]) -> "Location":
@@ -86,3 +90,9 @@ class Location:
     layout: Layout
     paths: dict[str, Path]
     missing: list[File]
+
+    @property
+    def folders(self) -> list[Path]:
+        """The folders in which some of the files were found."""
+        absent = {file.name for file in self.missing}
+        return sorted({path.parents[name.count("/")] for name, path in self.paths.items() if name not in absent})

@@ -2,8 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 
-from lightning_ood.catalogue import entries, reading
+from lightning_ood.catalogue import reading
 from lightning_ood.catalogue.benchmark import Benchmark, Corpus, Split
+from lightning_ood.catalogue.entries.cross_task import MULTI30K, NEWSGROUPS, RTE, SNLI, TREC, WMT16
+from lightning_ood.catalogue.entries.intents import CLINC, QUICKSTART, ROSTD
+from lightning_ood.catalogue.entries.news import AGNEWS, NEWS_CATEGORY
+from lightning_ood.catalogue.entries.sentiment import IMDB, SST2
+from lightning_ood.catalogue.entries.toxicity import JIGSAW, TWITTER
 from lightning_ood.catalogue.layout import DataSet
 from lightning_ood.catalogue.locate import Location, Need
 from lightning_ood.errors import UserError, unknown
@@ -56,7 +61,7 @@ class Listed(Benchmark):
         lines = []
         for need, location in found:
             if location is None:
-                lines.append(f"{need.data_set.name} ({', '.join(need.splits)}). Fetch one of these:")
+                lines.append(f"{need.data_set.name} ({', '.join(need.splits)}). Do one of these:")
                 lines += [f"  - {remedy}" for remedy in need.remedies()]
         if lines:
             raise UserError(
@@ -74,17 +79,25 @@ def _with_own_ood(data_set: DataSet) -> Listed:
     return Listed(data_set.name, data_set, {f"{data_set.name}_ood": (data_set, "ood")})
 
 
+_OTHER_TASKS = (TREC, MULTI30K, WMT16, RTE, SNLI)
+
 BENCHMARKS = {
     benchmark.name: benchmark
     for benchmark in (
-        Listed("sst2", entries.SST2, _tests(entries.IMDB)),
-        Listed("imdb", entries.IMDB, _tests(entries.SST2)),
-        _with_own_ood(entries.ROSTD),
-        _with_own_ood(entries.CLINC),
+        Listed("sst2", SST2, _tests(IMDB)),
+        Listed("imdb", IMDB, _tests(SST2)),
+        Listed("twitter", TWITTER, _tests(JIGSAW)),
+        Listed("jigsaw", JIGSAW, _tests(TWITTER)),
+        _with_own_ood(AGNEWS),
+        _with_own_ood(NEWS_CATEGORY),
+        _with_own_ood(ROSTD),
+        _with_own_ood(CLINC),
+        Listed("cross_task_sst2", SST2, _tests(NEWSGROUPS, *_OTHER_TASKS)),
+        Listed("cross_task_20ng", NEWSGROUPS, _tests(SST2, *_OTHER_TASKS)),
         Listed(
             "quickstart",
-            entries.QUICKSTART,
-            {name: (entries.QUICKSTART, name) for name in ("new_intents", "other_style")},
+            QUICKSTART,
+            {name: (QUICKSTART, name) for name in ("new_intents", "other_style")},
             splits=("train", "validation", "calibration", "test"),
             published=False,
         ),
@@ -92,7 +105,7 @@ BENCHMARKS = {
 }
 
 
-def get_benchmark(name: str) -> Benchmark:
+def get_benchmark(name: str) -> Listed:
     """The benchmark of that name. Nothing is read or fetched until its `load` is called."""
     if name not in BENCHMARKS:
         raise unknown("benchmark", name, BENCHMARKS)

@@ -7,6 +7,8 @@ from lightning_ood.catalogue.layout import Download, File, Layout, Part
 
 # Our name for each split, and the one that most publishers use.
 DEV_NAMES = {"train": "train", "validation": "dev", "test": "test"}
+REBUILT = "splits are rebuilt, not the paper's rows"
+CONVERTED = "is a converted copy, not the paper's rows"
 
 
 def github(repository: str, commit: str, path: str, sha256: str, megabytes: float, name: str | None = None) -> File:
@@ -14,12 +16,26 @@ def github(repository: str, commit: str, path: str, sha256: str, megabytes: floa
     return File(name or path.rpartition("/")[2], Download(url, sha256, megabytes))
 
 
+def drive(identifier: str) -> str:
+    return f"https://drive.google.com/file/d/{identifier}"
+
+
+def unzip(what: str) -> str:
+    """The `Layout.manual` of an archive."""
+    return f"Fetch {what} and unzip it in {{root}}, so that {{folder}} holds {{files}}."
+
+
+def put(what: str) -> str:
+    """The `Layout.manual` of single files."""
+    return f"Fetch {what} and put {{files}} in {{folder}}."
+
+
 def authors(folder: str, parts: Mapping[str, Part]) -> Layout:
     """A folder of the archive that comes with the GNOME paper. No checksum of it is published."""
     return Layout(
         "the GNOME authors' archive",
         parts,
-        manual="nlp_ood_datasets.zip from https://drive.google.com/file/d/1QeEF_nGV-RqNbcsm0hjAhyVj7g2eLJas",
+        manual=unzip(f"the paper's own files, nlp_ood_datasets.zip, from {drive('1QeEF_nGV-RqNbcsm0hjAhyVj7g2eLJas')}"),
         unpacked=f"dataset/{folder}",
     )
 

@@ -110,7 +110,7 @@ QUICKSTART = DataSet(
                 split: Part(f"{split}.csv", Csv())
                 for split in ("train", "validation", "calibration", "test", "new_intents", "other_style")
             },
-            manual="a fresh installation of lightning-ood",
+            manual="Install lightning-ood again: {folder} lacks {files}.",
             unpacked=Path(__file__).parents[1] / "quickstart",
             departure="is a model-written sample and no evidence of quality",
         )
