@@ -1,0 +1,4 @@
+# Overlay: cross-entropy plus the margin-based contrastive loss.
+model:
+  init_args:
+    loss: margin

@@ -1,0 +1,88 @@
+"""Where a run's scalars go: always to `metrics.csv`, and by default to wandb."""
+
+import csv
+import io
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import wandb
+from pytorch_lightning.loggers import Logger, WandbLogger
+from pytorch_lightning.utilities import rank_zero_info, rank_zero_only
+
+from lightning_ood.files import write_text
+
+
+class MetricsFile(Logger):
+    """A CSV file with a column for each key. Unlike Lightning's `CSVLogger`, it keeps a resumed run's history."""
+
+    name = "metrics"
+    version = None
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self.path = path
+        self._columns = ["epoch", "step"]
+        self._rows: list[dict[str, Any]] = []
+
+    def keep_before(self, step: int) -> None:
+        """Take over the rows that a checkpoint at `step` had seen. The later ones will be logged again."""
+        if step and self.path.is_file():
+            with self.path.open(encoding="utf-8", newline="") as file:
+                rows = [row for row in csv.DictReader(file) if int(row["step"] or step) < step]
+            self._rows = [row for row in rows if not any(row[key] for key in row if key.startswith(("test/", "ood/")))]
+
+    @rank_zero_only
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        row = {**metrics, "step": step} | ({"epoch": int(metrics["epoch"])} if "epoch" in metrics else {})
+        self._rows.append(row)
+        text = io.StringIO()
+        if row.keys() <= set(self._columns):
+            csv.DictWriter(text, self._columns, lineterminator="\n").writerow(row)
+            with self.path.open("a", encoding="utf-8") as file:
+                file.write(text.getvalue())
+        else:
+            self._columns = list(dict.fromkeys([*self._columns, *(key for row in self._rows for key in row)]))
+            writer = csv.DictWriter(text, self._columns, lineterminator="\n")
+            writer.writeheader()
+            writer.writerows(self._rows)
+            write_text(self.path, text.getvalue())
+
+    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        """They are in `config.yaml`."""
+
+
+def default_wandb_logger(folder: Path, name: str, group: str) -> WandbLogger:
+    return WandbLogger(
+        name=os.environ.get("WANDB_NAME", name),
+        project=os.environ.get("WANDB_PROJECT", "lightning_ood"),
+        group=os.environ.get("WANDB_RUN_GROUP", group),
+        save_dir=folder,
+    )
+
+
+def start_wandb(logger: WandbLogger, config: Mapping[str, Any]) -> None:
+    """Open the logger's run: offline if it could otherwise only fail, or wait for a key at a prompt."""
+    os.environ.setdefault("WANDB_SILENT", "true")  # Its closing summary would push the results off the screen.
+    options = logger._wandb_init
+    mode = options.get("mode") or ("offline" if logger._offline else wandb.Settings().mode)
+    mode = os.environ.get("WANDB_MODE") or mode
+    if mode not in ("offline", "dryrun", "disabled") and (obstacle := _obstacle()):
+        options["mode"] = "offline"
+        rank_zero_info(
+            f"wandb is offline ({obstacle}). Upload later with: wandb sync {logger.save_dir}/wandb/latest-run"
+        )
+    run = logger.experiment
+    run.config.update(dict(config), allow_val_change=True)
+    for group in ("track", "val"):
+        run.define_metric(f"{group}/*", step_metric="epoch")
+    if not run.offline and not run.disabled:
+        rank_zero_info(f"wandb: {run.url}")
+
+
+def _obstacle() -> str | None:
+    try:
+        return None if wandb.login(prompt=False, verify=True) else "no API key"
+    except wandb.Error:
+        return "its server is out of reach or refused the key"

@@ -1,0 +1,76 @@
+"""What a run was asked to do, and how that differs from the GNOME paper."""
+
+import json
+from typing import Any
+
+from pytorch_lightning import Trainer, callbacks
+
+from lightning_ood.data import BenchmarkData
+from lightning_ood.identity import describe
+from lightning_ood.modules.base import TextModule
+from lightning_ood.scoring.specs import Spec
+
+# The Trainer's settings that shape a result, each with the paper's value. `max_epochs` is the module's to say.
+_TRAINER: dict[str, tuple[Any, ...]] = {
+    "max_epochs": (),
+    "max_steps": (-1,),
+    "min_epochs": (None,),
+    "min_steps": (None,),
+    "precision": ("32-true",),
+    "gradient_clip_val": (1.0,),
+    "gradient_clip_algorithm": (None, "norm"),
+    "accumulate_grad_batches": (1,),
+    "limit_train_batches": (1.0,),
+    "limit_val_batches": (1.0,),
+    "overfit_batches": (0,),
+    "check_val_every_n_epoch": (1,),
+    "val_check_interval": (1.0,),
+}
+_ONLOOKERS = (
+    callbacks.Checkpoint,
+    callbacks.DeviceStatsMonitor,
+    callbacks.LearningRateMonitor,
+    callbacks.ModelSummary,
+    callbacks.ProgressBar,
+    callbacks.ThroughputMonitor,
+)
+
+
+def _trainer_settings(trainer: Trainer) -> dict[str, Any]:
+    settings = {name: getattr(trainer, name) for name in _TRAINER}
+    for name in ("limit_train_batches", "limit_val_batches", "val_check_interval"):
+        if isinstance(settings[name], int):  # 1 batch, where 1.0 would be all of them
+            settings[name] = f"{settings[name]} batch(es)"
+    acting = [
+        describe(callback)
+        for callback in trainer.callbacks  # type: ignore[attr-defined]
+        if not isinstance(callback, _ONLOOKERS) and not type(callback).__module__.startswith("lightning_ood.")
+    ]
+    return settings | {"callbacks": acting}
+
+
+def recipe_of(trainer: Trainer, module: TextModule, data: BenchmarkData, detectors: dict[str, Spec]) -> dict[str, Any]:
+    """All that shapes the result except the seed: no paths, devices or logging."""
+    recipe = {"model": module.recipe(), "data": data.recipe(), "trainer": _trainer_settings(trainer), "ood": detectors}
+    return dict(json.loads(json.dumps(recipe, default=str)))
+
+
+def departures_of(recipe: dict[str, Any], module: TextModule, data: BenchmarkData) -> list[str]:
+    """The data's own departures and, on a benchmark of the paper, each setting that is not the paper's."""
+    departures = list(data.corpus.departures)
+    if not data.benchmark.published:
+        return departures
+    used = recipe["model"] | recipe["trainer"] | {"batch_size": data.batch_size, "backbone": module.backbone}
+    published = _TRAINER | module.published
+    if used["max_epochs"] == 0:
+        departures.append("nothing was trained (max_epochs=0)")
+        published = {name: published[name] for name in ("backbone", "max_length", "precision")}
+    for name, values in published.items():
+        compared = used[name].rpartition("/")[2] if name == "backbone" else used[name]
+        if compared not in values:
+            usual = next((value for value in values if value is not None), None)
+            plain = usual not in (None, -1) and not isinstance(usual, dict)
+            departures.append(f"{name} is {used[name]}" + (f" (the paper: {usual})" if plain else ""))
+    return departures + [
+        f"trained with the callback {each['class_path']}" for each in used["callbacks"] if used["max_epochs"]
+    ]

@@ -1,0 +1,102 @@
+"""The end of `fit`: evaluate the best checkpoint on whole splits and write the run directory."""
+
+from typing import Any, cast
+
+import torch
+from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning.callbacks import ModelCheckpoint
+
+from lightning_ood.callbacks.tracking import corpus_of, log_everywhere
+from lightning_ood.modules.base import TextModule, placement_of, read_checkpoint
+from lightning_ood.report.table import results_table
+from lightning_ood.runs.directory import Run, split_digest
+from lightning_ood.scoring.evaluation import (
+    is_scored,
+    log_keys,
+    measure,
+    probabilities_of,
+    score_splits,
+    score_table,
+    store_features,
+)
+from lightning_ood.scoring.panel import Panel
+from lightning_ood.scoring.specs import Spec
+from lightning_ood.scoring.views import Features, encode
+
+
+def run_checkpoints(run: Run, module: TextModule) -> list[ModelCheckpoint]:
+    """Two callbacks, because `save_last` beside a monitor writes only when the metric improves."""
+    monitor, mode = module.monitor
+    place: dict[str, Any] = {"dirpath": run.checkpoint("best").parent, "enable_version_counter": False}
+    return [
+        ModelCheckpoint(filename="best", monitor=monitor, mode=mode, save_weights_only=True, **place),
+        ModelCheckpoint(filename="last", save_on_train_epoch_end=True, **place),
+    ]
+
+
+class ResultsWriter(Callback):
+    """All ranks share the encoding; rank 0 alone scores, writes and prints.
+
+    Attributes:
+        header: What `results.json` says about the run beside what is measured here.
+    """
+
+    def __init__(self, run: Run, detectors: dict[str, Spec]) -> None:
+        self.run = run
+        self.detectors = detectors
+        self.header: dict[str, Any] = {}
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.run = trainer.strategy.broadcast(self.run)  # Only rank 0 knows which folder it found free.
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        module, corpus, placement = cast(TextModule, pl_module), corpus_of(trainer), placement_of(trainer)
+        trained = trainer.global_step > 0
+        epoch = self._restore_best(trainer, module) if trained else 0
+        panel = Panel(self.detectors)
+        features: dict[str, Features] = {}
+        for name, split in corpus.splits.items():
+            views = panel.views(name) | ({module.main_view} if trained and is_scored(name) else set())
+            features[name] = encode(split.texts, views, module.sources(), placement, f"Encoding {name}")
+        if not trainer.is_global_zero:
+            return
+
+        test: dict[str, float | None] = {"accuracy": None, "macro_f1": None}
+        if trained:
+            test |= module.summarise(features["test"][module.main_view], torch.tensor(corpus.test.labels))
+        scores = score_splits(panel, corpus.splits, features)
+        for name, split in corpus.splits.items():
+            self.run.write_split(name, split)
+            if name in scores:
+                self.run.write_scores(
+                    name, score_table(split, corpus.classes, probabilities_of(features[name]), scores[name])
+                )
+        sizes = {"train": 0, "validation": 0, "calibration": 0} | {
+            name: len(split) for name, split in corpus.splits.items()
+        }
+        results = self.header | {
+            "sizes": sizes,
+            "test": test,
+            "ood": measure(scores),
+            "epoch": epoch,
+            "precision": placement.precision,
+            "classes": corpus.classes,
+            "detectors": self.detectors,
+            "data": {name: split_digest(split) for name, split in corpus.splits.items()},
+            "features": {name: store_features(self.run, name, found) for name, found in features.items()},
+        }
+        log_everywhere(trainer, log_keys("test", test) | log_keys("ood", results["ood"]), epoch)
+        self.run.write_results(results)
+        print(f"\n{results_table(results)}\nWritten to {self.run.path}", flush=True)
+
+    def _restore_best(self, trainer: Trainer, module: TextModule) -> int:
+        """Load the selected weights, and return the epoch that they are from."""
+        best = self.run.checkpoint("best")
+        trainer.strategy.barrier()
+        if not trainer.strategy.broadcast(best.is_file()):
+            self.header["departures"] = [*self.header.get("departures", []), "no validation chose the final weights"]
+            trainer.save_checkpoint(best, weights_only=True)
+            return trainer.current_epoch
+        checkpoint = read_checkpoint(best)
+        module.load_state_dict(checkpoint["state_dict"])
+        return int(checkpoint["epoch"]) + 1

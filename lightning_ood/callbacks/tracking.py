@@ -1,0 +1,130 @@
+"""OOD metrics before training and after each epoch."""
+
+from collections.abc import Mapping
+from typing import Any, cast
+
+from pytorch_lightning import Callback, LightningModule, Trainer
+
+from lightning_ood.catalogue import Corpus, Split
+from lightning_ood.catalogue.sampling import stratified_sample
+from lightning_ood.errors import UserError
+from lightning_ood.modules.base import TextModule, placement_of
+from lightning_ood.scoring.evaluation import log_keys, measure, score_splits
+from lightning_ood.scoring.panel import Panel
+from lightning_ood.scoring.specs import Spec, resolve, views_of
+from lightning_ood.scoring.views import Features, encode
+
+_TRAIN_SIZE, _SIZE, _SMALLEST = 1000, 200, 16
+
+
+def corpus_of(trainer: Trainer) -> Corpus:
+    return cast(Corpus, trainer.datamodule.corpus)  # type: ignore[attr-defined]
+
+
+def rough_tokens(split: Split, max_length: int) -> int:
+    """About how many tokens a pass over `split` takes, at four characters a token."""
+    return sum(min(len(text) // 4 + 2, max_length) for text in split.texts)
+
+
+def log_everywhere(trainer: Trainer, metrics: Mapping[str, float], epoch: int) -> None:
+    """Straight to the loggers, so that no checkpoint or early stop can come to depend on OOD or test data."""
+    for logger in trainer.loggers:
+        logger.log_metrics({"epoch": epoch, **metrics}, step=max(trainer.global_step - 1, 0))
+        logger.save()
+
+
+class OODTracker(Callback):
+    """Scores the detectors on a fixed, stratified sample before training and after each epoch.
+
+    It logs `track/<set>/<detector>/<metric>`, and has no effect on training. The sizes that you leave unset shrink
+    until a round takes about as many tokens as one forward pass over the training split, a third of an epoch's work.
+
+    Args:
+        detectors: Names of detectors, or their settings.
+        track_size: Texts tracked from the validation split, the test split and each OOD set: up to 200 if unset.
+            0 turns tracking off. The evaluation after training always uses whole splits.
+        track_train_size: Training texts that the tracked detectors are fitted on: up to 1000 if unset.
+    """
+
+    def __init__(
+        self,
+        detectors: list[str | dict[str, Any]] = ["msp", "energy", "md_pre", "md_ft", "gnome"],  # noqa: B006
+        track_size: int | None = None,
+        track_train_size: int | None = None,
+    ) -> None:
+        if (track_size or 0) < 0 or (track_train_size is not None and track_train_size < 2):
+            raise UserError("ood.track_size must be at least 0, and ood.track_train_size at least 2.")
+        self.specs = resolve(detectors)
+        self.track_size = track_size
+        self.track_train_size = track_train_size
+        self._sample: dict[str, Split] = {}
+        self._pretrained: dict[str, Features] = {}
+
+    def usable(self, module: TextModule, trains: bool) -> dict[str, Spec]:
+        """The detectors of this run. One that trains nothing has only those on pre-trained views."""
+        usable = {}
+        for name, spec in self.specs.items():
+            sources = {view.source for view in views_of(spec)}
+            if not sources <= set(module.source_names):
+                raise UserError(
+                    f"A {type(module).__name__} cannot supply the detector {name!r}. Remove it from ood.detectors. "
+                    "`ppl` comes from a run with --config gpt2, and `evaluate RUN --lm_run LM` adds it to a classifier's."
+                )
+            if trains or sources == {"pre"}:
+                usable[name] = spec
+        if not usable and not trains:
+            raise UserError("With max_epochs=0 only pre-trained views exist. Add md_pre to ood.detectors, or train.")
+        return usable
+
+    def sample(self, corpus: Corpus, module: TextModule) -> dict[str, Split]:
+        """The tracked texts, which are the same for every seed."""
+        panel, length = Panel(self.specs), module.network.max_length
+        budget = rough_tokens(corpus.train, length)
+        scale = 1.0
+        while True:
+            size = self.track_size or max(round(_SIZE * scale), _SMALLEST)
+            train_size = self.track_train_size or max(round(_TRAIN_SIZE * scale), _SMALLEST, 2 * len(corpus.classes))
+            sample = {
+                name: stratified_sample(split, train_size if name == "train" else size)
+                for name, split in corpus.splits.items()
+            }
+            cost = sum(rough_tokens(split, length) * passes(panel, name) for name, split in sample.items())
+            if cost <= budget or _TRAIN_SIZE * scale <= _SMALLEST:
+                return sample
+            scale *= min(0.8, budget / cost)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._sample, self._pretrained = {}, {}
+        if stage == "fit" and trainer.max_epochs != 0 and self.track_size != 0 and not trainer.fast_dev_run:
+            module, corpus = cast(TextModule, pl_module), corpus_of(trainer)
+            if self.usable(module, trains=True) and corpus.ood:
+                self._sample = self.sample(corpus, module)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.global_step == 0:
+            self._track(trainer, cast(TextModule, pl_module), epoch=0)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._track(trainer, cast(TextModule, pl_module), epoch=trainer.current_epoch + 1)
+
+    def _track(self, trainer: Trainer, module: TextModule, epoch: int) -> None:
+        if not self._sample:
+            return
+        panel, placement = Panel(self.specs), placement_of(trainer)
+        features = {}
+        for name, split in self._sample.items():
+            known = self._pretrained.get(name, {})
+            views = panel.views(name) - set(known)
+            features[name] = known | encode(split.texts, views, module.sources(), placement, f"Tracking {name}")
+            self._pretrained[name] = {view: values for view, values in features[name].items() if view.source == "pre"}
+        if trainer.is_global_zero:
+            with placement.isolated_random_state():  # A user's detector may draw random numbers.
+                metrics = measure(score_splits(panel, self._sample, features))
+            log_everywhere(trainer, log_keys("track", metrics), epoch)
+
+
+def passes(panel: Panel, split: str) -> int:
+    """How often the model in training must go over `split`. Pre-trained features are computed only once."""
+    views = panel.views(split)
+    dropout = [int(view.output.removeprefix("passes")) for view in views if view.source == "mc"]
+    return max(dropout, default=0) + any(view.source in ("ft", "lm") for view in views)

@@ -1,0 +1,48 @@
+"""The command: `lightning`, `lightning-ood` and `python -m lightning_ood` are one program."""
+
+import logging
+import sys
+from importlib import import_module
+from pathlib import Path
+
+from lightning_ood import __version__
+from lightning_ood.cli.configs import shipped_configs
+from lightning_ood.errors import UserError, unknown
+
+# Each command's module is imported only when it runs, since torch takes seconds to load.
+_COMMANDS = {
+    "fit": "train, track OOD scores each epoch, evaluate the best checkpoint and print the table",
+    "validate": "run a checkpoint over the validation split",
+    "test": "run a checkpoint over the test split",
+    "evaluate": "add detectors or OOD files to finished runs, or combine runs into an ensemble",
+    "datasets": "list the benchmarks, what is on disk, and how to get the rest",
+}
+
+
+def _usage() -> str:
+    commands = "\n".join(f"  {name:10}{summary}" for name, summary in _COMMANDS.items())
+    return (
+        "usage: lightning COMMAND [options]\n\nTrain text classifiers and tell when not to trust them.\n\n"
+        f"commands:\n{commands}\n\nshipped configs: {', '.join(shipped_configs())}\n\n"
+        "Start with `lightning fit --config quickstart`. `lightning COMMAND --help` lists a command's options."
+    )
+
+
+def main(argv: list[str] | None = None) -> int:
+    """Run one command and return its exit code, which is 2 for a user's mistake."""
+    command, *args = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if command in ("-h", "--help", "--version"):
+        print(f"lightning_ood {__version__}" if command == "--version" else _usage())
+        return 0
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))  # For users' classes. It goes last, so that it hides no installed package.
+    log = logging.getLogger("lightning_ood")
+    log.setLevel(logging.INFO)
+    log.handlers = [logging.StreamHandler()]
+    try:
+        if command not in _COMMANDS:
+            raise unknown("command", command, _COMMANDS)
+        return int(import_module(f"lightning_ood.cli.{command}").run(args))
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2

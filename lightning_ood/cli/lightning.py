@@ -1,0 +1,107 @@
+"""LightningCLI, as `fit`, `validate` and `test` share it."""
+
+import logging
+import sys
+import warnings
+from typing import Any, NoReturn
+
+from huggingface_hub.utils import are_progress_bars_disabled, enable_progress_bars
+from pytorch_lightning import Callback
+from pytorch_lightning.callbacks import ProgressBar, TQDMProgressBar
+from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
+from transformers.utils.logging import disable_progress_bar
+
+from lightning_ood.callbacks import OODTracker
+from lightning_ood.data import BenchmarkData
+from lightning_ood.encoding.pretrained import load_config
+from lightning_ood.errors import UserError
+from lightning_ood.modules.base import TextModule
+
+# Advice from Lightning that does not apply: batches hold only strings, metrics are gathered before they are logged,
+# and the arguments are rewritten on purpose.
+_SILENCED = (
+    ".*does not have many workers",
+    ".*It is recommended to use `self.log\\(.*sync_dist=True",
+    ".*LightningCLI's args parameter",
+    ".*There is a wandb run already in progress",
+    ".*Checkpoint directory .* exists and is not empty",
+    ".*You're resuming from a checkpoint that ended before the epoch ended",
+    ".*LeafSpec",
+)
+
+
+def quieten_libraries() -> None:
+    for message in _SILENCED:
+        warnings.filterwarnings("ignore", message=message)
+    warnings.filterwarnings("ignore", message="(?s).*jsonargparse|(?s:.*)deprecated in v4")
+    logging.getLogger("pytorch_lightning.utilities.rank_zero").addFilter(lambda record: "Tip:" not in str(record.msg))
+    downloads_shown = not are_progress_bars_disabled()
+    disable_progress_bar()  # The bar for loading weights, which takes the one for downloads with it.
+    if downloads_shown:
+        enable_progress_bars()
+
+
+class _Parser(LightningArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        if not self.exit_on_error:
+            super().error(message, ex)
+        raise UserError(f"{message}\nSee `lightning {sys.argv[1] if len(sys.argv) > 1 else 'fit'} --help`.") from ex
+
+
+class Command(LightningCLI):
+    """The stock Trainer with any of our modules, and the `ood` and `run_dir` keys."""
+
+    model: TextModule
+    datamodule: BenchmarkData
+
+    def __init__(self, command: str, args: list[str]) -> None:
+        quieten_libraries()
+        self.command = command
+        super().__init__(
+            TextModule,
+            BenchmarkData,
+            subclass_mode_model=True,
+            subclass_mode_data=True,
+            save_config_callback=None,
+            auto_configure_optimizers=False,
+            seed_everything_default=0,
+            trainer_defaults={"enable_model_summary": False, "num_sanity_val_steps": 0},
+            parser_class=_Parser,
+            parser_kwargs={"prog": "lightning"},
+            args=[command, *args],
+        )
+
+    def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
+        return {self.command: super().subcommands()[self.command]}
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument("--run_dir", type=str | None, help="The run's folder: runs/<config>/seed-<N> by default.")
+        parser.add_class_arguments(OODTracker, "ood")
+        parser.link_arguments("data.classes", "model.init_args.classes", apply_on="instantiate")
+
+    @property
+    def options(self) -> Any:
+        return self.config[self.command]
+
+    def _parse_ckpt_path(self) -> None:
+        """Lightning would let a checkpoint's settings silently override the config and the command line."""
+
+    def before_instantiate_classes(self) -> None:
+        if backbone := self.options.model.get("init_args.backbone"):
+            load_config(backbone)  # An unknown model should not have to wait for the data to download.
+
+    def instantiate_classes(self) -> None:
+        try:
+            super().instantiate_classes()
+        except MisconfigurationException as error:
+            raise UserError(f"{error} Change the `trainer` settings.") from error
+
+    def user_callbacks(self) -> list[Callback]:
+        """Those of the config, and a progress bar that also shows in a log file."""
+        settings = self.config_init[self.command].trainer
+        given = settings.callbacks or []
+        callbacks = list(given) if isinstance(given, list) else [given]
+        if settings.enable_progress_bar is not False and not any(isinstance(each, ProgressBar) for each in callbacks):
+            callbacks.append(TQDMProgressBar(refresh_rate=1 if sys.stdout.isatty() else 10))
+        return callbacks

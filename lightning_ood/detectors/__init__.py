@@ -1,0 +1,9 @@
+"""Detectors: tensors or arrays in, one score a row out, higher for more unfamiliar input."""
+
+from lightning_ood.detectors.base import Detector
+from lightning_ood.detectors.fusion import Fusion
+from lightning_ood.detectors.logits import D2U, MSP, Energy, MCDropout, MeanValue
+from lightning_ood.detectors.mahalanobis import Mahalanobis
+from lightning_ood.detectors.neighbours import KNN, LOF
+
+__all__ = ["D2U", "KNN", "LOF", "MSP", "Detector", "Energy", "Fusion", "MCDropout", "Mahalanobis", "MeanValue"]

@@ -1,0 +1,83 @@
+"""The contract that every detector keeps."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_ood.errors import UserError
+from lightning_ood.tensors import Array, finite_tensor
+
+CHUNK_ROWS = 4096
+
+
+class Detector(nn.Module, ABC):
+    """Fit on in-distribution features, then give each row one score, higher for more unfamiliar input.
+
+    A subclass writes `compute` and, if it learns from the training data, `learn`. What it keeps with
+    `register_buffer` travels in `state_dict()` and loads into a fresh instance.
+    """
+
+    input_dimensions: ClassVar[int] = 2
+    width: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("width", torch.tensor(0))  # Zero until fitted.
+
+    def learn(self, features: Tensor, labels: Tensor) -> None:
+        """Learn from `features` of shape (rows, width). `labels` counts the classes that occur from zero."""
+
+    @abstractmethod
+    def compute(self, features: Tensor) -> Tensor:
+        """One score for each row of a float64 chunk of features."""
+
+    @property
+    def learns(self) -> bool:
+        """Whether `fit` must come before `score`."""
+        return type(self).learn is not Detector.learn
+
+    @torch.no_grad()
+    def fit(self, features: Array, labels: Array | None = None) -> Self:
+        """Fit on in-distribution rows, with labels of any kind. Without labels all rows form one class."""
+        rows = finite_tensor(features, "features", self.input_dimensions)
+        if not rows.numel():
+            raise UserError(f"{type(self).__name__} cannot be fitted on empty features.")
+        given = np.zeros(len(rows)) if labels is None else labels.cpu() if isinstance(labels, Tensor) else labels
+        if np.shape(given) != (len(rows),):
+            raise UserError(f"{len(rows)} rows of features need as many labels, not shape {tuple(np.shape(given))}.")
+        classes = torch.from_numpy(np.unique(given, return_inverse=True)[1]).to(rows.device)
+        self.learn(rows if rows.is_floating_point() else rows.double(), classes)
+        self.width = torch.tensor(rows.shape[-1], device=rows.device)
+        return self
+
+    @torch.no_grad()
+    def score(self, features: Array) -> Tensor:
+        """One float64 score a row, on the device of `features`."""
+        name = type(self).__name__
+        rows = finite_tensor(features, "features", self.input_dimensions)
+        if self.learns and not self.width:
+            raise UserError(f"{name} is not fitted. Call fit() on in-distribution features before score().")
+        if self.width and rows.shape[-1] != self.width:
+            raise UserError(f"{name} was fitted on {int(self.width)} features a row, and was given {rows.shape[-1]}.")
+        if not len(rows):
+            return rows.new_empty(0, dtype=torch.float64)
+        device = self.width.device if self.learns else rows.device
+        chunks = [self.compute(chunk.to(device, torch.float64)) for chunk in rows.split(CHUNK_ROWS)]
+        scores = torch.cat([finite_tensor(chunk, f"scores of {name}", ndim=1) for chunk in chunks])
+        if len(scores) != len(rows):
+            raise UserError(f"{name}.compute gave {len(scores)} scores for {len(rows)} rows. Return one a row.")
+        return scores.to(rows.device, torch.float64)
+
+    def forward(self, features: Array) -> Tensor:
+        return self.score(features)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
+        # The shapes of fitted buffers depend on the data, so a fresh instance takes them from the saved state.
+        for key, value in state_dict.items():
+            name = key.removeprefix(prefix)
+            if key.startswith(prefix) and "." not in name and name not in self._parameters:
+                self.register_buffer(name, torch.empty_like(value, device=self.width.device))
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

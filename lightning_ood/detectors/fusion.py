@@ -1,0 +1,71 @@
+"""One score from several."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from lightning_ood.detectors.base import Detector
+from lightning_ood.errors import UserError, unknown
+
+
+class Fusion(Detector):
+    """Put other detectors' scores, one a column, on a common scale and combine them.
+
+    Fit it on the scores of held-out in-distribution texts. With the defaults, over Mahalanobis distances on
+    pre-trained and on fine-tuned features, it is GNOME (Chen et al., 2023).
+
+    Args:
+        aggregate: The `mean` of the scaled scores, or their `max`, the most alarmed one.
+        normalise: `z_score` subtracts the mean and divides by the deviation (over n, not n − 1); `min_max` maps the
+            extremes to 0 and 1, without clipping; `none` leaves the scores alone.
+        weights: One for each column, scaled to sum to one. Only for `mean`.
+
+    >>> Fusion().fit([[0, 100], [2, 300]]).score([[4, 300]]).tolist()
+    [2.0]
+    """
+
+    offset: Tensor
+    scale: Tensor
+
+    def __init__(
+        self,
+        aggregate: Literal["mean", "max"] = "mean",
+        normalise: Literal["z_score", "min_max", "none"] = "z_score",
+        weights: Sequence[float] | None = None,
+    ) -> None:
+        super().__init__()
+        if aggregate not in ("mean", "max"):
+            raise unknown("aggregate", aggregate, ["mean", "max"])
+        if normalise not in ("z_score", "min_max", "none"):
+            raise unknown("normalisation", normalise, ["z_score", "min_max", "none"])
+        if weights is not None and (aggregate != "mean" or not sum(weights) > 0 or min(weights) < 0):
+            raise UserError("Weights need `aggregate: mean`, none may be negative, and one must be above 0.")
+        self.aggregate = aggregate
+        self.normalise = normalise
+        self.weights = weights
+
+    def check_parts(self, count: int) -> None:
+        if self.weights is not None and len(self.weights) != count:
+            raise UserError(f"A fusion of {count} scores needs {count} weights, not {len(self.weights)}.")
+
+    def learn(self, features: Tensor, labels: Tensor) -> None:
+        self.check_parts(features.shape[1])
+        scores = features.double()
+        if self.normalise == "z_score":
+            offset, scale = scores.mean(0), scores.std(0, correction=0)
+        elif self.normalise == "min_max":
+            offset, scale = scores.amin(0), scores.amax(0) - scores.amin(0)
+        else:
+            offset, scale = torch.zeros_like(scores[0]), torch.ones_like(scores[0])
+        self.register_buffer("offset", offset)
+        self.register_buffer("scale", scale.clamp_min(1e-12))
+
+    def compute(self, features: Tensor) -> Tensor:
+        scaled = (features - self.offset) / self.scale
+        if self.aggregate == "max":
+            return scaled.amax(1)
+        if self.weights is None:
+            return scaled.mean(1)
+        return scaled @ scaled.new_tensor(self.weights) / sum(self.weights)

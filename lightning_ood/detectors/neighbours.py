@@ -1,0 +1,106 @@
+"""Detectors built on the nearest training rows."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from lightning_ood.detectors.base import CHUNK_ROWS, Detector
+from lightning_ood.errors import UserError, unknown
+
+_BLOCK_CELLS = 2**24
+_SPARE_CANDIDATES = 10
+
+
+def nearest(queries: Tensor, bank: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Euclidean distances (float64, ascending) and row numbers of each query's `k` nearest rows of `bank`.
+
+    The search runs in float32 on centred rows. It keeps spare candidates and measures them again in float64, so
+    that rounding decides neither the distances nor, short of many near-ties, the neighbours.
+    """
+    centre = bank.mean(0)
+    searched = (bank - centre).float()
+    norms = searched.square().sum(1)
+    candidates = min(k + _SPARE_CANDIDATES, len(bank))
+    distances, rows = [], []
+    for block in queries.split(max(1, _BLOCK_CELLS // max(len(bank), 2 * candidates * bank.shape[1]))):
+        ranking = torch.addmm(norms, (block - centre).float(), searched.T, alpha=-2)
+        found = ranking.topk(candidates, largest=False, sorted=False).indices
+        best = bank[found].double().sub_(block[:, None]).norm(dim=2).topk(k, largest=False)
+        distances.append(best.values)
+        rows.append(found.gather(1, best.indices))
+    return torch.cat(distances), torch.cat(rows)
+
+
+def _checked(k: int) -> int:
+    if not isinstance(k, int) or k < 1:
+        raise UserError(f"k must be a whole number of at least 1, not {k!r}.")
+    return k
+
+
+class KNN(Detector):
+    """Euclidean distance to the `k` nearest training rows, all scaled to length one first. Sun et al. (2022).
+
+    Args:
+        k: How many neighbours. All training rows are used if there are fewer.
+        distance: `mean` of the k distances, as in the GNOME paper, or the `kth` alone, as in Sun et al.
+
+    >>> KNN(k=2).fit([[1, 0], [-5, 0]]).score([[3, 0]]).tolist()
+    [1.0]
+    """
+
+    bank: Tensor
+
+    def __init__(self, k: int = 10, distance: Literal["mean", "kth"] = "mean") -> None:
+        super().__init__()
+        if distance not in ("mean", "kth"):
+            raise unknown("distance", distance, ["mean", "kth"])
+        self.k = _checked(k)
+        self.distance = distance
+
+    def learn(self, features: Tensor, labels: Tensor) -> None:
+        dtype = torch.promote_types(features.dtype, torch.float32)
+        self.register_buffer("bank", torch.cat([normalize(x.double()).to(dtype) for x in features.split(CHUNK_ROWS)]))
+
+    def compute(self, features: Tensor) -> Tensor:
+        distances, _ = nearest(normalize(features), self.bank, min(self.k, len(self.bank)))
+        return distances.mean(1) if self.distance == "mean" else distances[:, -1]
+
+
+class LOF(Detector):
+    """The local outlier factor of new rows: their neighbours' density over their own. Breunig et al. (2000).
+
+    It is minus `score_samples` of scikit-learn's `LocalOutlierFactor(novelty=True)`, on unscaled features.
+
+    Args:
+        k: How many neighbours. One fewer than the number of training rows is used if that is less.
+    """
+
+    bank: Tensor
+    radius: Tensor
+    density: Tensor
+
+    def __init__(self, k: int = 20) -> None:
+        super().__init__()
+        self.k = _checked(k)
+
+    def learn(self, features: Tensor, labels: Tensor) -> None:
+        if len(features) < 2:
+            raise UserError("LOF needs at least two training rows.")
+        self.register_buffer("bank", features.to(torch.promote_types(features.dtype, torch.float32), copy=True))
+        # The nearest row is the row itself, or a copy that can stand for it.
+        distances, rows = (found[:, 1:] for found in nearest(self.bank, self.bank, self._neighbours + 1))
+        self.register_buffer("radius", distances[:, -1].clone())
+        self.register_buffer("density", self._density(distances, rows))
+
+    def compute(self, features: Tensor) -> Tensor:
+        distances, rows = nearest(features, self.bank, self._neighbours)
+        return self.density[rows].mean(1) / self._density(distances, rows)
+
+    @property
+    def _neighbours(self) -> int:
+        return min(self.k, len(self.bank) - 1)
+
+    def _density(self, distances: Tensor, rows: Tensor) -> Tensor:
+        return 1 / (distances.maximum(self.radius[rows]).mean(1) + 1e-10)  # The constant keeps copies finite.

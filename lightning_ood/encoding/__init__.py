@@ -1,0 +1,1 @@
+"""Texts in, per-text values out: tokenise, batch or pack, pool, cache."""

@@ -1,0 +1,35 @@
+"""Where a pass runs: device, precision and the processes that share it."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Placement:
+    """One process's part in a pass. `precision` is `float32`, or `bfloat16` or `float16` for autocast."""
+
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    precision: str = "float32"
+    rank: int = 0
+    world_size: int = 1
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        reduced = self.precision != "float32"
+        return torch.autocast(self.device.type, getattr(torch, self.precision) if reduced else None, enabled=reduced)
+
+    def isolated_random_state(self) -> AbstractContextManager[Any]:
+        devices = [] if self.device.type == "cpu" else [self.device]
+        return torch.random.fork_rng(devices, device_type=self.device.type)
+
+    def gather(self, value: T) -> list[T]:
+        """Every process's `value`, in the order of ranks. All processes must call this together."""
+        values = [value] * self.world_size
+        if self.world_size > 1:
+            torch.distributed.all_gather_object(values, value)
+        return values

@@ -1,0 +1,106 @@
+"""Loading a Hugging Face model and its tokenizer, and telling one from another."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import nn
+from transformers import AutoConfig, AutoTokenizer
+from transformers.utils import logging
+
+from lightning_ood.errors import UserError
+from lightning_ood.files import digest
+
+# Settings that say where a model came from or what its head does, and change no feature.
+_INCIDENTAL = {"_name_or_path", "architectures", "dtype", "id2label", "label2id", "transformers_version"}
+
+
+@contextmanager
+def _loading(backbone: str) -> Iterator[None]:
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()  # Its report on the new head reads like a fault; missing weights are checked below.
+    try:
+        yield
+    except (OSError, ValueError, SafetensorError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"Cannot load the model {backbone!r}: {cause}\n"
+            "Set --model.backbone to a name on huggingface.co, such as FacebookAI/roberta-base, or to a folder written "
+            "by save_pretrained(). A name needs the network the first time, and a private model needs HF_TOKEN."
+        ) from error
+    finally:
+        logging.set_verbosity(verbosity)
+
+
+def load_config(backbone: str) -> Any:
+    with _loading(backbone):
+        return AutoConfig.from_pretrained(backbone, trust_remote_code=False)
+
+
+def location(backbone: str) -> str:
+    """`backbone` in a form that finds it from any folder."""
+    return str(Path(backbone).resolve()) if Path(backbone).is_dir() else backbone
+
+
+class Pretrained(nn.Module):
+    """A float32 model in training mode, with its tokenizer.
+
+    Attributes:
+        max_length: The length asked for, or the most that the model takes if that is less.
+        fingerprint: A hash of the weights as loaded (without a new head), the architecture and the tokenizer.
+    """
+
+    def __init__(self, backbone: str, auto_class: Any, config: Any, max_length: int, **options: Any) -> None:
+        super().__init__()
+        with _loading(backbone):
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(backbone, trust_remote_code=False)
+            model, report = auto_class.from_pretrained(
+                backbone, config=config, dtype=torch.float32, output_loading_info=True, **options
+            )
+        # Transformers makes up a tokenizer, or weights, for what a folder lacks, and raises nothing.
+        if len(self.tokenizer) <= len(set(self.tokenizer.all_special_tokens)):
+            raise UserError(f"{backbone} holds no tokenizer. Write one there with tokenizer.save_pretrained().")
+        made_up = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
+        prefix = f"{model.base_model_prefix}."
+        if lacking := sorted(key for key in made_up if key.startswith(prefix) and "pooler" not in key):
+            raise UserError(
+                f"{backbone} has no fitting weights for {len(lacking)} tensors of its architecture, such as "
+                f"{lacking[0]}. Save the model again with save_pretrained()."
+            )
+        if max_length <= self.tokenizer.num_special_tokens_to_add():
+            raise UserError(f"max_length is {max_length}, which leaves no room for text. Raise it.")
+        self.model: Any = model.train()  # It is loaded with dropout off, and Lightning would leave it so.
+        self.max_length = min(max_length, self._longest_input())
+        self.fingerprint = self._fingerprint(skipped={key.removeprefix(prefix) for key in made_up})
+
+    def tokenize(self, texts: Sequence[str]) -> list[list[int]]:
+        options = {"truncation": True, "max_length": self.max_length, "return_attention_mask": False}
+        tokens: list[list[int]] = []
+        for start in range(0, len(texts), 2048):  # The tokenizer holds far more than the ids for each text.
+            tokens += self.tokenizer(list(texts[start : start + 2048]), **options)["input_ids"]
+        return tokens
+
+    def _longest_input(self) -> int:
+        positions = getattr(self.model.config, "max_position_embeddings", None) or self.tokenizer.model_max_length
+        table = getattr(getattr(self.model.base_model, "embeddings", None), "position_embeddings", None)
+        pad_id = getattr(table, "padding_idx", None)
+        return int(positions - (0 if pad_id is None else pad_id + 1))
+
+    def _fingerprint(self, skipped: set[str]) -> str:
+        weights = hashlib.sha256()
+        for name, tensor in sorted(self.model.base_model.state_dict().items()):
+            if name not in skipped:
+                weights.update(name.encode())
+                weights.update(tensor.contiguous().numpy())
+        architecture = json.loads(self.model.config.to_json_string(use_diff=True))
+        if self.tokenizer.is_fast:
+            rules = json.loads(self.tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+        else:
+            rules = {"vocab": self.tokenizer.get_vocab(), "lower": getattr(self.tokenizer, "do_lower_case", None)}
+        settings = {key: value for key, value in architecture.items() if key not in _INCIDENTAL}
+        return digest([weights.hexdigest(), settings, rules, self.tokenizer.truncation_side])

@@ -1,0 +1,1 @@
+"""Whole runs: starting one, adding to a finished one, combining several."""

@@ -1,0 +1,159 @@
+"""One call of `Trainer.fit`, housed in a run directory."""
+
+import os
+import tempfile
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import wandb
+from pytorch_lightning import Trainer
+from pytorch_lightning.loggers import Logger, WandbLogger
+from pytorch_lightning.utilities import rank_zero_info, rank_zero_only
+
+from lightning_ood.callbacks import OODTracker
+from lightning_ood.callbacks.forecast import cpu_rate, operations
+from lightning_ood.callbacks.loggers import MetricsFile, default_wandb_logger, start_wandb
+from lightning_ood.callbacks.recipe import departures_of, recipe_of
+from lightning_ood.callbacks.results import ResultsWriter, run_checkpoints
+from lightning_ood.data import BenchmarkData
+from lightning_ood.encoding.pretrained import location
+from lightning_ood.errors import UserError
+from lightning_ood.files import digest, write_text
+from lightning_ood.modules.base import TextModule, check_fits
+from lightning_ood.runs.claims import differences, starting, starting_beside, writing
+from lightning_ood.runs.directory import Run
+from lightning_ood.scoring.panel import Panel
+
+
+def _is_writer() -> bool:
+    """Whether this will be rank 0. The other ranks learn the folder from it, once they are connected."""
+    return rank_zero_only.rank == 0 and not int(os.environ.get("NODE_RANK", 0))
+
+
+@dataclass
+class Training:
+    """`prepare` takes the folder and builds the Trainer, and `start` checks, records and trains.
+
+    Attributes:
+        name: The default folder is `runs/<name>/seed-<seed>`.
+        resources: Holds the folder's lock and the wandb run until the caller closes it.
+    """
+
+    module: TextModule
+    data: BenchmarkData
+    tracker: OODTracker
+    name: str
+    seed: int | None
+    resources: ExitStack
+
+    def prepare(self, settings: dict[str, Any], run_dir: str | None, ckpt_path: str | Path | None) -> Trainer:
+        """The stock Trainer with `settings`, plus the run's callbacks and loggers."""
+        if settings["max_epochs"] is None and settings["max_steps"] == -1:
+            settings["max_epochs"] = self.module.published["max_epochs"][0]  # Lightning would take 1000.
+        if 0 in (settings["max_steps"], settings["limit_train_batches"]):
+            settings["max_epochs"] = 0
+        if settings["enable_checkpointing"] is False:
+            raise UserError("A run is evaluated from its best checkpoint. Remove trainer.enable_checkpointing=false.")
+        self.detectors = self.tracker.usable(self.module, trains=settings["max_epochs"] != 0)
+        if settings["fast_dev_run"]:  # A trial leaves nothing behind.
+            run_dir, ckpt_path = self.resources.enter_context(tempfile.TemporaryDirectory()), None
+        self.ckpt_path = ckpt_path
+        self.run = self._claim(run_dir)
+        self.metrics = MetricsFile(self.run.metrics)
+        self.writer = ResultsWriter(self.run, self.detectors)
+        own = [] if settings["fast_dev_run"] else [self.tracker, self.writer, *run_checkpoints(self.run, self.module)]
+        settings |= {
+            "callbacks": [*own, *settings["callbacks"]],
+            "logger": [self.metrics, *self._loggers(settings["logger"])],
+            "default_root_dir": settings["default_root_dir"] or self.run.path,
+        }
+        try:
+            self.trainer = Trainer(**settings)
+        except ValueError as error:
+            raise UserError(f"{error} Change the `trainer` settings.") from error
+        return self.trainer
+
+    def start(self, config: str) -> None:
+        """Train and evaluate. `config` is the text of the run's `config.yaml`."""
+        recipe = recipe_of(self.trainer, self.module, self.data, self.detectors)
+        self.writer.header = header = {
+            "benchmark": self.data.benchmark.name,
+            "backbone": self.module.backbone,
+            "seed": self.seed,
+            "variant": self.module.variant,
+            "recipe": digest(recipe),
+            "departures": departures_of(recipe, self.module, self.data),
+        }
+        checkpoint = self._checkpoint()
+        if _is_writer():
+            if self.ckpt_path and self.run.occupants():
+                self._check_continues(recipe)
+            if checkpoint:
+                self.metrics.keep_before(check_fits(self.module, checkpoint)["global_step"])
+            self._forecast()
+            self.run.write_recipe(
+                {"recipe": header["recipe"], "seed": self.seed, "location": location(self.module.backbone), **recipe}
+            )
+            write_text(self.run.config, config)
+            for logger in self.trainer.loggers:
+                if isinstance(logger, WandbLogger):
+                    self.resources.push(lambda failure, *_: wandb.finish(exit_code=1 if failure else 0))
+                    start_wandb(logger, header | {key: recipe[key] for key in ("trainer", "ood")})
+        self.trainer.fit(self.module, datamodule=self.data, ckpt_path=checkpoint, weights_only=True)
+
+    def _claim(self, run_dir: str | None) -> Run:
+        seed = "unseeded" if self.seed is None else f"seed-{self.seed}"
+        path = Path(run_dir).expanduser() if run_dir else Path("runs", self.name, seed)
+        if not _is_writer():
+            return Run(path)
+        if self.ckpt_path:
+            return self.resources.enter_context(writing(Run(path)))
+        run = self.resources.enter_context(starting(path) if run_dir else starting_beside(path))
+        rank_zero_info(f"Run directory: {run.path}" + ("" if run.path == path else f" ({path} holds another run)"))
+        return run
+
+    def _loggers(self, given: Any) -> list[Logger]:
+        if given is None or given is True:
+            return [default_wandb_logger(self.run.path, f"{self.name}/{self.run.path.name}", self.name)]
+        return [given] if isinstance(given, Logger) else list(given or [])
+
+    def _checkpoint(self) -> Path | None:
+        """What to continue from. `last` in a run that has no checkpoint yet starts that run again."""
+        if not self.ckpt_path:
+            return None
+        last = self.run.checkpoint("last")
+        if str(self.ckpt_path) == "last":
+            if not last.is_file():
+                rank_zero_info(f"{self.run.path} has no checkpoint yet, so training starts from the beginning.")
+            return last if last.is_file() else None
+        path = Path(self.ckpt_path)
+        if not path.is_file() or "optimizer_states" not in check_fits(self.module, path):
+            raise UserError(f"{path} is no checkpoint that training can continue from. Use --ckpt_path last.")
+        if not path.resolve().is_relative_to(self.run.path.resolve()):
+            raise UserError(
+                f"{path} is not in {self.run.path}. A run continues in its own folder: give that as --run_dir."
+            )
+        return path
+
+    def _check_continues(self, recipe: dict[str, Any]) -> None:
+        if self.run.finished:
+            raise UserError(
+                f"The run in {self.run.path} has finished. Add to it with `evaluate`, or choose another --run_dir."
+            )
+        now, before = recipe | {"seed": self.seed}, self.run.read_recipe()
+        if changes := differences({key: before.get(key) for key in now}, now):
+            raise UserError(
+                f"The run in {self.run.path} has another recipe: {'; '.join(changes)}. "
+                f"Continue it with --config {self.run.config}, or start a new run in another --run_dir."
+            )
+
+    def _forecast(self) -> None:
+        if self.trainer.strategy.root_device.type != "cpu":
+            return
+        work = operations(self.trainer, self.module, self.data, Panel(self.detectors))
+        if (hours := work / cpu_rate() / self.trainer.num_nodes / 3600) >= 1:
+            reduced = any("capped" in departure for departure in self.data.corpus.departures)
+            remedy = "lower --data.caps" if reduced else "add the overlay `--config cpu` for a reduced run"
+            rank_zero_info(f"On this CPU the run will take hours (roughly {hours:.0f}). Use a GPU, or {remedy}.")

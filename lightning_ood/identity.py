@@ -1,0 +1,43 @@
+"""Path-free descriptions of classes and their settings, for deciding whether two runs did the same thing."""
+
+import inspect
+from typing import Any
+
+from lightning_ood.files import digest
+
+_PINNED_BY_VERSION = {"lightning_ood", "builtins", "abc", "typing", "torch", "pytorch_lightning", "lightning_fabric"}
+
+
+def _is_users(cls: type) -> bool:
+    return cls.__module__.partition(".")[0] not in _PINNED_BY_VERSION
+
+
+def _source(cls: type) -> str:
+    try:
+        return inspect.getsource(cls)
+    except (OSError, TypeError):  # Typed at a prompt, or compiled.
+        return cls.__qualname__
+
+
+def describe_class(cls: type) -> dict[str, Any]:
+    """Our own classes go by their bare, stable name; a user's by import path and a hash of its source."""
+    if not _is_users(cls):
+        return {"class_path": cls.__name__}
+    sources = [_source(parent) for parent in cls.__mro__ if _is_users(parent)]
+    return {"class_path": f"{cls.__module__}.{cls.__qualname__}", "source": digest(sources)}
+
+
+def is_plain(value: object) -> bool:
+    """Whether `value` can be written as JSON."""
+    if isinstance(value, list | tuple):
+        return all(map(is_plain, value))
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and is_plain(item) for key, item in value.items())
+    return value is None or isinstance(value, bool | int | float | str)
+
+
+def describe(instance: object) -> dict[str, Any]:
+    """The class of `instance` and its plain public attributes."""
+    settings = {key: value for key, value in vars(instance).items() if not key.startswith("_") and is_plain(value)}
+    settings.pop("training", None)  # The mode of a torch module is no setting.
+    return describe_class(type(instance)) | {"settings": settings}

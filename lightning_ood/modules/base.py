@@ -1,0 +1,152 @@
+"""What the callbacks ask of a module, and the steps that all modules share."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from pytorch_lightning import LightningModule, Trainer
+from torch import Tensor
+
+from lightning_ood.data.datamodule import Batch
+from lightning_ood.data.sampler import FILLER
+from lightning_ood.encoding.passes import Source
+from lightning_ood.encoding.placement import Placement
+from lightning_ood.encoding.pretrained import Pretrained
+from lightning_ood.errors import UserError
+from lightning_ood.identity import describe_class
+from lightning_ood.runs.directory import FORMAT, check_format
+from lightning_ood.scoring.views import View
+
+_REDUCED = {"bf16": "bfloat16", "16": "float16"}
+
+
+def placement_of(trainer: Trainer) -> Placement:
+    precision = _REDUCED.get(str(trainer.precision).partition("-")[0], "float32")
+    return Placement(trainer.strategy.root_device, precision, trainer.global_rank, trainer.world_size)
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    try:
+        checkpoint: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except Exception as error:  # Damage shows as any of many unrelated exceptions.
+        cause = str(error).partition("\n")[0]
+        raise UserError(
+            f"Cannot read the checkpoint {path}: {cause}. Restore it from a copy, or train again."
+        ) from error
+    check_format(checkpoint.get("lightning_ood", {}).get("format"), path)
+    return checkpoint
+
+
+class TextModule(LightningModule, ABC):
+    """A fine-tuned Hugging Face model, whose sources of per-text values feed the detectors.
+
+    Attributes:
+        source_names: The keys of `sources()`.
+        main_view: What `summarise` reads on the test split.
+        published: The GNOME paper's settings for this module. Any others are departures.
+        monitor: The validation metric that selects the best checkpoint, and whether its `min` or `max` is best.
+    """
+
+    source_names: ClassVar[tuple[str, ...]]
+    main_view: ClassVar[View]
+    published: ClassVar[dict[str, tuple[Any, ...]]]
+    monitor: tuple[str, str]
+    variant: str
+    network: Pretrained
+
+    def __init__(self, backbone: str, lr: float) -> None:
+        super().__init__()
+        if not lr >= 0:
+            raise UserError(f"model.lr is {lr}. Give a rate of at least 0, such as 2e-5.")
+        self.backbone = backbone
+        self.lr = lr
+        self._seen: list[tuple[Tensor, Tensor]] = []
+
+    @abstractmethod
+    def sources(self) -> dict[str, Source]:
+        """What this module can say about texts, with its weights as they are when a source is asked."""
+
+    @abstractmethod
+    def batch_loss(self, batch: Batch) -> Tensor:
+        """The loss of the global batch, whose gradient is right once DDP has averaged it over the ranks."""
+
+    @abstractmethod
+    def batch_values(self, batch: Batch) -> Tensor:
+        """The main view of each text in this rank's share."""
+
+    @abstractmethod
+    def summarise(self, values: Tensor, labels: Tensor) -> dict[str, float]:
+        """Metrics of a whole split from its main view."""
+
+    def recipe(self) -> dict[str, Any]:
+        """What shapes the result. The backbone goes by its content, since a name or path says little."""
+        given = {key: value for key, value in self.hparams.items() if not key.startswith("_")}
+        settings = given | {"backbone": self.network.fingerprint, "max_length": self.network.max_length}
+        return describe_class(type(self)) | settings
+
+    @property
+    def fuses(self) -> bool:
+        """Whether to use the fused optimiser, which Lightning refuses to combine with autocast and clipping."""
+        return self.device.type in ("cpu", "cuda") and "mixed" not in str(self.trainer.precision)
+
+    def global_batch(self, batch: Batch, *shares: Tensor) -> list[Tensor]:
+        """Per-text tensors of all ranks, joined. Gradient flows to this rank's rows, scaled to undo DDP's mean."""
+        placement = placement_of(self.trainer)
+        if placement.world_size == 1:
+            return list(shares)
+        real = [share[batch["rows"] != FILLER] for share in shares]
+        everyone = placement.gather([share.detach().cpu() for share in real])
+        joined = []
+        for column, mine in enumerate(real):
+            parts = [other[column].to(mine.device) for other in everyone]
+            parts[placement.rank] = mine.detach() + (mine - mine.detach()) * placement.world_size
+            joined.append(torch.cat(parts))
+        return joined
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        loss = self.batch_loss(batch)
+        self.log("train/loss", loss, prog_bar=True, batch_size=1)
+        self._log_epoch()
+        return loss
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        real = batch["rows"] != FILLER
+        self._seen.append((self.batch_values(batch)[real].cpu(), batch["labels"][real].cpu()))
+
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
+        self.validation_step(batch, batch_idx)
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_summary("val")
+        if self.trainer.state.fn == "fit":
+            self._log_epoch()
+
+    def on_test_epoch_end(self) -> None:
+        self._log_summary("test")
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["lightning_ood"] = {"format": FORMAT}
+
+    def _log_epoch(self) -> None:
+        # Epochs count from 1 in the logs, which leaves 0 for the model before training.
+        self.log("epoch", float(self.current_epoch + 1), batch_size=1)
+
+    def _log_summary(self, stage: str) -> None:
+        # Ranks meet once, here, and every rank gets the same figures.
+        batches = [batch for share in placement_of(self.trainer).gather(self._seen) for batch in share]
+        self._seen = []
+        values, labels = (torch.cat(column) for column in zip(*batches, strict=True))
+        for name, value in self.summarise(values, labels).items():
+            self.log(f"{stage}/{name}", value, prog_bar=f"{stage}/{name}" == self.monitor[0])
+
+
+def check_fits(module: TextModule, path: Path) -> dict[str, Any]:
+    """The checkpoint at `path`, if it holds weights for `module`."""
+    checkpoint = read_checkpoint(path)
+    saved, own = (
+        {key: value.shape for key, value in state.items()} for state in (checkpoint["state_dict"], module.state_dict())
+    )
+    if saved != own or checkpoint["hyper_parameters"].get("classes") != module.hparams.get("classes"):
+        raise UserError(f"{path} is from another model or other classes than this config's. Use its run's config.yaml.")
+    return checkpoint

@@ -1,0 +1,1 @@
+"""Tables from the files in run directories."""

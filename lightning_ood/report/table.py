@@ -1,0 +1,32 @@
+"""A run's results as plain text."""
+
+from collections.abc import Mapping
+from typing import Any
+
+_HEADINGS = {"auroc": "AUROC", "far95": "FAR95", "frr95": "FRR95", "aupr_in": "AUPR-in", "aupr_out": "AUPR-out"}
+_TEST = {"accuracy": "accuracy {:.2%}", "macro_f1": "macro F1 {:.2%}", "loss": "loss {:.3f}"}
+_LEGEND = (
+    "Figures are percentages. Higher AUROC and AUPR are better, and lower FAR95 and FRR95.",
+    "FAR95: OOD texts accepted when 95% of in-distribution texts are.",
+    "FRR95: in-distribution texts rejected when 95% of OOD texts are.",
+)
+
+
+def results_table(results: Mapping[str, Any]) -> str:
+    seed = "" if results["seed"] is None else f", seed {results['seed']}"
+    test = [form.format(value) for name, form in _TEST.items() if (value := results["test"].get(name)) is not None]
+    lines = [
+        f"{results['benchmark']}: {results['backbone']}, {results['variant']}{seed}",
+        f"Test ({results['sizes']['test']} texts): {', '.join(test) or 'nothing was trained, so no accuracy'}",
+    ]
+    tables = {f"{name} ({results['sizes'][name]} texts)": rows for name, rows in results["ood"].items() if rows}
+    for title, rows in tables.items():
+        width = max(len(name) for name in [*tables, *rows])
+        lines += ["", title.ljust(width) + "".join(heading.rjust(10) for heading in _HEADINGS.values())]
+        lines += [
+            name.ljust(width) + "".join(f"{100 * row[key]:10.2f}" for key in _HEADINGS) for name, row in rows.items()
+        ]
+    lines += ["", *(_LEGEND if tables else ["No OOD set was scored."])]
+    if results["departures"]:
+        lines += ["Departures:", *(f"- {departure}" for departure in results["departures"])]
+    return "\n".join(lines)

@@ -1,0 +1,75 @@
+"""Taking a run directory for writing, without ever writing over another run."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from lightning_ood.errors import UserError
+from lightning_ood.runs.directory import Run
+
+
+class TakenError(UserError):
+    """The folder holds another run, or another process is writing to it."""
+
+
+@contextmanager
+def writing(run: Run) -> Iterator[Run]:
+    """Be the one writer of `run`. The lock is the operating system's, so it dies with the process."""
+    try:
+        run.path.mkdir(parents=True, exist_ok=True)
+        held = FileLock(run.path / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise TakenError(f"Another process is writing to {run.path}. Wait for it, or use another folder.") from None
+    except OSError as error:
+        raise UserError(f"Cannot write a run to {run.path}: {error.strerror}. Use another folder.") from error
+    with held:
+        yield run
+
+
+@contextmanager
+def starting(path: Path) -> Iterator[Run]:
+    """Be the one writer of a folder that holds no run yet."""
+    with writing(Run(path)) as run:
+        if occupants := run.occupants():
+            unfinished = "recipe.json" in occupants and not run.finished
+            raise TakenError(
+                f"{path} already holds {', '.join(occupants)}, and nothing there was changed. Choose another --run_dir"
+                + (", or continue that run with --ckpt_path last." if unfinished else ", or delete that folder.")
+            )
+        yield run
+
+
+def _numbered(path: Path, number: int) -> Path:
+    return path if number == 1 else path.with_name(f"{path.name}-{number}")
+
+
+@contextmanager
+def starting_beside(path: Path) -> Iterator[Run]:
+    """Start in `path` or, if that is taken, in the first free one of `path-2`, `path-3`, ..."""
+    with ExitStack() as stack:
+        for number in count(1):
+            try:
+                run = stack.enter_context(starting(_numbered(path, number)))
+            except TakenError:
+                continue
+            yield run
+            return
+
+
+def differences(old: Any, new: Any, key: str = "") -> list[str]:
+    """Where two recipes differ, in words.
+
+    >>> differences({"model": {"lr": 1, "loss": "ce"}}, {"model": {"lr": 2, "loss": "ce"}})
+    ['model.lr was 1 and is now 2']
+    """
+    if isinstance(old, Mapping) and isinstance(new, Mapping):
+        return [
+            difference
+            for name in {**old, **new}
+            for difference in differences(old.get(name), new.get(name), f"{key}.{name}" if key else name)
+        ]
+    return [] if old == new else [f"{key} was {old!r} and is now {new!r}"]

@@ -1,0 +1,118 @@
+"""The files of one run."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from lightning_ood import __version__
+from lightning_ood.catalogue import Split
+from lightning_ood.errors import UserError
+from lightning_ood.files import digest, replacing, write_text
+
+FORMAT = 1
+# What a scores table holds beside its detectors' columns.
+SCORE_COLUMNS = ("text", "label", "prediction", "confidence")
+_ENTRIES = ("results.json", "recipe.json", "config.yaml", "metrics.csv", "checkpoints", "features", "scores", "texts")
+
+
+def split_digest(split: Split) -> str:
+    return digest([split.texts, split.labels])
+
+
+def check_format(found: object, path: Path) -> None:
+    if not isinstance(found, int):
+        raise UserError(f"{path} has no format version, so lightning_ood did not write it. Name a run's own file.")
+    if found > FORMAT:
+        raise UserError(f"{path} has format {found}, and this release reads up to {FORMAT}. Upgrade lightning_ood.")
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run directory. `results.json` is written last, and marks the run as finished."""
+
+    path: Path
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.csv"
+
+    def checkpoint(self, name: str) -> Path:
+        return self.path / "checkpoints" / f"{name}.ckpt"
+
+    def features(self, split: str, view: object) -> Path:
+        return self.path / "features" / split / f"{view}.safetensors"
+
+    @property
+    def finished(self) -> bool:
+        return (self.path / "results.json").is_file()
+
+    def occupants(self) -> list[str]:
+        """What is here already that a new run would write over."""
+        return [name for name in _ENTRIES if (self.path / name).exists()]
+
+    def read_results(self) -> dict[str, Any]:
+        if self.finished:
+            return self._read_json("results.json")
+        if (self.path / "recipe.json").exists():
+            raise UserError(f"The run in {self.path} has not finished. Continue it: its fit command, --ckpt_path last.")
+        raise UserError(f"{self.path} holds no run. Name a folder with a results.json, such as runs/sst2/seed-0.")
+
+    def write_results(self, results: Mapping[str, Any]) -> None:
+        self._write_json("results.json", results)
+
+    def read_recipe(self) -> dict[str, Any]:
+        return self._read_json("recipe.json")
+
+    def write_recipe(self, recipe: Mapping[str, Any]) -> None:
+        self._write_json("recipe.json", recipe)
+
+    def read_split(self, name: str) -> Split:
+        columns = self._read_table("texts", name)
+        return Split(columns["text"], columns.get("label"))
+
+    def write_split(self, name: str, split: Split) -> None:
+        self._write_table("texts", name, {"text": split.texts} | ({"label": split.labels} if split.labels else {}))
+
+    def read_scores(self, split: str) -> dict[str, list[Any]]:
+        return self._read_table("scores", split)
+
+    def write_scores(self, split: str, columns: Mapping[str, Any]) -> None:
+        self._write_table("scores", split, columns)
+
+    def _read_json(self, name: str) -> dict[str, Any]:
+        path = self.path / name
+        try:
+            content = dict(json.loads(path.read_text(encoding="utf-8")))
+        except (OSError, ValueError, TypeError) as error:
+            raise _unreadable(path, error) from error
+        check_format(content.get("format"), path)
+        return content
+
+    def _write_json(self, name: str, content: Mapping[str, Any]) -> None:
+        stamped = {"format": FORMAT, "version": __version__, **content}
+        write_text(self.path / name, json.dumps(stamped, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+    def _read_table(self, folder: str, name: str) -> dict[str, list[Any]]:
+        path = self.path / folder / f"{name}.parquet"
+        try:
+            with path.open("rb") as file:
+                return dict(pq.ParquetFile(file).read().to_pydict())
+        except (OSError, pa.ArrowException) as error:
+            raise _unreadable(path, error) from error
+
+    def _write_table(self, folder: str, name: str, columns: Mapping[str, Any]) -> None:
+        with replacing(self.path / folder / f"{name}.parquet") as temporary, temporary.open("wb") as file:
+            pq.write_table(pa.table(dict(columns), metadata={"format": str(FORMAT)}), file)
+
+
+def _unreadable(path: Path, error: Exception) -> UserError:
+    return UserError(f"Cannot read {path}: {error}. Restore the file from a copy, or run fit again in a new folder.")

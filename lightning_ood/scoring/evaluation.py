@@ -1,0 +1,79 @@
+"""From splits to scores and metrics: the path that tracking, the end of `fit` and `evaluate` all take."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from lightning_ood.catalogue import Split
+from lightning_ood.catalogue.benchmark import ID_SPLITS
+from lightning_ood.encoding.cache import write_features
+from lightning_ood.metrics.functional import OOD_METRICS
+from lightning_ood.runs.directory import Run
+from lightning_ood.scoring.panel import Panel
+from lightning_ood.scoring.views import LOGITS, Features
+
+Scores = dict[str, dict[str, Tensor]]  # split, detector
+OODMetrics = dict[str, dict[str, dict[str, float]]]  # OOD set, detector, metric
+
+
+def is_scored(split: str) -> bool:
+    return split == "test" or split not in ID_SPLITS
+
+
+def score_splits(panel: Panel, splits: Mapping[str, Split], features: Mapping[str, Features]) -> Scores:
+    """Fit the panel on the training and validation splits alone, then score the test split and the OOD sets."""
+    panel.fit(features["train"], splits["train"].labels, features["validation"])
+    return {name: panel.score(features[name]) for name in splits if is_scored(name)}
+
+
+def measure(scores: Scores) -> OODMetrics:
+    """Each OOD set against the test split. The sets are never pooled."""
+    return {
+        name: {
+            detector: {metric: function(scores["test"][detector], values) for metric, function in OOD_METRICS.items()}
+            for detector, values in columns.items()
+        }
+        for name, columns in scores.items()
+        if name != "test"
+    }
+
+
+def log_keys(prefix: str, nested: Mapping[str, Any]) -> dict[str, float]:
+    """Nested metrics under their log keys. A metric that does not exist is left out.
+
+    >>> log_keys("ood", {"imdb": {"gnome": {"auroc": 0.9, "other": None}}})
+    {'ood/imdb/gnome/auroc': 0.9}
+    """
+    flat: dict[str, float] = {}
+    for name, value in nested.items():
+        if isinstance(value, Mapping):
+            flat |= log_keys(f"{prefix}/{name}", value)
+        elif value is not None:
+            flat[f"{prefix}/{name}"] = value
+    return flat
+
+
+def score_table(
+    split: Split, classes: list[str], probabilities: Tensor | None, scores: Mapping[str, Tensor]
+) -> dict[str, Any]:
+    """The columns of a split's file of per-text scores."""
+    columns: dict[str, Any] = {"text": split.texts}
+    if split.labels:
+        columns["label"] = [classes[label] for label in split.labels]
+    if probabilities is not None:
+        confidence, predictions = probabilities.max(1)
+        columns |= {"prediction": [classes[label] for label in predictions.tolist()], "confidence": confidence.numpy()}
+    return columns | {name: values.numpy() for name, values in scores.items()}
+
+
+def probabilities_of(features: Features) -> Tensor | None:
+    return features[LOGITS].double().softmax(1) if LOGITS in features else None
+
+
+def store_features(run: Run, split: str, features: Features, stored: Collection[str] = ()) -> list[str]:
+    """Write the views that are not `stored` yet, and return the names of all."""
+    for view, values in features.items():
+        if str(view) not in stored:
+            write_features(run.features(split, view), values)
+    return sorted({*stored, *map(str, features)})

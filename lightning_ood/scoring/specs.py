@@ -1,0 +1,139 @@
+"""From what a user writes about a detector to its full settings, as plain data that can be stored and compared.
+
+A spec is either a detector on views, `{class_path, init_args, view, combine}`, or a fusion of other specs,
+`{fuse, aggregate, normalise, weights}`.
+"""
+
+import inspect
+import json
+from collections.abc import Iterable, Mapping
+from importlib import import_module
+from typing import Any
+
+from lightning_ood import detectors
+from lightning_ood.catalogue.checks import check_name
+from lightning_ood.detectors import Detector, Fusion
+from lightning_ood.errors import UserError, unknown
+from lightning_ood.identity import describe_class, is_plain
+from lightning_ood.runs.claims import differences
+from lightning_ood.runs.directory import SCORE_COLUMNS
+from lightning_ood.scoring.presets import PRESETS
+from lightning_ood.scoring.views import View
+
+Spec = dict[str, Any]
+
+
+def resolve(entries: Iterable[str | Mapping[str, Any]], known: Mapping[str, Spec] | None = None) -> dict[str, Spec]:
+    """The full spec of each entry, by name. An entry is a name, or a spec with a `name`.
+
+    Entries may refer to presets, to `known` detectors and to earlier entries, but not give their names new meanings.
+    """
+    scope: dict[str, Spec] = {**PRESETS, **(known or {})}
+    resolved = {}
+    for entry in entries:
+        if isinstance(entry, Mapping):
+            name = entry.get("name")
+            if name is None:
+                raise UserError(f"The detector {dict(entry)} needs a `name`.")
+            check_name("a detector", name, SCORE_COLUMNS)
+            written: object = {key: value for key, value in entry.items() if key != "name"}
+        else:
+            name = written = entry
+        try:
+            spec = _complete(written, scope)
+        except UserError as error:
+            raise (
+                error if written is name and name not in scope else UserError(f"Detector {name!r}: {error}")
+            ) from None
+        # A known spec is compared as it was stored, so that a change to the source of a user's class shows.
+        earlier = known[name] if known and name in known else _complete(name, scope) if name in scope else spec
+        if changes := differences(earlier, spec):
+            raise UserError(
+                f"The detector name {name!r} already stands for other settings: {'; '.join(changes)}. "
+                "Give the new settings a name of their own."
+            )
+        scope[name] = resolved[name] = spec
+    return resolved
+
+
+def build(spec: Spec) -> Detector:
+    """The unfitted detector of a spec. That of a fusion reads its parts' scores."""
+    if "fuse" in spec:
+        return Fusion(**{key: value for key, value in spec.items() if key != "fuse"})
+    return _detector_class(spec["class_path"])(**spec["init_args"])
+
+
+def views_of(spec: Spec) -> list[View]:
+    if "fuse" in spec:
+        return [view for part in spec["fuse"] for view in views_of(part)]
+    return [View.parse(name) for name in spec["view"]]
+
+
+def _complete(written: object, scope: Mapping[str, Spec]) -> Spec:
+    if isinstance(written, str):
+        if written not in scope:
+            raise unknown("detector", written, scope)
+        written = scope[written]
+    if not isinstance(written, Mapping) or not ("fuse" in written or {"class_path", "view"} <= set(written)):
+        raise UserError(f"{written!r} is no detector. Give a name, or `class_path` and `view`, or `fuse`.")
+    spec = _fusion(written, scope) if "fuse" in written else _reading(written)
+    try:
+        detector = build(spec)
+    except TypeError as error:
+        raise UserError(f"A setting has the wrong type ({error}) in {dict(written)}.") from error
+    if isinstance(detector, Fusion) and "fuse" in spec:
+        detector.check_parts(len(spec["fuse"]))
+    if "view" in spec and any((view.source == "mc") != (detector.input_dimensions == 3) for view in views_of(spec)):
+        raise UserError("MCDropout reads views such as mc.passes5, and the other detectors cannot.")
+    return dict(json.loads(json.dumps(spec)))
+
+
+def _fusion(written: Mapping[str, Any], scope: Mapping[str, Spec]) -> Spec:
+    parts = written["fuse"]
+    if not isinstance(parts, list) or not parts:
+        raise UserError("`fuse` takes a list of detectors, such as [md_pre, md_ft].")
+    options = {key: value for key, value in written.items() if key != "fuse"}
+    return {"fuse": [_complete(part, scope) for part in parts], **_with_defaults(Fusion, options)}
+
+
+def _reading(written: Mapping[str, Any]) -> Spec:
+    for key in written.keys() - {"class_path", "init_args", "view", "combine", "source"}:
+        raise unknown("key", key, ["name", "class_path", "init_args", "view", "combine"])
+    cls = _detector_class(written["class_path"])
+    names = written["view"] if isinstance(written["view"], list) and written["view"] else [written["view"]]
+    views = [View.parse(name) for name in names]
+    combine = written.get("combine", "concatenate")
+    if combine not in ("concatenate", "average"):
+        raise unknown("way to combine views", combine, ["concatenate", "average"])
+    if combine == "average" and len({view.output in ("logits", "loss") and view.output for view in views}) > 1:
+        raise UserError(f"The views {', '.join(names)} differ in width and cannot be averaged. Concatenate them.")
+    arguments = _with_defaults(cls, written.get("init_args") or {})
+    return describe_class(cls) | {"init_args": arguments, "view": names, "combine": combine}
+
+
+def _detector_class(path: object) -> type[Detector]:
+    module, _, name = str(path).rpartition(".")
+    if not module and name not in detectors.__all__:
+        raise unknown("detector class", name, detectors.__all__)
+    try:
+        cls = getattr(import_module(module) if module else detectors, name)
+    except (ImportError, AttributeError, TypeError) as error:
+        raise UserError(
+            f"Cannot import {path}: {error}. Its module must be installed or in the current folder."
+        ) from error
+    if not (isinstance(cls, type) and issubclass(cls, Detector)) or inspect.isabstract(cls):
+        raise UserError(f"{path} must be a subclass of lightning_ood.detectors.Detector with a `compute` method.")
+    return cls
+
+
+def _with_defaults(cls: type, given: Mapping[str, Any]) -> dict[str, Any]:
+    signature = inspect.signature(cls)
+    try:
+        signature.bind(**given)
+    except TypeError as error:
+        raise UserError(f"{cls.__name__} {error}. It takes: {', '.join(signature.parameters) or 'nothing'}.") from error
+    defaults = {name: argument.default for name, argument in signature.parameters.items() if is_plain(argument.default)}
+    arguments = defaults | dict(given)
+    if not is_plain(arguments):
+        raise UserError(f"The settings of {cls.__name__} must be numbers, strings, lists or mappings.")
+    return arguments

@@ -1,0 +1,55 @@
+"""Names for the features that detectors read."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from lightning_ood.encoding.passes import Source
+from lightning_ood.encoding.placement import Placement
+from lightning_ood.encoding.pooling import POOLINGS
+from lightning_ood.errors import UserError, unknown
+
+
+class View(NamedTuple):
+    """One output of one source, written `pre.last_cls`.
+
+    The sources are the `pre`-trained encoder, the fine-tuned one (`ft`), that one with dropout on (`mc`), and a
+    language model (`lm`).
+    """
+
+    source: str
+    output: str
+
+    def __str__(self) -> str:
+        return f"{self.source}.{self.output}"
+
+    @classmethod
+    def parse(cls, name: object) -> "View":
+        if not isinstance(name, str) or not (name in _VIEWS or re.fullmatch(r"mc\.passes[1-9][0-9]*", name)):
+            raise unknown("view", name, _VIEWS)
+        return cls(*name.split("."))
+
+
+_VIEWS = [f"{source}.{pooling}" for source in ("pre", "ft") for pooling in POOLINGS]
+_VIEWS += ["ft.logits", "mc.passes5", "lm.loss"]
+LOGITS = View("ft", "logits")
+LM_LOSS = View("lm", "loss")
+
+Features = dict[View, Tensor]
+
+
+def encode(
+    texts: Sequence[str], views: Iterable[View], sources: Mapping[str, Source], placement: Placement, label: str
+) -> Features:
+    """All `views` of `texts`, from one pass of each source."""
+    wanted = sorted(views)
+    features: Features = {}
+    for name in dict.fromkeys(view.source for view in wanted):
+        outputs = [view.output for view in wanted if view.source == name]
+        values = sources[name].values(texts, outputs, placement, f"{label} ({name})")
+        if not all(value.isfinite().all() for value in values.values()):
+            raise UserError(f"{label} ({name}): the model gives NaN or infinity. Lower --model.lr, or use float32.")
+        features |= {View(name, output): values[output] for output in outputs}
+    return features
