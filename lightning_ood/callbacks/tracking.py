@@ -68,7 +68,7 @@ class OODTracker(Callback):
             if not sources <= set(module.source_names):
                 raise UserError(
                     f"A {type(module).__name__} cannot supply the detector {name!r}. Remove it from ood.detectors. "
-                    "`ppl` comes from a run with --config gpt2, and `evaluate RUN --lm_run LM` adds it to a classifier's."
+                    "`ppl` comes from a run with --config gpt2, and `evaluate RUN --lm_run LM` adds it."
                 )
             if trains or sources == {"pre"}:
                 usable[name] = spec

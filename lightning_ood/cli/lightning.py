@@ -1,45 +1,19 @@
 """LightningCLI, as `fit`, `validate` and `test` share it."""
 
-import logging
 import sys
-import warnings
 from typing import Any, NoReturn
 
-from huggingface_hub.utils import are_progress_bars_disabled, enable_progress_bars
 from pytorch_lightning import Callback
 from pytorch_lightning.callbacks import ProgressBar, TQDMProgressBar
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
-from transformers.utils.logging import disable_progress_bar
 
 from lightning_ood.callbacks import OODTracker
+from lightning_ood.cli.quiet import quieten_libraries
 from lightning_ood.data import BenchmarkData
 from lightning_ood.encoding.pretrained import load_config
 from lightning_ood.errors import UserError
 from lightning_ood.modules.base import TextModule
-
-# Advice from Lightning that does not apply: batches hold only strings, metrics are gathered before they are logged,
-# and the arguments are rewritten on purpose.
-_SILENCED = (
-    ".*does not have many workers",
-    ".*It is recommended to use `self.log\\(.*sync_dist=True",
-    ".*LightningCLI's args parameter",
-    ".*There is a wandb run already in progress",
-    ".*Checkpoint directory .* exists and is not empty",
-    ".*You're resuming from a checkpoint that ended before the epoch ended",
-    ".*LeafSpec",
-)
-
-
-def quieten_libraries() -> None:
-    for message in _SILENCED:
-        warnings.filterwarnings("ignore", message=message)
-    warnings.filterwarnings("ignore", message="(?s).*jsonargparse|(?s:.*)deprecated in v4")
-    logging.getLogger("pytorch_lightning.utilities.rank_zero").addFilter(lambda record: "Tip:" not in str(record.msg))
-    downloads_shown = not are_progress_bars_disabled()
-    disable_progress_bar()  # The bar for loading weights, which takes the one for downloads with it.
-    if downloads_shown:
-        enable_progress_bars()
 
 
 class _Parser(LightningArgumentParser):

@@ -9,27 +9,23 @@ from torch.nn.functional import normalize
 from lightning_ood.detectors.base import CHUNK_ROWS, Detector
 from lightning_ood.errors import UserError, unknown
 
-_BLOCK_CELLS = 2**24
-_SPARE_CANDIDATES = 10
+_BLOCK_CELLS = 2**23
 
 
 def nearest(queries: Tensor, bank: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """Euclidean distances (float64, ascending) and row numbers of each query's `k` nearest rows of `bank`.
 
-    The search runs in float32 on centred rows. It keeps spare candidates and measures them again in float64, so
-    that rounding decides neither the distances nor, short of many near-ties, the neighbours.
+    The search is in float64, because fine-tuning can collapse a class until float32 no longer ranks its rows. The
+    neighbours are then measured directly, since the expanded square loses the digits of small distances.
     """
-    centre = bank.mean(0)
-    searched = (bank - centre).float()
-    norms = searched.square().sum(1)
-    candidates = min(k + _SPARE_CANDIDATES, len(bank))
+    searched = bank.double()
+    norms = searched.norm(dim=1).square()
     distances, rows = [], []
-    for block in queries.split(max(1, _BLOCK_CELLS // max(len(bank), 2 * candidates * bank.shape[1]))):
-        ranking = torch.addmm(norms, (block - centre).float(), searched.T, alpha=-2)
-        found = ranking.topk(candidates, largest=False, sorted=False).indices
-        best = bank[found].double().sub_(block[:, None]).norm(dim=2).topk(k, largest=False)
-        distances.append(best.values)
-        rows.append(found.gather(1, best.indices))
+    for block in queries.split(max(1, _BLOCK_CELLS // max(len(bank), k * bank.shape[1]))):
+        found = torch.addmm(norms, block.double(), searched.T, alpha=-2).topk(k, largest=False, sorted=False).indices
+        measured = searched[found].sub_(block[:, None]).norm(dim=2).sort(dim=1)
+        distances.append(measured.values)
+        rows.append(found.gather(1, measured.indices))
     return torch.cat(distances), torch.cat(rows)
 
 

@@ -1,8 +1,9 @@
 """The one loop that runs a model over many texts."""
 
+import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -67,7 +68,9 @@ def run_pass(
     done = 0
     total = sum(len(distinct[row]) for row in mine)
     hidden = not label or placement.rank > 0
-    with tqdm(total=total, desc=label, unit=" tokens", unit_scale=True, disable=hidden, delay=1, mininterval=1) as bar:
+    pause = 1 if sys.stderr.isatty() else 10  # A log file keeps every update.
+    style: dict[str, Any] = {"unit": " tokens", "unit_scale": True, "leave": None, "delay": pause, "mininterval": pause}
+    with tqdm(total=total, desc=label, disable=hidden, **style) as bar:
         for batch in _batches(mine, distinct, budget):
             texts = [distinct[row] for row in batch]
             for name, value in compute(texts).items():

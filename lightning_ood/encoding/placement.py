@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed
 
+from lightning_ood.errors import UserError
+
 T = TypeVar("T")
 
 
@@ -33,3 +35,13 @@ class Placement:
         if self.world_size > 1:
             torch.distributed.all_gather_object(values, value)
         return values
+
+
+def find_device(name: str | None) -> torch.device:
+    """The named device, or else an accelerator if there is one."""
+    try:
+        device = torch.device(name or torch.accelerator.current_accelerator(check_available=True) or "cpu")
+        torch.empty(1, device=device)
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise UserError(f"The device {name!r} is not available ({error}). Use --device cpu.") from error
+    return device

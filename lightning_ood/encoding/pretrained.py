@@ -52,7 +52,8 @@ class Pretrained(nn.Module):
 
     Attributes:
         max_length: The length asked for, or the most that the model takes if that is less.
-        fingerprint: A hash of the weights as loaded (without a new head), the architecture and the tokenizer.
+        weights_digest: A hash of the weights as loaded, without any new head.
+        fingerprint: A hash of those weights, the architecture and the tokenizer.
     """
 
     def __init__(self, backbone: str, auto_class: Any, config: Any, max_length: int, **options: Any) -> None:
@@ -76,7 +77,8 @@ class Pretrained(nn.Module):
             raise UserError(f"max_length is {max_length}, which leaves no room for text. Raise it.")
         self.model: Any = model.train()  # It is loaded with dropout off, and Lightning would leave it so.
         self.max_length = min(max_length, self._longest_input())
-        self.fingerprint = self._fingerprint(skipped={key.removeprefix(prefix) for key in made_up})
+        self.weights_digest = self._weights_digest(skipped={key.removeprefix(prefix) for key in made_up})
+        self.fingerprint = self._fingerprint()
 
     def tokenize(self, texts: Sequence[str]) -> list[list[int]]:
         options = {"truncation": True, "max_length": self.max_length, "return_attention_mask": False}
@@ -91,16 +93,19 @@ class Pretrained(nn.Module):
         pad_id = getattr(table, "padding_idx", None)
         return int(positions - (0 if pad_id is None else pad_id + 1))
 
-    def _fingerprint(self, skipped: set[str]) -> str:
+    def _weights_digest(self, skipped: set[str]) -> str:
         weights = hashlib.sha256()
         for name, tensor in sorted(self.model.base_model.state_dict().items()):
             if name not in skipped:
                 weights.update(name.encode())
                 weights.update(tensor.contiguous().numpy())
+        return weights.hexdigest()
+
+    def _fingerprint(self) -> str:
         architecture = json.loads(self.model.config.to_json_string(use_diff=True))
         if self.tokenizer.is_fast:
             rules = json.loads(self.tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
         else:
             rules = {"vocab": self.tokenizer.get_vocab(), "lower": getattr(self.tokenizer, "do_lower_case", None)}
         settings = {key: value for key, value in architecture.items() if key not in _INCIDENTAL}
-        return digest([weights.hexdigest(), settings, rules, self.tokenizer.truncation_side])
+        return digest([self.weights_digest, settings, rules, self.tokenizer.truncation_side])

@@ -93,9 +93,8 @@ class Training:
             if checkpoint:
                 self.metrics.keep_before(check_fits(self.module, checkpoint)["global_step"])
             self._forecast()
-            self.run.write_recipe(
-                {"recipe": header["recipe"], "seed": self.seed, "location": location(self.module.backbone), **recipe}
-            )
+            backbone = {"location": location(self.module.backbone), "weights": self.module.network.weights_digest}
+            self.run.write_recipe({"recipe": header["recipe"], "seed": self.seed, "backbone": backbone, **recipe})
             write_text(self.run.config, config)
             for logger in self.trainer.loggers:
                 if isinstance(logger, WandbLogger):

@@ -21,7 +21,7 @@ from lightning_ood.losses import LOSSES, Loss
 from lightning_ood.metrics.classification import classification_metrics
 from lightning_ood.modules.base import TextModule, placement_of
 from lightning_ood.modules.head_training import train_head
-from lightning_ood.optim import Recall, RecAdam
+from lightning_ood.optim import RecAdam, Recall
 from lightning_ood.scoring.views import LOGITS
 
 

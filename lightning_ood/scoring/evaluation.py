@@ -1,6 +1,6 @@
 """From splits to scores and metrics: the path that tracking, the end of `fit` and `evaluate` all take."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
@@ -71,9 +71,8 @@ def probabilities_of(features: Features) -> Tensor | None:
     return features[LOGITS].double().softmax(1) if LOGITS in features else None
 
 
-def store_features(run: Run, split: str, features: Features, stored: Collection[str] = ()) -> list[str]:
-    """Write the views that are not `stored` yet, and return the names of all."""
+def store_features(run: Run, split: str, features: Features) -> list[str]:
+    """Write each view into the run, and return their names."""
     for view, values in features.items():
-        if str(view) not in stored:
-            write_features(run.features(split, view), values)
-    return sorted({*stored, *map(str, features)})
+        write_features(run.features(split, view), values)
+    return sorted(map(str, features))

@@ -1,0 +1,96 @@
+"""`lightning evaluate`."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import Any
+
+import yaml
+from jsonargparse import get_loader
+
+from lightning_ood.catalogue import Split
+from lightning_ood.errors import UserError
+from lightning_ood.report.table import results_table
+from lightning_ood.runs.directory import Run
+from lightning_ood.tables import ReadOptions, read_texts
+
+
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser(
+        prog="lightning evaluate",
+        description="Add detectors or OOD files to finished runs, without training. With no option, print them.",
+        allow_abbrev=False,
+    )
+    several: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a finished run's folder")
+    parser.add_argument("--detectors", metavar="NAME", help="names, or .yaml files that list detectors", **several)
+    parser.add_argument("--ood", metavar="NAME=FILE", help="further OOD sets, from files of texts", **several)
+    parser.add_argument("--lm_run", type=Path, metavar="RUN", help="a run of --config gpt2, which adds `ppl`")
+    parser.add_argument("--device", help="cpu, cuda:1, ... (default: an accelerator, if there is one)")
+    files = parser.add_argument_group("reading OOD files")
+    files.add_argument("--text_column", default="text", help="the column of texts (default: text)")
+    files.add_argument("--sheet", help="the sheet of a workbook")
+    files.add_argument("--encoding", help="the files' encoding, if it is not UTF-8, UTF-16 or Windows-1252")
+    ensembles = parser.add_argument_group("ensembles")
+    ensembles.add_argument("--ensemble", action="store_true", help="add up the runs' scores (default: msp, md_ft)")
+    ensembles.add_argument("--run_dir", type=Path, metavar="OUT", help="a new folder for the ensemble")
+    return parser
+
+
+def run(args: list[str]) -> int:
+    parser = _parser()
+    options = parser.parse_args(args)
+    if options.ensemble != bool(options.run_dir):
+        parser.error("--ensemble and --run_dir OUT go together")
+    if options.ensemble and (options.ood or options.lm_run):
+        parser.error("add --ood and --lm_run to the runs first, then combine them with --ensemble")
+    runs = [Run(path) for path in options.runs]
+    finished = [each.read_results() for each in runs]
+    if options.ensemble:
+        from lightning_ood.experiments.ensemble import DEFAULT_DETECTORS, combine
+
+        results = combine(runs, options.detectors or DEFAULT_DETECTORS, options.run_dir)
+        print(f"{results_table(results)}\nWritten to {options.run_dir}")
+    elif options.detectors or options.ood or options.lm_run:
+        _extend(runs, options)
+    else:
+        print("\n\n".join(map(results_table, finished)))
+    return 0
+
+
+def _extend(runs: list[Run], options: Namespace) -> None:
+    detectors = [entry for value in options.detectors for entry in _detectors(value)]
+    ood = _ood_sets(options.ood, ReadOptions(options.text_column, options.sheet, options.encoding))
+    from lightning_ood.cli.quiet import quieten_libraries
+    from lightning_ood.encoding.placement import find_device
+    from lightning_ood.experiments.extension import extend
+
+    quieten_libraries()
+    for each in runs:
+        results = extend(each, detectors, ood, options.lm_run and Run(options.lm_run), find_device(options.device))
+        print(f"\n{results_table(results)}\nWritten to {each.path}")
+
+
+def _detectors(value: str) -> list[Any]:
+    """A name, or what a YAML file lists: at its top or, as in a config, under `ood.detectors`."""
+    if not value.endswith((".yaml", ".yml")):
+        return [value]
+    try:
+        # jsonargparse's reader, as for configs: plain YAML takes 1e-3 for a string.
+        content = get_loader("yaml")(Path(value).read_text(encoding="utf-8-sig"))
+    except (OSError, UnicodeError, yaml.YAMLError) as error:
+        raise UserError(f"Cannot read the detectors in {value}: {error}") from error
+    if isinstance(content, dict) and isinstance(content.get("ood"), dict):
+        content = content["ood"].get("detectors")
+    if not isinstance(content, list):
+        raise UserError(f"{value} must hold a list of detectors, at its top or under ood.detectors.")
+    return content
+
+
+def _ood_sets(values: list[str], reading: ReadOptions) -> dict[str, Split]:
+    sets = {}
+    for value in values:
+        name, _, file = value.partition("=")
+        if not file or name in sets:
+            raise UserError(f"--ood {value}: write NAME=FILE, such as tweets=tweets.csv, with a name for each file.")
+        sets[name] = Split(read_texts(Path(file).expanduser(), reading))
+    return sets

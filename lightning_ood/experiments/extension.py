@@ -1,0 +1,147 @@
+"""Adding detectors or OOD sets to a finished run, without training."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from lightning_ood.catalogue import Split
+from lightning_ood.catalogue.checks import check_ood_name
+from lightning_ood.encoding.cache import read_features
+from lightning_ood.encoding.placement import Placement
+from lightning_ood.errors import UserError
+from lightning_ood.experiments.sources import RunSources
+from lightning_ood.runs.claims import writing
+from lightning_ood.runs.directory import Run, split_digest
+from lightning_ood.scoring.evaluation import measure, probabilities_of, score_splits, score_table, store_features
+from lightning_ood.scoring.panel import Panel
+from lightning_ood.scoring.specs import Spec, resolve, views_of
+from lightning_ood.scoring.views import LM_LOSS, LOGITS, Features, View, encode
+
+
+def extend(
+    run: Run,
+    detectors: Sequence[str | Mapping[str, Any]],
+    ood: Mapping[str, Split],
+    lm_run: Run | None,
+    device: torch.device,
+) -> dict[str, Any]:
+    """Have every detector scored on every OOD set, old and new, and return the results.
+
+    Only missing features are encoded, and figures that the run has already stay as they are. `results.json` is
+    replaced last and lists what is valid, so whatever an interrupted call has left behind is never read.
+    """
+    run.read_results()  # Before the lock creates a folder that was only misspelt.
+    with writing(run):
+        own = RunSources(run)
+        results, known = own.results, own.results["detectors"]
+        providers = dict.fromkeys(own, own)
+        if lm_run:
+            providers["lm"] = _adopt_language_model(results, lm_run)
+            detectors = [*detectors, "ppl"]
+        new_sets = _new_sets(results, ood)
+        specs = resolve([*(known if new_sets else []), *detectors], known)
+        specs = {name: spec for name, spec in specs.items() if new_sets or name not in known}
+        if not specs and not new_sets:
+            return results
+
+        panel = Panel(specs)
+        splits = {name: run.read_split(name) for name in results["data"]} | new_sets
+        features = {name: _stored(run, results, name, panel.views(name)) for name in splits}
+        lent = {name: _lent(providers.get("lm"), split, panel.views(name)) for name, split in splits.items()}
+        missing = {name: panel.views(name) - {*features[name], *lent[name]} for name in splits}
+        if "ft" in providers:
+            missing |= {name: missing[name] | {LOGITS} for name in new_sets}  # For their predictions.
+        needed = {view.source for views in missing.values() for view in views}
+        _check_supplied(needed - set(providers), specs, run)
+        sources = {name: providers[name][name] for name in needed}
+        placement = Placement(device, results["precision"])
+        for name, split in splits.items():
+            encoded = encode(split.texts, missing[name], sources, placement, f"Encoding {name}")
+            encoded |= {view: values for view, values in lent[name].items() if view not in features[name]}
+            features[name] |= encoded
+            results["features"][name] = sorted(
+                {*results["features"].get(name, []), *store_features(run, name, encoded)}
+            )
+
+        scores = score_splits(panel, splits, features)
+        for name, columns in scores.items():
+            if name in new_sets:
+                split = new_sets[name]
+                run.write_split(name, split)
+                run.write_scores(
+                    name, score_table(split, results["classes"], probabilities_of(features[name]), columns)
+                )
+                results["sizes"][name], results["data"][name] = len(split), split_digest(split)
+            elif added := {detector: values.numpy() for detector, values in columns.items() if detector not in known}:
+                run.write_scores(name, run.read_scores(name) | added)
+        for name, rows in measure(scores).items():
+            for detector, row in rows.items():
+                results["ood"].setdefault(name, {}).setdefault(detector, row)
+        results["detectors"] = known | specs
+        run.write_results(results)
+        return results
+
+
+def _new_sets(results: Mapping[str, Any], ood: Mapping[str, Split]) -> dict[str, Split]:
+    """Those that the run does not have yet. A name that it has must come with the same texts."""
+    new: dict[str, Split] = {}
+    for name, split in ood.items():
+        if results["data"].get(name) != split_digest(split):
+            check_ood_name(name, [*results["data"], *new])
+            new[name] = split
+    return new
+
+
+def _stored(run: Run, results: Mapping[str, Any], split: str, views: set[View]) -> Features:
+    listed = [view for view in views if str(view) in results["features"].get(split, [])]
+    return {view: values for view in listed if (values := read_features(run.features(split, view))) is not None}
+
+
+def _lent(language_model: RunSources | None, split: Split, views: set[View]) -> Features:
+    """The losses that the language model's own run has for the same texts."""
+    if language_model is None or LM_LOSS not in views:
+        return {}
+    names = {content: name for name, content in language_model.results["data"].items()}
+    return _stored(language_model.run, language_model.results, names.get(split_digest(split), ""), {LM_LOSS})
+
+
+def _check_supplied(lacking: set[str], specs: Mapping[str, Spec], run: Run) -> None:
+    for name, spec in specs.items():
+        for view in views_of(spec):
+            if view.source in lacking:
+                remedy = (
+                    "Give a run of --config gpt2 as --lm_run"
+                    if view.source == "lm"
+                    else "Use a trained classifier's run"
+                )
+                raise UserError(f"The detector {name!r} reads {view}, which {run.path} cannot supply. {remedy}.")
+
+
+def _adopt_language_model(results: dict[str, Any], lm_run: Run) -> RunSources:
+    """Record which language model stands behind a run's `lm` views. It cannot be swapped for another."""
+    sources = RunSources(lm_run)
+    theirs = sources.results
+    if "lm" not in set(sources):
+        raise UserError(
+            f"{lm_run.path} holds no language model. Train one: fit --config {results['benchmark']} --config gpt2."
+        )
+    identity = {key: theirs[key] for key in ("backbone", "recipe", "seed")}
+    held = {key: results[key] for key in identity} if results["variant"] == theirs["variant"] else results.get("lm")
+    if held is not None and held != identity:
+        raise UserError(
+            f"The detector name 'ppl' already stands for another language model in this run ({held['backbone']}, "
+            f"seed {held['seed']}, recipe {held['recipe']}). Give that one as --lm_run."
+        )
+    same_texts = theirs["data"]["train"] == results["data"]["train"]
+    if not same_texts and theirs["benchmark"] != results["benchmark"]:
+        raise UserError(
+            f"{lm_run.path} was trained on {theirs['benchmark']}, and this run on {results['benchmark']}. "
+            "The language model must be trained on the in-distribution texts."
+        )
+    if held is None:
+        notes = [note for note in theirs["departures"] if note not in results["departures"]]
+        notes += [] if same_texts else ["trained on another sample of the training split"]
+        results["departures"] += [f"language model: {note}" for note in notes]
+        results["lm"] = identity
+    return sources

@@ -1,0 +1,71 @@
+"""A finished run's models, loaded only when some feature is not stored."""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+
+from lightning_ood.encoding.cache import CachedEncoder
+from lightning_ood.encoding.encoder import DropoutPasses, Encoder
+from lightning_ood.encoding.language import CausalModel
+from lightning_ood.encoding.passes import Source
+from lightning_ood.errors import UserError
+from lightning_ood.modules import Classifier, LanguageModel
+from lightning_ood.modules.base import read_checkpoint
+from lightning_ood.runs.directory import Run
+
+
+class RunSources(Mapping[str, Source]):
+    """The sources of a run, built from its own files: neither its data nor a user's loss class is needed."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.results = run.read_results()
+        if "members" in self.results:
+            raise UserError(f"{run.path} is an ensemble and has no model. Add to its members, then combine them again.")
+        self.is_language_model = self.results["variant"] == LanguageModel.variant
+
+    def __iter__(self) -> Iterator[str]:
+        if not self.results["epoch"]:
+            return iter(["pre"])
+        return iter((LanguageModel if self.is_language_model else Classifier).source_names)
+
+    def __len__(self) -> int:
+        return len(list(iter(self)))
+
+    def __getitem__(self, name: str) -> Source:
+        if name == "pre":
+            return self._pretrained
+        return DropoutPasses(self._trained) if name == "mc" and isinstance(self._trained, Encoder) else self._trained
+
+    @cached_property
+    def _pretrained(self) -> CachedEncoder:
+        encoder = self._backbone()
+        assert isinstance(encoder, Encoder)
+        return CachedEncoder(encoder)
+
+    @cached_property
+    def _trained(self) -> Encoder | CausalModel:
+        state = read_checkpoint(self.run.checkpoint("best"))["state_dict"]
+        network = self._backbone()
+        prefix = "network."
+        network.load_state_dict({key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)})
+        return network
+
+    def _backbone(self) -> Encoder | CausalModel:
+        recipe = self.run.read_recipe()
+        location, length = recipe["backbone"]["location"], recipe["model"]["max_length"]
+        try:
+            network = (
+                CausalModel(location, length)
+                if self.is_language_model
+                else Encoder(location, len(self.results["classes"]), length)
+            )
+        except UserError as error:
+            cause = str(error).partition("\n")[0]
+            raise UserError(f"{self.run.path} needs its backbone. {cause}\n{self._remedy}") from error
+        if network.weights_digest != recipe["backbone"]["weights"]:
+            raise UserError(f"{location} has other weights than when {self.run.path} was trained. {self._remedy}")
+        return network
+
+    @property
+    def _remedy(self) -> str:
+        return f"Put the model back, or set backbone.location in {self.run.path / 'recipe.json'} to where it is now."

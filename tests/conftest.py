@@ -1,0 +1,109 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from tests import tiny
+
+_REAL_DATA = Path(os.environ.get("LIGHTNING_OOD_DATA") or Path(__file__).parents[2] / "shared" / "data")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _apart_from_the_user(tmp_path_factory):
+    """No test reads the user's data, cache or wandb account, or reports to wandb."""
+    from huggingface_hub.constants import HF_HOME
+
+    home = tmp_path_factory.mktemp("home")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(("WANDB_", "LIGHTNING_OOD_", "XDG_"))]:
+            patch.delenv(name)
+        patch.setenv("HF_HOME", HF_HOME)
+        patch.setenv("HOME", str(home))
+        patch.setenv("LIGHTNING_OOD_CACHE", str(home / "cache"))
+        patch.setenv("WANDB_MODE", "offline")
+        patch.setenv("WANDB_ERROR_REPORTING", "false")
+        patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
+        patch.setenv("OMP_NUM_THREADS", "1")  # For subprocesses, whose models are tiny.
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _own_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("LIGHTNING_OOD_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture
+def real_data():
+    if not (_REAL_DATA / "sst2").is_dir():
+        pytest.skip("the benchmark data is absent: set LIGHTNING_OOD_DATA to a folder that holds it")
+    return _REAL_DATA
+
+
+@pytest.fixture(scope="session")
+def backbone(tmp_path_factory):
+    """`backbone("bert")` is the folder of a tiny random model of that architecture."""
+    root = tmp_path_factory.mktemp("models")
+
+    def folder(kind="roberta", dropout=0.1, seed=0):
+        path = root / f"{kind}-{dropout}-{seed}"
+        if not path.exists():
+            tiny.save_model(path, kind, dropout, seed)
+        return str(path)
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def fit_args(backbone):
+    """Arguments of a quick run on a part of the quickstart sample. Later arguments override them."""
+
+    def arguments(run_dir, *more, overlays=(), model=None):
+        return [
+            "fit",
+            *(f"--config={name}" for name in ("quickstart", *overlays)),
+            f"--model.backbone={model or backbone()}",
+            "--model.lr=3e-3",
+            "--data.caps={train: 100, validation: 30, test: 40, ood: 20}",
+            "--trainer.max_epochs=2",
+            "--trainer.accelerator=cpu",
+            "--trainer.logger=false",
+            "--trainer.enable_progress_bar=false",
+            "--trainer.log_every_n_steps=1",
+            *([f"--run_dir={run_dir}"] if run_dir else []),
+            *map(str, more),
+        ]
+
+    return arguments
+
+
+@pytest.fixture(scope="session")
+def fit(fit_args):
+    """Runs `fit` in this process, and returns the results."""
+    from lightning_ood.cli import main
+
+    def run(run_dir, *more, **options):
+        assert main(fit_args(run_dir, *more, **options)) == 0
+        return tiny.results(run_dir)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def finished(fit, tmp_path_factory):
+    """A finished run, which tests must copy before they change it."""
+    path = tmp_path_factory.mktemp("runs") / "finished"
+    fit(path)
+    return path
+
+
+@pytest.fixture
+def refused(capsys):
+    """Runs a command that must end with exit code 2, and returns its message."""
+    from lightning_ood.cli import main
+
+    def run(args):
+        capsys.readouterr()
+        assert main([str(arg) for arg in args]) == 2
+        return capsys.readouterr().err.partition("error: ")[2]
+
+    return run

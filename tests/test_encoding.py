@@ -1,0 +1,171 @@
+import math
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+
+from lightning_ood.encoding.batches import HEADS
+from lightning_ood.encoding.cache import CachedEncoder
+from lightning_ood.encoding.encoder import DropoutPasses, Encoder
+from lightning_ood.encoding.language import CausalModel
+from lightning_ood.encoding.placement import Placement
+from lightning_ood.encoding.pooling import POOLINGS
+from lightning_ood.errors import UserError
+from lightning_ood.files import cache_dir
+from tests.tiny import CORPUS, MINILM
+
+TEXTS = [*CORPUS.test.texts[:12], "", "my <pad> order", "where is it " * 200, CORPUS.test.texts[3], "注文 📦"]
+OUTPUTS = ["logits", *POOLINGS]
+HERE = Placement()
+
+
+def plain_copy(encoder, folder):
+    plain = AutoModelForSequenceClassification.from_pretrained(folder, num_labels=3, attn_implementation="eager")
+    plain.load_state_dict(encoder.model.state_dict())
+    return plain
+
+
+def one_at_a_time(model, tokens):
+    """Hugging Face's own output for each text alone, pooled as the paper says."""
+    rows = []
+    for ids in tokens:
+        output = model(input_ids=torch.tensor([ids]), output_hidden_states=True)
+        states = output.get("hidden_states") or output.encoder_hidden_states
+        means = [layer[0].mean(0) for layer in states]
+        pooled = [states[-1][0, 0], means[-1], (means[1] + means[-1]) / 2, sum(means[1:]) / (len(means) - 1)]
+        rows.append([output.logits[0], *pooled])
+    names = ["logits", "last_cls", "last_avg", "first_last_avg", "avg_avg"]
+    return {name: torch.stack(column) for name, column in zip(names, zip(*rows, strict=True), strict=True)}
+
+
+@pytest.mark.parametrize("kind", [*HEADS, "distilbert", "mpnet", "electra", "bart", MINILM])
+def test_features_are_those_of_each_text_alone_whatever_its_batch(backbone, kind):
+    folder = kind if kind == MINILM else backbone(kind)
+    encoder = Encoder(folder, 3)
+    assert encoder.packs == (kind in ("bert", "roberta", "xlm-roberta", MINILM))
+    tokens = AutoTokenizer.from_pretrained(folder)(TEXTS, truncation=True, max_length=encoder.max_length)["input_ids"]
+    expected = one_at_a_time(plain_copy(encoder, folder), tokens)
+    for rows in (list(range(len(TEXTS))), [5], [14, 0, 12, 0]):
+        found = encoder.values([TEXTS[row] for row in rows], OUTPUTS, HERE)
+        torch.testing.assert_close(found, {name: expected[name][rows] for name in OUTPUTS}, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("kind", HEADS)
+def test_packed_training_has_the_gradients_of_padded_training_and_no_padding(backbone, kind):
+    folder = backbone(kind, dropout=0.0)
+    encoder = Encoder(folder, 3)
+    plain, tokens, shapes = plain_copy(encoder, folder), encoder.tokenize(TEXTS), []
+    encoder.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: shapes.append(ids[0].shape))
+    encoder(tokens, ["logits"])["logits"].square().sum().backward()
+    batch = encoder.tokenizer(TEXTS, padding=True, truncation=True, max_length=encoder.max_length, return_tensors="pt")
+    plain(**batch).logits.square().sum().backward()
+    assert shapes == [(1, sum(map(len, tokens)))]
+    for ours, theirs in zip(encoder.model.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad, atol=2e-4, rtol=1e-4)
+    torch.testing.assert_close(encoder.model(**batch).logits, plain(**batch).logits)  # Ordinary calls still work.
+
+
+@pytest.mark.parametrize(("kind", "limit"), [("bert", 66), ("roberta", 64), ("mpnet", 64)])
+def test_long_texts_are_cut_at_what_the_model_takes(backbone, kind, limit):
+    assert len(Encoder(backbone(kind)).tokenize([TEXTS[14]])[0]) == limit
+    assert len(Encoder(backbone(kind), max_length=10).tokenize([TEXTS[14]])[0]) == 10
+
+
+def test_a_pass_leaves_the_mode_and_the_random_state_alone(backbone):
+    encoder = Encoder(backbone())
+    encoder.model.classifier.eval()
+    modes, state = [layer.training for layer in encoder.modules()], torch.get_rng_state()
+    encoder.values(TEXTS, ["logits"], HERE)
+    DropoutPasses(encoder).values(TEXTS, ["passes2"], HERE)
+    assert [layer.training for layer in encoder.modules()] == modes
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_dropout_passes_differ_repeat_and_vanish_without_dropout(backbone):
+    source = DropoutPasses(Encoder(backbone()).eval())
+    five = source.values(TEXTS, ["passes5"], HERE)["passes5"]
+    assert five.shape == (len(TEXTS), 5, 2)
+    assert (five.std(1) > 1e-4).all()
+    assert torch.equal(source.values(TEXTS, ["passes2"], HERE)["passes2"], five[:, :2])
+    still = Encoder(backbone(dropout=0.0))
+    expected = still.values(TEXTS, ["logits"], HERE)["logits"]
+    torch.testing.assert_close(DropoutPasses(still).values(TEXTS, ["passes2"], HERE)["passes2"][:, 1], expected)
+
+
+def encodes(encoder, texts=TEXTS, outputs=("last_cls",), placement=HERE):
+    """Whether the cache had to run the model. The features must be right either way."""
+    expected, calls = encoder.values(texts, outputs, placement), []
+    with encoder.register_forward_hook(lambda *_: calls.append(1)):
+        torch.testing.assert_close(CachedEncoder(encoder).values(texts, outputs, placement), expected)
+    return bool(calls)
+
+
+def test_the_cache_is_keyed_by_all_that_shapes_features_and_nothing_else(backbone, tmp_path):
+    assert encodes(Encoder(backbone()))
+    copy = shutil.copytree(backbone(), tmp_path / "copy")
+    assert not encodes(Encoder(str(copy), num_classes=7))
+    assert encodes(Encoder(backbone(seed=1)))
+    assert encodes(Encoder(backbone(), max_length=12))
+    assert encodes(Encoder(backbone()), texts=TEXTS[::-1])
+    assert encodes(Encoder(backbone()), outputs=["last_cls", "avg_avg"])
+    assert encodes(Encoder(backbone()), placement=Placement(precision="bfloat16"))
+    rules = copy / "tokenizer.json"
+    rules.write_text(rules.read_text().replace('"order"', '"ordure"'))
+    assert encodes(Encoder(str(copy)))
+
+
+def test_a_pooler_drawn_at_random_does_not_change_the_key(backbone, tmp_path):
+    copy = shutil.copytree(backbone("bert"), tmp_path / "copy")
+    AutoModel.from_pretrained(copy, add_pooling_layer=False).save_pretrained(copy)
+    assert encodes(Encoder(str(copy)))
+    assert not encodes(Encoder(str(copy)))
+
+
+def test_a_damaged_or_unwritable_cache_costs_only_time(backbone, tmp_path, monkeypatch):
+    encoder = Encoder(backbone())
+    encodes(encoder)
+    [path] = cache_dir().glob("features/*")
+    path.write_bytes(path.read_bytes()[:100])
+    assert encodes(encoder)
+    assert not encodes(encoder)
+    monkeypatch.setenv("LIGHTNING_OOD_CACHE", str(path))
+    assert encodes(encoder)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda folder: [path.unlink() for path in folder.glob("tokenizer*")], "tokenizer"),
+        (lambda folder: (folder / "model.safetensors").write_bytes(b"cut"), "Cannot load the model"),
+        (lambda folder: (folder / "config.json").unlink(), "Cannot load the model"),
+        (
+            lambda folder: AutoModel.from_pretrained(folder, num_hidden_layers=5).config.save_pretrained(folder),
+            "weights",
+        ),
+    ],
+)
+def test_a_folder_that_lacks_something_is_refused(backbone, tmp_path, damage, message):
+    damage(Path(shutil.copytree(backbone(), tmp_path / "copy")))
+    with pytest.raises(UserError, match=message):
+        Encoder(str(tmp_path / "copy"))
+
+
+def test_encoders_and_language_models_are_not_mistaken_for_each_other(backbone):
+    with pytest.raises(UserError, match="--config gpt2"):
+        Encoder(backbone("gpt2"))
+    with pytest.raises(UserError, match="no causal language model"):
+        CausalModel(backbone())
+
+
+def test_each_loss_is_the_language_models_own(backbone):
+    model, plain = CausalModel(backbone("gpt2")), AutoModelForCausalLM.from_pretrained(backbone("gpt2"))
+    texts, sizes = [*TEXTS, "order", *[f"{word} it " * 40 for word in CORPUS.train.texts[:30]]], []
+    model.model.lm_head.register_forward_hook(lambda _, __, logits: sizes.append(logits.shape[:2].numel()))
+    found = model.values(texts, ["loss"], HERE)["loss"]
+    assert max(sizes) <= 1024 < sum(sizes)
+    for text, loss in zip(texts, found, strict=True):
+        ids = torch.tensor([[*model.tokenizer(text)["input_ids"], 2][:66]])
+        expected = plain(ids, labels=ids).loss.item() if text else math.log(plain.config.vocab_size)
+        assert loss.item() == pytest.approx(expected, abs=1e-5)

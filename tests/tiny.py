@@ -1,0 +1,96 @@
+"""Tiny random models, and readers for what a run writes."""
+
+import csv
+import json
+import re
+import struct
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import torch
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from lightning_ood.catalogue import get_benchmark
+
+ROOT = Path(__file__).parents[1]
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+CORPUS = get_benchmark("quickstart").load()
+
+torch.set_num_threads(1)  # Threads cost tiny models more than they give.
+
+
+def save_model(path, kind, dropout, seed):
+    words = Counter(word for text in CORPUS.train.texts for word in re.findall(r"\w+", text.lower()))
+    vocabulary = ["<s>", "<pad>", "</s>", "<unk>", *(word for word, _ in words.most_common(400))]
+    tokenizer = Tokenizer(models.WordLevel({word: number for number, word in enumerate(vocabulary)}, "<unk>"))
+    tokenizer.normalizer = normalizers.Lowercase()
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    if kind != "gpt2":
+        tokenizer.post_processor = processors.TemplateProcessing("<s> $A </s>", None, [("<s>", 0), ("</s>", 2)])
+    special = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(path)
+
+    config = AutoConfig.for_model(kind, vocab_size=len(vocabulary), pad_token_id=1, bos_token_id=0, eos_token_id=2)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2, "max_position_embeddings": 66}
+    sizes |= dict.fromkeys(["intermediate_size", "hidden_dim", "encoder_ffn_dim", "decoder_ffn_dim"], 32)
+    sizes |= {"embedding_size": 16, "decoder_layers": 1, "decoder_attention_heads": 2, "initializer_range": 0.2}
+    for name, value in sizes.items():
+        if hasattr(config, name):
+            setattr(config, name, value)
+    for name, value in config.to_dict().items():
+        if ("dropout" in name or "pdrop" in name) and isinstance(value, float):
+            setattr(config, name, dropout)
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        (AutoModelForCausalLM if kind == "gpt2" else AutoModel).from_config(config).save_pretrained(path)
+
+
+def command(args, **options):
+    """Runs the program in a process of its own."""
+    line = [sys.executable, "-m", "lightning_ood", *map(str, args)]
+    return subprocess.run(line, capture_output=True, text=True, stdin=subprocess.DEVNULL, timeout=600, **options)
+
+
+def results(run_dir):
+    return json.loads((Path(run_dir) / "results.json").read_text())
+
+
+def scores(run_dir, split):
+    return pq.read_table(Path(run_dir) / "scores" / f"{split}.parquet").to_pydict()
+
+
+def weights(run_dir, name="last"):
+    return torch.load(Path(run_dir) / "checkpoints" / f"{name}.ckpt", weights_only=True)["state_dict"]
+
+
+def logged(run_dir, key):
+    """The (epoch, value) pairs of a column of metrics.csv."""
+    with (Path(run_dir) / "metrics.csv").open(newline="") as file:
+        return [(int(row["epoch"]), float(row[key])) for row in csv.DictReader(file) if row.get(key)]
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+def wandb_history(run_dir):
+    """The rows of an offline run, whose file is a LevelDB log of protocol buffers."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    [path] = Path(run_dir).glob("wandb/offline-run-*/run-*.wandb")
+    data, at, pending, rows = path.read_bytes(), 7, b"", []
+    while at + 7 <= len(data):
+        if (room := 32768 - at % 32768) < 7:
+            at += room
+            continue
+        _, length, kind = struct.unpack_from("<IHB", data, at)
+        pending += data[at + 7 : at + 7 + length]
+        at += 7 + length
+        if kind in (1, 4):  # A whole record, or its last part.
+            items, pending = Record.FromString(pending).history.item, b""
+            rows += [{".".join(item.nested_key): json.loads(item.value_json) for item in items}] if items else []
+    return rows
