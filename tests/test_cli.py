@@ -92,6 +92,7 @@ def test_a_faulty_config_file_is_named(refused):
     Path("broken.yaml").write_text("trainer: [\n")
     assert "broken.yaml" in refused(["fit", "--config", "broken.yaml"])
     assert "overlay" in refused(["fit", "--config", "cpu"])
+    assert "overlay" in refused(["fit", "--config", "gpt2"])
     assert "Did you mean 'fit'" in refused(["fitt"])
     assert "--run_dir" in refused(["test", "--config", "quickstart"])
 
@@ -165,7 +166,6 @@ def test_departures_from_the_paper_are_recorded_and_printed(small_sst2, backbone
 @pytest.mark.parametrize(("rate", "warned"), [(1e3, True), (1e11, False)])
 def test_a_run_of_hours_says_so_before_it_starts(small_sst2, backbone, monkeypatch, caplog, rate, warned):
     monkeypatch.setattr(training, "cpu_rate", lambda: rate)
-    monkeypatch.setattr(training.Trainer, "fit", lambda *_, **__: None)
     assert (
         main(
             [
@@ -179,7 +179,8 @@ def test_a_run_of_hours_says_so_before_it_starts(small_sst2, backbone, monkeypat
         )
         == 0
     )
-    assert ("will take hours" in caplog.text and "--config cpu" in caplog.text) == warned
+    early = caplog.text.partition("`Trainer.fit` stopped")[0]
+    assert ("will take hours" in early and "--config cpu" in early) == warned
 
 
 @pytest.mark.parametrize("key", [None, "0" * 40], ids=["no key", "no server"])

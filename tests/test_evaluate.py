@@ -105,7 +105,7 @@ def test_one_name_cannot_have_two_settings(run, refused):
     [
         (["absent"], "holds no run"),
         (["run", "--detectors", "ppl"], "--lm_run"),
-        (["run", "--detectors", "absent.yaml"], "Cannot read the detectors"),
+        (["run", "--detectors", "absent.yaml"], "Cannot read absent.yaml"),
         (["run", "--ood", "file.csv"], "NAME=FILE"),
         (["run", "--ood", "a=absent.csv"], "absent.csv"),
         (["run", "--lm_run", "run"], "holds no language model"),

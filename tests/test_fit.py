@@ -191,7 +191,7 @@ def test_the_recipe_ignores_seeds_paths_and_logging(fit, finished, backbone, tmp
     changes = [
         "--model.lr=1e-3",
         "--data.sample_seed=1",
-        "--trainer.limit_train_batches=1",
+        "--trainer.limit_train_batches=2",
         f"--model.backbone={backbone(seed=1)}",
     ]
     others = {fit(tmp_path / str(number), change, *same)["recipe"] for number, change in enumerate(changes)}

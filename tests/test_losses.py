@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lightning_ood.losses import CrossEntropy, Margin, SupervisedContrastive
-from lightning_ood.optim import Recall, RecAdam
+from lightning_ood.optim import RecAdam, Recall
 
 
 def loss_of(loss, features, labels):

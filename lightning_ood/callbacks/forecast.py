@@ -23,7 +23,7 @@ def operations(trainer: Trainer, module: TextModule, data: BenchmarkData, panel:
 
     steps = -(-len(corpus.train) // data.batch_size)
     limit = trainer.limit_train_batches
-    epochs = 1000 if trainer.max_epochs in (None, -1) else trainer.max_epochs
+    epochs: float = 1000 if trainer.max_epochs in (None, -1) else trainer.max_epochs
     epochs *= min(1, limit / steps) if isinstance(limit, int) else limit
     if trainer.max_steps >= 0:
         epochs = min(epochs, trainer.max_steps * trainer.accumulate_grad_batches / steps)

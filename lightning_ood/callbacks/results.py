@@ -74,7 +74,7 @@ class ResultsWriter(Callback):
         sizes = {"train": 0, "validation": 0, "calibration": 0} | {
             name: len(split) for name, split in corpus.splits.items()
         }
-        results = self.header | {
+        results: dict[str, Any] = self.header | {
             "sizes": sizes,
             "test": test,
             "ood": measure(scores),

@@ -95,7 +95,7 @@ class OODTracker(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._sample, self._pretrained = {}, {}
-        if stage == "fit" and trainer.max_epochs != 0 and self.track_size != 0 and not trainer.fast_dev_run:
+        if stage == "fit" and trainer.max_epochs != 0 and self.track_size != 0:
             module, corpus = cast(TextModule, pl_module), corpus_of(trainer)
             if self.usable(module, trains=True) and corpus.ood:
                 self._sample = self.sample(corpus, module)

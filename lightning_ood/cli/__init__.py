@@ -6,7 +6,7 @@ from importlib import import_module
 from pathlib import Path
 
 from lightning_ood import __version__
-from lightning_ood.cli.configs import shipped_configs
+from lightning_ood.cli.configs import is_overlay, shipped_configs
 from lightning_ood.errors import UserError, unknown
 
 # Each command's module is imported only when it runs, since torch takes seconds to load.
@@ -21,9 +21,12 @@ _COMMANDS = {
 
 def _usage() -> str:
     commands = "\n".join(f"  {name:10}{summary}" for name, summary in _COMMANDS.items())
+    configs, overlays = (
+        ", ".join(name for name, path in shipped_configs().items() if is_overlay(path) == kind) for kind in (False, True)
+    )
     return (
         "usage: lightning COMMAND [options]\n\nTrain text classifiers and tell when not to trust them.\n\n"
-        f"commands:\n{commands}\n\nshipped configs: {', '.join(shipped_configs())}\n\n"
+        f"commands:\n{commands}\n\nconfigs: {configs}\noverlays, as a further --config: {overlays}\n\n"
         "Start with `lightning fit --config quickstart`. `lightning COMMAND --help` lists a command's options."
     )
 

@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from pytorch_lightning import Trainer
+from pytorch_lightning.callbacks import Checkpoint
 
 from lightning_ood.cli.configs import with_config_paths
 from lightning_ood.cli.lightning import Command
 from lightning_ood.errors import UserError
+from lightning_ood.experiments.training import build_trainer
 from lightning_ood.modules.base import check_fits
 from lightning_ood.runs.directory import Run
 
@@ -41,5 +43,6 @@ def run_on_checkpoint(command: str, args: list[str]) -> int:
 class _CheckpointCommand(Command):
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         check_fits(self.model, Path(self.options.ckpt_path))
-        logger = self.config_init[self.command].trainer.logger or False
-        return super().instantiate_trainer(logger=logger, callbacks=self.user_callbacks())
+        settings = self.trainer_settings()
+        settings["callbacks"] = [each for each in settings["callbacks"] if not isinstance(each, Checkpoint)]
+        return build_trainer(settings | {"logger": settings["logger"] or False, "enable_checkpointing": False})

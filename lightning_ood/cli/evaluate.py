@@ -4,10 +4,8 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
-import yaml
-from jsonargparse import get_loader
-
 from lightning_ood.catalogue import Split
+from lightning_ood.cli.configs import read_yaml
 from lightning_ood.errors import UserError
 from lightning_ood.report.table import results_table
 from lightning_ood.runs.directory import Run
@@ -74,11 +72,7 @@ def _detectors(value: str) -> list[Any]:
     """A name, or what a YAML file lists: at its top or, as in a config, under `ood.detectors`."""
     if not value.endswith((".yaml", ".yml")):
         return [value]
-    try:
-        # jsonargparse's reader, as for configs: plain YAML takes 1e-3 for a string.
-        content = get_loader("yaml")(Path(value).read_text(encoding="utf-8-sig"))
-    except (OSError, UnicodeError, yaml.YAMLError) as error:
-        raise UserError(f"Cannot read the detectors in {value}: {error}") from error
+    content = read_yaml(Path(value))
     if isinstance(content, dict) and isinstance(content.get("ood"), dict):
         content = content["ood"].get("detectors")
     if not isinstance(content, list):

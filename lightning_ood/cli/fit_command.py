@@ -26,8 +26,7 @@ class FitCommand(Command):
             seed=None if seed is False else seed,
             resources=self.resources,
         )
-        settings = {**self.config_init.fit.trainer, "callbacks": self.user_callbacks()}
-        return self.training.prepare(settings, options.run_dir, options.ckpt_path)
+        return self.training.prepare(self.trainer_settings(), options.run_dir, options.ckpt_path)
 
     def fit(self, **arguments: Any) -> None:
         config = self.options.clone()

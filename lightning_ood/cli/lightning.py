@@ -3,10 +3,8 @@
 import sys
 from typing import Any, NoReturn
 
-from pytorch_lightning import Callback
 from pytorch_lightning.callbacks import ProgressBar, TQDMProgressBar
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
-from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from lightning_ood.callbacks import OODTracker
 from lightning_ood.cli.quiet import quieten_libraries
@@ -17,10 +15,15 @@ from lightning_ood.modules.base import TextModule
 
 
 class _Parser(LightningArgumentParser):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # An abbreviation that works today would stop working when a later release adds an option.
+        kwargs["allow_abbrev"] = False
+        super().__init__(*args, **kwargs)
+
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         if not self.exit_on_error:
             super().error(message, ex)
-        raise UserError(f"{message}\nSee `lightning {sys.argv[1] if len(sys.argv) > 1 else 'fit'} --help`.") from ex
+        raise UserError(f"{message}\nAdd --help to the command for its options.") from ex
 
 
 class Command(LightningCLI):
@@ -62,20 +65,23 @@ class Command(LightningCLI):
         """Lightning would let a checkpoint's settings silently override the config and the command line."""
 
     def before_instantiate_classes(self) -> None:
+        if not self.options.get("data"):
+            raise UserError("No data is named. Start from a benchmark's config, such as --config sst2.")
         if backbone := self.options.model.get("init_args.backbone"):
             load_config(backbone)  # An unknown model should not have to wait for the data to download.
 
     def instantiate_classes(self) -> None:
         try:
             super().instantiate_classes()
-        except MisconfigurationException as error:
-            raise UserError(f"{error} Change the `trainer` settings.") from error
+        except ValueError as error:
+            # jsonargparse wraps what an optional class raises in a message about union types.
+            raise error.__cause__ if isinstance(error.__cause__, UserError) else error from None
 
-    def user_callbacks(self) -> list[Callback]:
-        """Those of the config, and a progress bar that also shows in a log file."""
+    def trainer_settings(self) -> dict[str, Any]:
+        """Those of the config, with a progress bar that also shows in a log file."""
         settings = self.config_init[self.command].trainer
         given = settings.callbacks or []
         callbacks = list(given) if isinstance(given, list) else [given]
         if settings.enable_progress_bar is not False and not any(isinstance(each, ProgressBar) for each in callbacks):
             callbacks.append(TQDMProgressBar(refresh_rate=1 if sys.stdout.isatty() else 10))
-        return callbacks
+        return {**settings, "callbacks": callbacks}

@@ -16,6 +16,7 @@ _SILENCED = (
     ".*There is a wandb run already in progress",
     ".*Checkpoint directory .* exists and is not empty",
     ".*You're resuming from a checkpoint that ended before the epoch ended",
+    ".*Be aware that when using `ckpt_path`",
     ".*LeafSpec",
 )
 

@@ -94,7 +94,7 @@ class BenchmarkData(LightningDataModule):
     def state_dict(self) -> dict[str, Any]:
         if self.trainer is None or self._sampler is None:
             return self._position
-        consumed = self.trainer.fit_loop.epoch_loop.batch_progress.current.processed
+        consumed = self.trainer.fit_loop.epoch_loop.batch_progress.current.processed  # type: ignore[attr-defined]
         return {"epoch": self._sampler.epoch, "batches": consumed}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

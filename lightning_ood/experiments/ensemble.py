@@ -68,7 +68,8 @@ def _probabilities(run: Run, split: str) -> torch.Tensor:
 def _check(runs: Sequence[Run], members: Sequence[dict[str, Any]], detectors: Sequence[str]) -> None:
     if len(runs) < 2:
         raise UserError("An ensemble needs at least two runs. Train more with other values of --seed_everything.")
-    first, seen = members[0], {}
+    first = members[0]
+    seen: dict[object, Path] = {}
     for run, member in zip(runs, members, strict=True):
         data = member["data"]
         differing = [name for name in first["data"] | data if first["data"].get(name) != data.get(name)]

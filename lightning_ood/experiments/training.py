@@ -11,6 +11,7 @@ import wandb
 from pytorch_lightning import Trainer
 from pytorch_lightning.loggers import Logger, WandbLogger
 from pytorch_lightning.utilities import rank_zero_info, rank_zero_only
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from lightning_ood.callbacks import OODTracker
 from lightning_ood.callbacks.forecast import cpu_rate, operations
@@ -29,7 +30,14 @@ from lightning_ood.scoring.panel import Panel
 
 def _is_writer() -> bool:
     """Whether this will be rank 0. The other ranks learn the folder from it, once they are connected."""
-    return rank_zero_only.rank == 0 and not int(os.environ.get("NODE_RANK", 0))
+    return getattr(rank_zero_only, "rank", 0) == 0 and not int(os.environ.get("NODE_RANK", 0))
+
+
+def build_trainer(settings: dict[str, Any]) -> Trainer:
+    try:
+        return Trainer(**settings)
+    except (MisconfigurationException, ValueError, ImportError) as error:
+        raise UserError(f"{error} Change the `trainer` settings.") from error
 
 
 @dataclass
@@ -69,10 +77,7 @@ class Training:
             "logger": [self.metrics, *self._loggers(settings["logger"])],
             "default_root_dir": settings["default_root_dir"] or self.run.path,
         }
-        try:
-            self.trainer = Trainer(**settings)
-        except ValueError as error:
-            raise UserError(f"{error} Change the `trainer` settings.") from error
+        self.trainer = build_trainer(settings)
         return self.trainer
 
     def start(self, config: str) -> None:

@@ -38,7 +38,7 @@ class _OODMetric(Metric):
         rows = dim_zero_cat(self.rows) if len(self.rows) else torch.empty(0)
         scores, flags = rows.view(-1, 2).unbind(1)
         inside, outside = scores[flags == 0], scores[flags == 1]
-        value = type(self).function(inside, outside) if len(inside) and len(outside) else torch.nan
+        value = self.function(inside, outside) if len(inside) and len(outside) else torch.nan
         return torch.tensor(value, dtype=torch.float64, device=self.device)
 
 
@@ -52,32 +52,32 @@ class AUROC(_OODMetric):
     """
 
     higher_is_better = True
-    function = functional.auroc
+    function = staticmethod(functional.auroc)
 
 
 class FAR95(_OODMetric):
     """See `far95`."""
 
     higher_is_better = False
-    function = functional.far95
+    function = staticmethod(functional.far95)
 
 
 class FRR95(_OODMetric):
     """See `frr95`."""
 
     higher_is_better = False
-    function = functional.frr95
+    function = staticmethod(functional.frr95)
 
 
 class AUPRIn(_OODMetric):
     """See `aupr_in`."""
 
     higher_is_better = True
-    function = functional.aupr_in
+    function = staticmethod(functional.aupr_in)
 
 
 class AUPROut(_OODMetric):
     """See `aupr_out`."""
 
     higher_is_better = True
-    function = functional.aupr_out
+    function = staticmethod(functional.aupr_out)

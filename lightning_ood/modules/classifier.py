@@ -75,7 +75,7 @@ class Classifier(TextModule):
         self.save_hyperparameters()
         for name in ("loss", "recadam"):  # Objects given from Python would keep checkpoints from loading safely.
             if isinstance(self.hparams.get(name), Loss | Recall):
-                del self.hparams[name], self._hparams_initial[name]
+                del self.hparams[name]
         self.classes = classes
         self.network = Encoder(backbone, len(classes), max_length)
         if head_epochs and not self.network.packs:

@@ -25,7 +25,7 @@ def train_head(
     optimiser = torch.optim.Adam(head, lr=_RATE)
     features, labels = (tensor.to(head[0].device) for tensor in train)
     best_value, best_weights = -1.0, []
-    for _ in trange(epochs, desc="LP-FT, head", delay=1, disable=rank_zero_only.rank > 0):
+    for _ in trange(epochs, desc="LP-FT, head", delay=1, disable=getattr(rank_zero_only, "rank", 0) > 0):
         encoder.train()
         for rows in torch.randperm(len(labels)).split(_BATCH_SIZE):
             loss = cross_entropy(encoder.head(features[rows].to(head[0].dtype)), labels[rows])
