@@ -7,8 +7,6 @@ from typing import Any
 
 import torch
 
-__all__: list[str] = []
-
 
 @dataclass(frozen=True)
 class Recall:

@@ -187,12 +187,13 @@ def test_a_run_of_hours_says_so_before_it_starts(small_sst2, backbone, monkeypat
 def test_wandb_goes_offline_in_one_line_and_gets_every_epoch(fit_args, closed_port, key):
     environment = {name: value for name, value in os.environ.items() if name != "WANDB_MODE"}
     environment |= {"WANDB_BASE_URL": closed_port} | ({"WANDB_API_KEY": key} if key else {})
-    done = tiny.command(fit_args("run", "--trainer.logger=null"), env=environment)
+    done = tiny.command(fit_args("run", "--trainer.logger=null", "--trainer.limit_train_batches=1"), env=environment)
     assert done.returncode == 0, done.stderr
     [line] = [line for line in done.stderr.splitlines() if "wandb" in line]
     assert line.startswith("wandb is offline")
     assert "Warning" not in done.stderr
     history = tiny.wandb_history("run")
+    assert len(tiny.logged("run", "train/loss")) == 2  # With transformers imported first, the limit 1 is read as 1.0.
     tracked = [
         f"track/{name}/{detector}/auroc"
         for name in tiny.CORPUS.ood

@@ -22,7 +22,8 @@ _COMMANDS = {
 def _usage() -> str:
     commands = "\n".join(f"  {name:10}{summary}" for name, summary in _COMMANDS.items())
     configs, overlays = (
-        ", ".join(name for name, path in shipped_configs().items() if is_overlay(path) == kind) for kind in (False, True)
+        ", ".join(name for name, path in shipped_configs().items() if is_overlay(path) == kind)
+        for kind in (False, True)
     )
     return (
         "usage: lightning COMMAND [options]\n\nTrain text classifiers and tell when not to trust them.\n\n"

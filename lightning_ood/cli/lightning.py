@@ -1,4 +1,8 @@
-"""LightningCLI, as `fit`, `validate` and `test` share it."""
+"""LightningCLI, as `fit`, `validate` and `test` share it.
+
+Lightning must be imported before transformers. Otherwise `typing`'s cache turns the Trainer's `int | float` around,
+and `--trainer.limit_train_batches=1` is read as 1.0, which means every batch.
+"""
 
 import sys
 from typing import Any, NoReturn
