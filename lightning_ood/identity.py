@@ -1,6 +1,7 @@
 """Path-free descriptions of classes and their settings, for deciding whether two runs did the same thing."""
 
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 from lightning_ood.files import digest
@@ -36,8 +37,24 @@ def is_plain(value: object) -> bool:
     return value is None or isinstance(value, bool | int | float | str)
 
 
-def describe(instance: object) -> dict[str, Any]:
-    """The class of `instance` and its plain public attributes."""
-    settings = {key: value for key, value in vars(instance).items() if not key.startswith("_") and is_plain(value)}
-    settings.pop("training", None)  # The mode of a torch module is no setting.
+def _setting(value: Any, depth: int) -> Any:
+    """`value` as plain data, or None where it says nothing."""
+    if is_plain(value):
+        return value
+    if hasattr(value, "tolist"):  # A tensor or an array, such as class weights.
+        return digest(value.tolist())
+    if isinstance(value, Mapping):
+        return {str(key): _setting(item, depth) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_setting(item, depth) for item in value]
+    return describe(value, depth - 1) if depth and hasattr(value, "__dict__") else None
+
+
+def describe(instance: object, depth: int = 3) -> dict[str, Any]:
+    """The class of `instance` and what it holds, down to `depth` levels of objects within objects."""
+    # A torch module's mode is no setting, and its parameters start from the seed.
+    held = {
+        key: _setting(value, depth) for key, value in vars(instance).items() if key not in ("training", "_parameters")
+    }
+    settings = {key: value for key, value in held.items() if value or not key.startswith("_")}
     return describe_class(type(instance)) | {"settings": settings}

@@ -76,13 +76,19 @@ def test_sst2_is_the_papers_recipe_from_any_folder(capsys):
         ("--ood.detectors=[gnom]", "Did you mean 'gnome'"),
         ("--ood.detectors=[ppl]", "--lm_run"),
         ("--model.backbone=./no/such/folder", "Set --model.backbone"),
-        ("--trainer.accelerator=tpu", "`trainer` settings"),
-        ("--trainer.max_epochs=-5", "`trainer` settings"),
+        ("--trainer.accelerator=tpu", "torch_xla"),
+        ("--trainer.max_epochs=-5", "max_epochs"),
+        ("--trainer.val_check_interval=100", "val_check_interval"),
+        ("--trainer.overfit_batches=2", "--data.caps.train"),
+        ("--seed_everything=-1", "not in bounds"),
+        ("--model.recadam={}", "overshoots"),
         ("--ckpt_path=absent.ckpt", "--ckpt_path last"),
     ],
 )
 def test_a_mistake_gets_its_remedy_and_does_not_take_the_folder(fit_args, refused, option, message):
-    assert message in refused(fit_args("run", option))
+    printed = refused(fit_args("run", option))
+    assert message in printed
+    assert "NoneType" not in printed
     assert not Run(Path("run")).occupants()
 
 
@@ -95,6 +101,29 @@ def test_a_faulty_config_file_is_named(refused):
     assert "overlay" in refused(["fit", "--config", "gpt2"])
     assert "Did you mean 'fit'" in refused(["fitt"])
     assert "--run_dir" in refused(["test", "--config", "quickstart"])
+
+
+def test_a_config_needs_no_class_paths_and_options_merge(backbone, capsys):
+    Path("plain.yaml").write_text("model: {lr: 1e-3}\ndata: {benchmark: rostd}\n")
+    with pytest.raises(SystemExit, match="0"):
+        main(
+            [
+                "fit",
+                "-c",
+                "plain.yaml",
+                "-c",
+                "cpu",
+                "-c",
+                "scl",
+                "--model.loss.weight=1",
+                "--data.caps.train=9",
+                "--print_config",
+            ]
+        )
+    config = yaml.safe_load(capsys.readouterr().out)
+    assert config["model"]["init_args"]["lr"] == 1e-3
+    assert config["model"]["init_args"]["loss"]["init_args"] == {"weight": 1, "temperature": 0.3}
+    assert config["data"]["init_args"]["caps"] == {"train": 9, "validation": 1000, "test": 2000, "ood": 500}
 
 
 def test_a_failed_download(fit_args, refused, closed_port, monkeypatch):
@@ -151,14 +180,15 @@ def test_departures_from_the_paper_are_recorded_and_printed(small_sst2, backbone
         "--trainer.accelerator=cpu",
         "--data.batch_size=8",
     ]
-    assert main(["fit", "-c", "sst2", "-c", "cpu", "-c", "scl", *options]) == 0
-    departures = tiny.results("runs/sst2/seed-0")["departures"]
+    assert main(["fit", "-c", "sst2", "-c", "cpu", "-c", "scl", "--model.select_by=macro_f1", *options]) == 0
+    departures = tiny.results("runs/sst2+cpu+scl/seed-0")["departures"]
     assert set(departures) == {
         "imdb capped at 500 of 600 texts",
         "max_epochs is 1 (the paper: 5)",
         f"backbone is {backbone()} (the paper: roberta-base)",
         "max_length is 64 (the paper: 512)",
         "batch_size is 8 (the paper: 16)",
+        "select_by is macro_f1 (the paper: accuracy)",
     }
     assert "\n- ".join(departures) in capsys.readouterr().out
 
@@ -221,3 +251,19 @@ def test_the_wheel_runs_alone_with_its_configs_and_sample(fit_args):
     output = subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"PYTHONPATH": "site"}, text=True)
     expected = [str(Path.cwd() / "site/lightning_ood/configs" / f"{name}.yaml") for name in CONFIGS]
     assert json.loads(output.splitlines()[-1]) == [600, False, expected]
+
+
+def test_a_terminated_run_does_not_report_success(fit_args, monkeypatch):
+    monkeypatch.setattr(training.Trainer, "received_sigterm", True)
+    with pytest.raises(SystemExit, match="143"):
+        main(fit_args("run"))
+    assert not Run(Path("run")).finished
+
+
+@pytest.mark.parametrize(
+    ("command", "line"), [("fit", "\n  --model.lr 2e-5\n"), ("test", "lightning test --run_dir RUN")]
+)
+def test_help_starts_with_what_users_need(capsys, command, line):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    assert line in capsys.readouterr().out[:1000]

@@ -105,7 +105,7 @@ def test_one_name_cannot_have_two_settings(run, refused):
     [
         (["absent"], "holds no run"),
         (["run", "--detectors", "ppl"], "--lm_run"),
-        (["run", "--detectors", "absent.yaml"], "Cannot read absent.yaml"),
+        (["run", "--detectors", "absent.yaml"], "no file absent.yaml"),
         (["run", "--ood", "file.csv"], "NAME=FILE"),
         (["run", "--ood", "a=absent.csv"], "absent.csv"),
         (["run", "--lm_run", "run"], "holds no language model"),
@@ -135,7 +135,11 @@ def test_an_untrained_run_has_only_pretrained_views_from_its_own_backbone(fit, r
     assert "trained classifier" in refused(["evaluate", "frozen", "--detectors", "md_ft"])
     evaluate("frozen", "--detectors", "md_pre+last_avg")
     shutil.copytree(backbone(seed=1), copy, dirs_exist_ok=True)
-    assert "other weights" in refused(["evaluate", "frozen", "--detectors", "md_pre+avg_avg"])
+    assert "The weights of" in refused(["evaluate", "frozen", "--detectors", "md_pre+avg_avg"])
+    shutil.copytree(backbone(), copy, dirs_exist_ok=True)
+    rules = Path(copy, "tokenizer.json")
+    rules.write_text(rules.read_text().replace('"order"', '"ordure"'))
+    assert "The tokenizer of" in refused(["evaluate", "frozen", "--detectors", "md_pre+avg_avg"])
 
 
 def test_a_language_model_learns_and_supplies_ppl(run, language_model, refused, fit, backbone, monkeypatch):
@@ -153,6 +157,24 @@ def test_a_language_model_learns_and_supplies_ppl(run, language_model, refused, 
 
     fit("other", "--seed_everything=1", overlays=["gpt2"], model=backbone("gpt2"))
     assert "another language model" in refused(["evaluate", run, "--lm_run", "other"])
+
+
+def test_a_language_model_must_not_have_seen_other_texts(run, fit, refused, backbone):
+    for name, size in [("more", 120), ("fewer", 40)]:
+        fit(name, f"--data.caps.train={size}", "--trainer.max_epochs=1", overlays=["gpt2"], model=backbone("gpt2"))
+    assert "outside the training split" in refused(["evaluate", run, "--lm_run", "more"])
+    evaluate(run, "--lm_run", "fewer")
+    assert "language model: train capped at 40 of 600 texts" in tiny.results(run)["departures"]
+
+
+def test_a_run_still_opens_when_a_detector_has_gained_a_setting(run, capsys):
+    results = tiny.results(run)
+    del results["detectors"]["md_pre"]["init_args"]["shrinkage"], results["detectors"]["gnome"]["weights"]
+    Run(run).write_results(results)
+    write_texts("more.jsonl", tiny.scores(run, "new_intents")["text"])
+    evaluate(run, "--ood", "more=more.jsonl", "--detectors", "md_pre,gnome")
+    new, other = (results["ood"][name]["msp"]["auroc"] for name in ("new_intents", "other_style"))
+    assert f"{100 * (2 * new + other) / 3:.2f}" in capsys.readouterr().out.partition("mean of the 3 sets")[2]
 
 
 def test_an_ensemble_adds_scores_and_averages_probabilities(run, fit, refused):
@@ -177,6 +199,8 @@ def test_an_ensemble_adds_scores_and_averages_probabilities(run, fit, refused):
         ["evaluate", *members, "--ensemble", "--run_dir", "more", "--detectors", "lof"]
     )
     assert "is an ensemble" in refused(["evaluate", "out", "--detectors", "lof"])
+    fit("twin", "--ood.detectors=msp,md_ft")  # Another recipe, but the same weights.
+    assert "one model" in refused(["evaluate", run, "twin", "--ensemble", "--run_dir", "more"])
     fit("resampled", "--data.sample_seed=1")  # The same sizes, but other texts.
     assert "differ in their data (train" in refused(["evaluate", run, "resampled", "--ensemble", "--run_dir", "more"])
     assert tiny.snapshot(run) == before

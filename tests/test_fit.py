@@ -11,9 +11,12 @@ from sklearn.metrics import roc_auc_score
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
 from lightning_ood.callbacks import OODTracker
+from lightning_ood.callbacks.checkpoints import ReplacingCheckpointIO
 from lightning_ood.cli import main
 from lightning_ood.data import BenchmarkData
 from lightning_ood.encoding.encoder import Encoder
+from lightning_ood.files import digest
+from lightning_ood.identity import describe
 from lightning_ood.losses import Margin
 from lightning_ood.modules import Classifier
 from lightning_ood.optim import Recall
@@ -130,7 +133,8 @@ def test_every_named_detector_completes_a_run(fit, tmp_path):
 
 @pytest.mark.parametrize("variant", ["scl", "margin", "recadam", "head_lr_x10", "lp_ft"])
 def test_each_variant_trains_differently(fit, finished, tmp_path, variant):
-    results = fit(tmp_path, "--model.lr=1e-4" if variant == "recadam" else "--model.lr=3e-3", overlays=[variant])
+    gentle = ["--model.recadam.strength=100", "--model.recadam.midpoint=5"] if variant == "recadam" else []
+    results = fit(tmp_path, *gentle, overlays=[variant])
     assert results["variant"] == variant
     assert results["recipe"] != tiny.results(finished)["recipe"]
     assert tiny.logged(tmp_path, "train/loss")[-1] != tiny.logged(finished, "train/loss")[-1]
@@ -167,15 +171,77 @@ def test_the_first_stage_of_lp_ft_trains_the_head_alone(fit, backbone, tmp_path,
 
 
 @pytest.mark.parametrize(
-    "options",
-    [["--trainer.precision=bf16-mixed"], ["--trainer.limit_val_batches=0"], ["--trainer.max_steps=9"]],
-    ids=str,
+    ("kind", "precision"),
+    [("distilbert", "bf16-mixed"), ("roberta", "bf16-mixed"), ("bert", "bf16-true"), ("roberta", "64")],
 )
-def test_other_trainer_settings_finish(fit, backbone, tmp_path, options):
-    results = fit(tmp_path, *options, model=backbone("distilbert"))
-    assert results["precision"] == ("bfloat16" if "bf16" in options[0] else "float32")
-    assert results["epoch"] in (1, 2)
-    assert (tmp_path / "checkpoints/best.ckpt").is_file()
+def test_other_precisions_finish(fit, backbone, tmp_path, kind, precision):
+    results = fit(tmp_path, f"--trainer.precision={precision}", "--trainer.max_epochs=1", model=backbone(kind))
+    assert results["precision"] == ("bfloat16" if "bf16" in precision else "float32")
+    assert list(results["ood"]["new_intents"]) == DETECTORS
+
+
+@pytest.mark.parametrize(
+    ("option", "departure"),
+    [
+        ("--trainer.limit_val_batches=0", "no validation chose the final weights"),
+        ("--trainer.max_steps=9", "the last 2 of 9 steps came after the last validation, and are not used"),
+        ("--trainer.max_time=00:00:00:00", "training stopped before its first step"),
+    ],
+)
+def test_less_training_than_it_seems_is_a_departure(fit, finished, tmp_path, option, departure):
+    results = fit(tmp_path, option)
+    assert results["departures"][-1] == departure
+    assert results["recipe"] != tiny.results(finished)["recipe"]
+    assert list(results["detectors"]) == (DETECTORS if results["epoch"] else ["md_pre"])
+    assert (tmp_path / "checkpoints/best.ckpt").is_file() == bool(results["epoch"])
+
+
+def test_an_early_stop_is_a_departure(fit, tmp_path):
+    stopper = "{class_path: EarlyStopping, init_args: {monitor: val/loss, stopping_threshold: 100}}"
+    assert fit(tmp_path, f"--trainer.callbacks+={stopper}")["departures"][-1] == "training stopped after 7 of 14 steps"
+
+
+def test_the_recipe_of_stored_runs_keeps_its_form(finished):
+    """A new key would change the hash of every recipe, so it may appear only when it is not at its default."""
+    recipe = Run(finished).read_recipe()
+    assert recipe["model"] | {"backbone": ""} == {
+        "class_path": "Classifier", "backbone": "", "lr": 0.003, "max_length": 64, "classes": 10,
+        "select_by": "accuracy",
+        "loss": {"class_path": "CrossEntropy", "settings": {}}, "head_lr_scale": 1, "head_epochs": 0, "recadam": None,
+    }  # fmt: skip
+    assert digest([recipe[key] for key in ("data", "trainer", "ood")]) == "7bcfca0fc31cbfcb84f458c8"
+
+
+def test_settings_held_in_submodules_and_tensors_are_described():
+    def holding(**settings):
+        loss = Margin()
+        loss.inner = torch.nn.CrossEntropyLoss(**settings)
+        return digest(describe(loss))
+
+    cases = [{}, {"label_smoothing": 0.5}, {"weight": torch.ones(2)}, {"weight": torch.zeros(2)}]
+    assert len({holding(**settings) for settings in cases * 2}) == len(cases)
+
+
+def test_a_run_that_was_moved_continues_from_its_own_config_and_keeps_its_best_epoch(
+    fit, tmp_path, monkeypatch, caplog
+):
+    accuracies = iter([0.9, 0.2, 0.0])
+    monkeypatch.setattr(Classifier, "summarise", lambda *_: {"accuracy": next(accuracies)})
+    with monkeypatch.context() as patch, pytest.raises(InterruptedError):
+        patch.setenv("SPY_STOPS_AT", "8")
+        fit(tmp_path / "here", SPY)
+    assert f"lightning fit --config {tmp_path}/here/config.yaml --ckpt_path last" in caplog.text
+    there = (tmp_path / "here").rename(tmp_path / "there")
+    assert main(["fit", "--config", str(there / "config.yaml"), "--ckpt_path", "last"]) == 0
+    assert tiny.results(there)["epoch"] == 1
+
+
+def test_a_failed_save_leaves_the_earlier_checkpoint(tmp_path):
+    ReplacingCheckpointIO().save_checkpoint({"epoch": 1}, tmp_path / "last.ckpt")
+    before = tiny.snapshot(tmp_path)
+    with pytest.raises(TypeError, match="pickle"):
+        ReplacingCheckpointIO().save_checkpoint({"epoch": (step for step in [2])}, tmp_path / "last.ckpt")
+    assert tiny.snapshot(tmp_path) == before
 
 
 def test_a_trial_leaves_nothing_behind(fit_args, tmp_path, monkeypatch):
@@ -259,3 +325,4 @@ def test_the_parts_work_with_a_plain_trainer_and_checkpoints_load(finished, back
         tiny.scores(finished, "test"),
     )
     assert [loaded.classes[label] for label in loaded(table["text"])["logits"].argmax(1)] == table["prediction"]
+    assert loaded("where is my parcel")["logits"].shape == (1, 10)

@@ -66,6 +66,7 @@ KNN_SPEC = {"name": "mine", "class_path": "KNN", "view": "ft.last_cls"}
         ([KNN_SPEC | {"name": "md_ft"}], "already stands for other settings"),
         ([KNN_SPEC, KNN_SPEC | {"init_args": {"k": 3}}], "init_args.k was 10 and is now 3"),
         ([KNN_SPEC | {"name": "text"}], "in use"),
+        ([KNN_SPEC | {"name": "auto"}], "in use"),
         ([KNN_SPEC | {"name": "a/b"}], "cannot name"),
         ([KNN_SPEC | {"view": "ft.cls"}], "Unknown view"),
         ([KNN_SPEC | {"view": "mc.passes2"}], "MCDropout"),

@@ -12,7 +12,7 @@ class Cosine(Detector):
     """Minus the cosine similarity to the nearest class mean."""
 
     def learn(self, features, labels):
-        means = torch.stack([features[labels == label].double().mean(0) for label in labels.unique()])
+        means = torch.stack([features[labels == label].mean(0) for label in labels.unique()])
         self.register_buffer("means", normalize(means))
 
     def compute(self, features):

@@ -50,7 +50,10 @@ def _trainer_settings(trainer: Trainer) -> dict[str, Any]:
 
 
 def recipe_of(trainer: Trainer, module: TextModule, data: BenchmarkData, detectors: dict[str, Spec]) -> dict[str, Any]:
-    """All that shapes the result except the seed: no paths, devices or logging."""
+    """All that shapes the result except the seed: no paths, devices or logging.
+
+    Stored runs are compared by its hash, so a setting that a later release adds must stay out while it has its default.
+    """
     recipe = {"model": module.recipe(), "data": data.recipe(), "trainer": _trainer_settings(trainer), "ood": detectors}
     return dict(json.loads(json.dumps(recipe, default=str)))
 
@@ -62,6 +65,8 @@ def departures_of(recipe: dict[str, Any], module: TextModule, data: BenchmarkDat
         return departures
     used = recipe["model"] | recipe["trainer"] | {"batch_size": data.batch_size, "backbone": module.backbone}
     published = _TRAINER | module.published
+    if "select_by" in used:
+        published["select_by"] = (data.benchmark.metric,)
     if used["max_epochs"] == 0:
         departures.append("nothing was trained (max_epochs=0)")
         published = {name: published[name] for name in ("backbone", "max_length", "precision")}

@@ -1,10 +1,10 @@
 """The end of `fit`: evaluate the best checkpoint on whole splits and write the run directory."""
 
+import math
 from typing import Any, cast
 
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
-from pytorch_lightning.callbacks import ModelCheckpoint
 
 from lightning_ood.callbacks.tracking import corpus_of, log_everywhere
 from lightning_ood.modules.base import TextModule, placement_of, read_checkpoint
@@ -20,18 +20,8 @@ from lightning_ood.scoring.evaluation import (
     store_features,
 )
 from lightning_ood.scoring.panel import Panel
-from lightning_ood.scoring.specs import Spec
+from lightning_ood.scoring.specs import Spec, on_pretrained_views
 from lightning_ood.scoring.views import Features, encode
-
-
-def run_checkpoints(run: Run, module: TextModule) -> list[ModelCheckpoint]:
-    """Two callbacks, because `save_last` beside a monitor writes only when the metric improves."""
-    monitor, mode = module.monitor
-    place: dict[str, Any] = {"dirpath": run.checkpoint("best").parent, "enable_version_counter": False}
-    return [
-        ModelCheckpoint(filename="best", monitor=monitor, mode=mode, save_weights_only=True, **place),
-        ModelCheckpoint(filename="last", save_on_train_epoch_end=True, **place),
-    ]
 
 
 class ResultsWriter(Callback):
@@ -45,6 +35,20 @@ class ResultsWriter(Callback):
         self.run = run
         self.detectors = detectors
         self.header: dict[str, Any] = {}
+        self._steps = {"planned": 0, "validated": 0}
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._steps
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._steps = state_dict
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        planned = trainer.estimated_stepping_batches
+        self._steps["planned"] = int(planned) if math.isfinite(planned) else 0
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._steps["validated"] = trainer.global_step
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.run = trainer.strategy.broadcast(self.run)  # Only rank 0 knows which folder it found free.
@@ -53,7 +57,7 @@ class ResultsWriter(Callback):
         module, corpus, placement = cast(TextModule, pl_module), corpus_of(trainer), placement_of(trainer)
         trained = trainer.global_step > 0
         epoch = self._restore_best(trainer, module) if trained else 0
-        panel = Panel(self.detectors)
+        panel = Panel(self.detectors if trained else on_pretrained_views(self.detectors))
         features: dict[str, Features] = {}
         for name, split in corpus.splits.items():
             views = panel.views(name) | ({module.main_view} if trained and is_scored(name) else set())
@@ -75,13 +79,14 @@ class ResultsWriter(Callback):
             name: len(split) for name, split in corpus.splits.items()
         }
         results: dict[str, Any] = self.header | {
+            "departures": self.header["departures"] + self._shortfalls(trainer),
             "sizes": sizes,
             "test": test,
             "ood": measure(scores),
             "epoch": epoch,
             "precision": placement.precision,
             "classes": corpus.classes,
-            "detectors": self.detectors,
+            "detectors": panel.specs,
             "data": {name: split_digest(split) for name, split in corpus.splits.items()},
             "features": {name: store_features(self.run, name, found) for name, found in features.items()},
         }
@@ -89,12 +94,25 @@ class ResultsWriter(Callback):
         self.run.write_results(results)
         print(f"\n{results_table(results)}\nWritten to {self.run.path}", flush=True)
 
+    def _shortfalls(self, trainer: Trainer) -> list[str]:
+        """Where less training stands behind the results than the settings suggest."""
+        steps, planned, validated = trainer.global_step, self._steps["planned"], self._steps["validated"]
+        if not steps:
+            return [] if trainer.max_epochs == 0 else ["training stopped before its first step"]
+        notes = [f"training stopped after {steps} of {planned} steps"] if steps < planned else []
+        if not validated:
+            notes.append("no validation chose the final weights")
+        elif validated < steps:
+            notes.append(
+                f"the last {steps - validated} of {steps} steps came after the last validation, and are not used"
+            )
+        return notes
+
     def _restore_best(self, trainer: Trainer, module: TextModule) -> int:
         """Load the selected weights, and return the epoch that they are from."""
         best = self.run.checkpoint("best")
         trainer.strategy.barrier()
         if not trainer.strategy.broadcast(best.is_file()):
-            self.header["departures"] = [*self.header.get("departures", []), "no validation chose the final weights"]
             trainer.save_checkpoint(best, weights_only=True)
             return trainer.current_epoch
         checkpoint = read_checkpoint(best)

@@ -11,7 +11,7 @@ from lightning_ood.errors import UserError
 from lightning_ood.modules.base import TextModule, placement_of
 from lightning_ood.scoring.evaluation import log_keys, measure, score_splits
 from lightning_ood.scoring.panel import Panel
-from lightning_ood.scoring.specs import Spec, resolve, views_of
+from lightning_ood.scoring.specs import Spec, on_pretrained_views, resolve, views_of
 from lightning_ood.scoring.views import Features, encode
 
 _TRAIN_SIZE, _SIZE, _SMALLEST = 1000, 200, 16
@@ -40,7 +40,7 @@ class OODTracker(Callback):
     until a round takes about as many tokens as one forward pass over the training split, a third of an epoch's work.
 
     Args:
-        detectors: Names of detectors, or their settings.
+        detectors: A list of names or settings of detectors, or names joined by commas.
         track_size: Texts tracked from the validation split, the test split and each OOD set: up to 200 if unset.
             0 turns tracking off. The evaluation after training always uses whole splits.
         track_train_size: Training texts that the tracked detectors are fitted on: up to 1000 if unset.
@@ -48,13 +48,13 @@ class OODTracker(Callback):
 
     def __init__(
         self,
-        detectors: list[str | dict[str, Any]] = ["msp", "energy", "md_pre", "md_ft", "gnome"],  # noqa: B006
+        detectors: list[str | dict[str, Any]] | str = ["msp", "energy", "md_pre", "md_ft", "gnome"],  # noqa: B006
         track_size: int | None = None,
         track_train_size: int | None = None,
     ) -> None:
         if (track_size or 0) < 0 or (track_train_size is not None and track_train_size < 2):
             raise UserError("ood.track_size must be at least 0, and ood.track_train_size at least 2.")
-        self.specs = resolve(detectors)
+        self.specs = resolve(detectors.replace(",", " ").split() if isinstance(detectors, str) else detectors)
         self.track_size = track_size
         self.track_train_size = track_train_size
         self._sample: dict[str, Split] = {}
@@ -62,16 +62,13 @@ class OODTracker(Callback):
 
     def usable(self, module: TextModule, trains: bool) -> dict[str, Spec]:
         """The detectors of this run. One that trains nothing has only those on pre-trained views."""
-        usable = {}
         for name, spec in self.specs.items():
-            sources = {view.source for view in views_of(spec)}
-            if not sources <= set(module.source_names):
+            if not {view.source for view in views_of(spec)} <= set(module.source_names):
                 raise UserError(
                     f"A {type(module).__name__} cannot supply the detector {name!r}. Remove it from ood.detectors. "
                     "`ppl` comes from a run with --config gpt2, and `evaluate RUN --lm_run LM` adds it."
                 )
-            if trains or sources == {"pre"}:
-                usable[name] = spec
+        usable = self.specs if trains else on_pretrained_views(self.specs)
         if not usable and not trains:
             raise UserError("With max_epochs=0 only pre-trained views exist. Add md_pre to ood.detectors, or train.")
         return usable

@@ -24,12 +24,14 @@ class Listed(Benchmark):
         ood: Mapping[str, tuple[DataSet, str]],
         splits: Sequence[str] = ("train", "validation", "test"),
         published: bool = True,
+        metric: str = "accuracy",
     ) -> None:
         self.name = name
         self.data_set = data_set
         self.ood = ood
         self.splits = splits
         self.published = published
+        self.metric = metric
 
     @property
     def needs(self) -> list[Need]:
@@ -86,8 +88,8 @@ BENCHMARKS = {
     for benchmark in (
         Listed("sst2", SST2, _tests(IMDB)),
         Listed("imdb", IMDB, _tests(SST2)),
-        Listed("twitter", TWITTER, _tests(JIGSAW)),
-        Listed("jigsaw", JIGSAW, _tests(TWITTER)),
+        Listed("twitter", TWITTER, _tests(JIGSAW), metric="macro_f1"),
+        Listed("jigsaw", JIGSAW, _tests(TWITTER), metric="macro_f1"),
         _with_own_ood(AGNEWS),
         _with_own_ood(NEWS_CATEGORY),
         _with_own_ood(ROSTD),

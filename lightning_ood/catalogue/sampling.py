@@ -38,5 +38,7 @@ def capped(corpus: Corpus, caps: Mapping[str, int | None], seed: int) -> Corpus:
         if cap is not None and cap < len(split):
             splits[name] = stratified_sample(split, cap, seed)
             departures.append(f"{name} capped at {cap} of {len(split)} texts")
+    if lost := len(set(corpus.train.labels or []) - set(splits["train"].labels or [])):
+        departures.append(f"the cap leaves {lost} of {len(corpus.classes)} classes without a training text")
     ood = {name: splits.pop(name) for name in corpus.ood}
     return replace(corpus, ood=ood, departures=departures, **splits)  # type: ignore[arg-type]

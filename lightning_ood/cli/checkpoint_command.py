@@ -1,42 +1,34 @@
 """The LightningCLI of `validate` and `test`, which read a checkpoint and write nothing."""
 
-from argparse import ArgumentParser
 from pathlib import Path
 from typing import Any
 
 from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import Checkpoint
 
-from lightning_ood.cli.configs import with_config_paths
+from lightning_ood.cli.configs import named_run, peek, with_config_paths
 from lightning_ood.cli.lightning import Command
 from lightning_ood.errors import UserError
-from lightning_ood.experiments.training import build_trainer
 from lightning_ood.modules.base import check_fits
-from lightning_ood.runs.directory import Run
+
+_ABOUT = """\
+Print the classification metrics of a run's checkpoint: lightning {command} --run_dir RUN [--ckpt_path last]
+The default is the best checkpoint. The run's config.yaml applies first, then any other options."""
 
 
 def run_on_checkpoint(command: str, args: list[str]) -> int:
-    """The run is `--run_dir`, or the one that holds the checkpoint or the config. It supplies what is not given."""
     args, configs = with_config_paths(args)
-    peek = ArgumentParser(add_help=False, allow_abbrev=False)
-    peek.add_argument("--run_dir", type=Path)
-    peek.add_argument("--ckpt_path", default="best")
-    given, _ = peek.parse_known_args(args)
-    by_name = given.ckpt_path in ("best", "last")
-    folder = given.run_dir or (
-        (configs[0].parent if configs else None) if by_name else Path(given.ckpt_path).parent.parent
-    )
-    run = Run(folder or Path())
-    checkpoint = run.checkpoint(given.ckpt_path) if by_name else Path(given.ckpt_path)
-    if (
-        not any(arg in ("-h", "--help") or arg.startswith("--print_config") for arg in args)
-        and not checkpoint.is_file()
-    ):
-        raise UserError(
-            f"There is no checkpoint {checkpoint}. Name a trained run with --run_dir, or a file with --ckpt_path."
-        )
-    own_config = [f"--config={run.config}"] if not configs and run.config.is_file() else []
-    _CheckpointCommand(command, [*own_config, *args, f"--ckpt_path={checkpoint}"])
+    if not any(arg in ("-h", "--help") or ".help" in arg for arg in args):
+        run, name = named_run(args, configs), peek(args, "--ckpt_path") or "best"
+        if run is None and name in ("best", "last"):
+            raise UserError(f"Name a trained run, as in: lightning {command} --run_dir runs/sst2/seed-0")
+        checkpoint = run.checkpoint(name) if run and name in ("best", "last") else Path(name)
+        if not checkpoint.is_file():
+            raise UserError(f"There is no checkpoint {checkpoint}. Check --run_dir and --ckpt_path.")
+        args = [*args, f"--ckpt_path={checkpoint}"]
+        if run and run.config.is_file():
+            args = [f"--config={run.config}", f"--model.backbone={run.read_recipe()['backbone']['location']}", *args]
+    _CheckpointCommand(command, args, _ABOUT.format(command=command))
     return 0
 
 
@@ -45,4 +37,5 @@ class _CheckpointCommand(Command):
         check_fits(self.model, Path(self.options.ckpt_path))
         settings = self.trainer_settings()
         settings["callbacks"] = [each for each in settings["callbacks"] if not isinstance(each, Checkpoint)]
-        return build_trainer(settings | {"logger": settings["logger"] or False, "enable_checkpointing": False})
+        settings.update(logger=settings["logger"] or False, enable_checkpointing=False)
+        return Trainer(**settings)

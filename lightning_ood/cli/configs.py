@@ -1,12 +1,16 @@
 """Finding config files, by path or by the name of a shipped one."""
 
+from argparse import ArgumentParser
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import yaml
 
 from lightning_ood.errors import UserError, unknown
+
+if TYPE_CHECKING:
+    from lightning_ood.runs.directory import Run
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -18,7 +22,7 @@ def shipped_configs() -> dict[str, Path]:
 
 def is_overlay(path: Path) -> bool:
     """Whether `path` is a shipped config that only changes another."""
-    return path in shipped_configs().values() and path.read_text(encoding="utf-8").startswith("# Overlay")
+    return path.resolve() in shipped_configs().values() and path.read_text(encoding="utf-8").startswith("# Overlay")
 
 
 def read_yaml(path: Path) -> Any:
@@ -34,8 +38,9 @@ def find_config(name: str) -> Path:
     """An existing file, or else the shipped config that `sst2`, `sst2.yaml` or `configs/sst2.yaml` names."""
     path, shipped = Path(name).expanduser(), shipped_configs()
     if path.exists() and not path.is_dir():
-        if path.is_file():  # A pipe could be read only once.
-            read_yaml(path)  # The parser's own message would not name the file.
+        # The parser's own messages would not name the file. A pipe is left to it, since it can be read only once.
+        if path.is_file() and not isinstance(read_yaml(path), dict):
+            raise UserError(f"{path} holds no settings. A config has keys such as `model`, `data` and `trainer`.")
         return path
     stem = path.name.removesuffix(".yaml")
     if stem in shipped and path.parent in (Path(), Path("configs")):
@@ -55,3 +60,21 @@ def with_config_paths(args: list[str]) -> tuple[list[str], list[Path]]:
             arg = f"--config={found[-1]}"
         rewritten.append(arg)
     return rewritten, found
+
+
+def peek(args: list[str], flag: str) -> str | None:
+    """The value of one option, ahead of the real parser."""
+    parser = ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument(flag, dest="value", nargs="?")
+    value: str | None = parser.parse_known_args(args)[0].value
+    return None if value == "null" else value
+
+
+def named_run(args: list[str], configs: list[Path]) -> "Run | None":
+    """The run that `--run_dir` names, or else the one that holds the checkpoint or the first config."""
+    from lightning_ood.runs.directory import Run
+
+    if run_dir := peek(args, "--run_dir"):
+        return Run(Path(run_dir).expanduser())
+    holders = [*Path(peek(args, "--ckpt_path") or "").parents[1:2], *(path.parent for path in configs[:1])]
+    return next((run for run in map(Run, holders) if run.started), None)

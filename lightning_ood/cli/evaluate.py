@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_ood.catalogue import Split
-from lightning_ood.cli.configs import read_yaml
+from lightning_ood.cli.configs import find_config, read_yaml
 from lightning_ood.errors import UserError
 from lightning_ood.report.table import results_table
 from lightning_ood.runs.directory import Run
@@ -16,11 +16,12 @@ def _parser() -> ArgumentParser:
     parser = ArgumentParser(
         prog="lightning evaluate",
         description="Add detectors or OOD files to finished runs, without training. With no option, print them.",
+        usage="%(prog)s RUN [RUN ...] [options]",
         allow_abbrev=False,
     )
     several: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a finished run's folder")
-    parser.add_argument("--detectors", metavar="NAME", help="names, or .yaml files that list detectors", **several)
+    parser.add_argument("--detectors", metavar="NAME", help="names, all_detectors, or .yaml files", **several)
     parser.add_argument("--ood", metavar="NAME=FILE", help="further OOD sets, from files of texts", **several)
     parser.add_argument("--lm_run", type=Path, metavar="RUN", help="a run of --config gpt2, which adds `ppl`")
     parser.add_argument("--device", help="cpu, cuda:1, ... (default: an accelerator, if there is one)")
@@ -46,17 +47,18 @@ def run(args: list[str]) -> int:
     if options.ensemble:
         from lightning_ood.experiments.ensemble import DEFAULT_DETECTORS, combine
 
-        results = combine(runs, options.detectors or DEFAULT_DETECTORS, options.run_dir)
+        names = [str(entry.get("name")) if isinstance(entry, dict) else entry for entry in _detectors(options)]
+        results = combine(runs, names or DEFAULT_DETECTORS, options.run_dir)
         print(f"{results_table(results)}\nWritten to {options.run_dir}")
     elif options.detectors or options.ood or options.lm_run:
         _extend(runs, options)
     else:
-        print("\n\n".join(map(results_table, finished)))
+        print("\n\n".join(f"{each.path}\n{results_table(found)}" for each, found in zip(runs, finished, strict=True)))
     return 0
 
 
 def _extend(runs: list[Run], options: Namespace) -> None:
-    detectors = [entry for value in options.detectors for entry in _detectors(value)]
+    detectors = _detectors(options)
     ood = _ood_sets(options.ood, ReadOptions(options.text_column, options.sheet, options.encoding))
     from lightning_ood.cli.quiet import quieten_libraries
     from lightning_ood.encoding.placement import find_device
@@ -68,11 +70,15 @@ def _extend(runs: list[Run], options: Namespace) -> None:
         print(f"\n{results_table(results)}\nWritten to {each.path}")
 
 
-def _detectors(value: str) -> list[Any]:
-    """A name, or what a YAML file lists: at its top or, as in a config, under `ood.detectors`."""
-    if not value.endswith((".yaml", ".yml")):
-        return [value]
-    content = read_yaml(Path(value))
+def _detectors(options: Namespace) -> list[Any]:
+    return [entry for value in options.detectors for entry in _listed(value)]
+
+
+def _listed(value: str) -> list[Any]:
+    """Names, or what a YAML file or a shipped config lists: at its top or under `ood.detectors`."""
+    if not value.endswith((".yaml", ".yml")) and value != "all_detectors":
+        return value.strip("[]").replace(",", " ").split()
+    content = read_yaml(Path(value) if Path(value).is_file() else find_config(value))
     if isinstance(content, dict) and isinstance(content.get("ood"), dict):
         content = content["ood"].get("detectors")
     if not isinstance(content, list):

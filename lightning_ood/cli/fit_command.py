@@ -1,7 +1,6 @@
 """The LightningCLI of `fit`: it gives the Trainer a run directory, with its checkpoints and loggers."""
 
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 from pytorch_lightning import Trainer
@@ -9,12 +8,26 @@ from pytorch_lightning import Trainer
 from lightning_ood.cli.lightning import Command
 from lightning_ood.experiments.training import Training
 
+_ABOUT = """\
+Train, track OOD scores each epoch, evaluate the best checkpoint and print the table. The common options:
+
+  --config NAME|FILE        a benchmark's config, then any overlays; `lightning --help` lists the shipped ones
+  --run_dir FOLDER          by default runs/<config>/seed-<N>
+  --seed_everything 1
+  --model.backbone NAME     a Hugging Face encoder or a folder; all model options: --model.help Classifier
+  --model.lr 2e-5
+  --data.caps.train 2000    keep a sample of a split; all data options: --data.help BenchmarkData
+  --ood.detectors msp,gnome
+  --trainer.max_epochs 0    train nothing, and score only pre-trained features
+  --trainer.logger false    no wandb
+  --ckpt_path last          continue a stopped run"""
+
 
 class FitCommand(Command):
-    def __init__(self, args: list[str], configs: list[Path]) -> None:
-        self.configs = configs
+    def __init__(self, args: list[str], name: str | None) -> None:
+        self.name = name
         with ExitStack() as self.resources:
-            super().__init__("fit", args)
+            super().__init__("fit", args, _ABOUT)
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         options, seed = self.options, self.options.seed_everything
@@ -22,7 +35,7 @@ class FitCommand(Command):
             self.model,
             self.datamodule,
             self.config_init.fit.ood,
-            name=self.configs[0].stem if self.configs else self.datamodule.benchmark.name,
+            name=self.name or self.datamodule.benchmark.name,
             seed=None if seed is False else seed,
             resources=self.resources,
         )

@@ -5,17 +5,24 @@ and `--trainer.limit_train_batches=1` is read as 1.0, which means every batch.
 """
 
 import sys
+from argparse import RawDescriptionHelpFormatter
 from typing import Any, NoReturn
 
+from jsonargparse import DefaultHelpFormatter
 from pytorch_lightning.callbacks import ProgressBar, TQDMProgressBar
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 
 from lightning_ood.callbacks import OODTracker
+from lightning_ood.cli.messages import parser_error, plain_exits
 from lightning_ood.cli.quiet import quieten_libraries
 from lightning_ood.data import BenchmarkData
 from lightning_ood.encoding.pretrained import load_config
 from lightning_ood.errors import UserError
 from lightning_ood.modules.base import TextModule
+
+
+class _HelpFormatter(DefaultHelpFormatter, RawDescriptionHelpFormatter):
+    """Keeps the line breaks of a command's description."""
 
 
 class _Parser(LightningArgumentParser):
@@ -27,7 +34,7 @@ class _Parser(LightningArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         if not self.exit_on_error:
             super().error(message, ex)
-        raise UserError(f"{message}\nAdd --help to the command for its options.") from ex
+        raise parser_error(message) from ex
 
 
 class Command(LightningCLI):
@@ -36,28 +43,30 @@ class Command(LightningCLI):
     model: TextModule
     datamodule: BenchmarkData
 
-    def __init__(self, command: str, args: list[str]) -> None:
+    def __init__(self, command: str, args: list[str], about: str) -> None:
         quieten_libraries()
         self.command = command
-        super().__init__(
-            TextModule,
-            BenchmarkData,
-            subclass_mode_model=True,
-            subclass_mode_data=True,
-            save_config_callback=None,
-            auto_configure_optimizers=False,
-            seed_everything_default=0,
-            trainer_defaults={"enable_model_summary": False, "num_sanity_val_steps": 0},
-            parser_class=_Parser,
-            parser_kwargs={"prog": "lightning"},
-            args=[command, *args],
-        )
+        help_page = {"description": about, "usage": f"lightning {command} [options]"}
+        with plain_exits():
+            super().__init__(
+                TextModule,
+                BenchmarkData,
+                subclass_mode_model=True,
+                subclass_mode_data=True,
+                save_config_callback=None,
+                auto_configure_optimizers=False,
+                seed_everything_default=0,
+                trainer_defaults={"enable_model_summary": False, "num_sanity_val_steps": 0},
+                parser_class=_Parser,
+                parser_kwargs={"prog": "lightning", "formatter_class": _HelpFormatter, command: help_page},
+                args=[command, "--model=lightning_ood.modules.Classifier", *args],
+            )
 
     def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
         return {self.command: super().subcommands()[self.command]}
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_argument("--run_dir", type=str | None, help="The run's folder: runs/<config>/seed-<N> by default.")
+        parser.add_argument("--run_dir", type=str | None, help="The run's folder.")
         parser.add_class_arguments(OODTracker, "ood")
         parser.link_arguments("data.classes", "model.init_args.classes", apply_on="instantiate")
 
@@ -73,13 +82,6 @@ class Command(LightningCLI):
             raise UserError("No data is named. Start from a benchmark's config, such as --config sst2.")
         if backbone := self.options.model.get("init_args.backbone"):
             load_config(backbone)  # An unknown model should not have to wait for the data to download.
-
-    def instantiate_classes(self) -> None:
-        try:
-            super().instantiate_classes()
-        except ValueError as error:
-            # jsonargparse wraps what an optional class raises in a message about union types.
-            raise error.__cause__ if isinstance(error.__cause__, UserError) else error from None
 
     def trainer_settings(self) -> dict[str, Any]:
         """Those of the config, with a progress bar that also shows in a log file."""

@@ -17,6 +17,7 @@ _SILENCED = (
     ".*Checkpoint directory .* exists and is not empty",
     ".*You're resuming from a checkpoint that ended before the epoch ended",
     ".*Be aware that when using `ckpt_path`",
+    ".*is smaller than the logging interval",
     ".*LeafSpec",
 )
 

@@ -72,7 +72,7 @@ class BenchmarkData(LightningDataModule):
 
     def recipe(self) -> dict[str, Any]:
         """What shapes a result. The texts themselves stand for the code and files that they came from."""
-        splits = {name: split_digest(split) for name, split in self.corpus.splits.items()}
+        splits = {name: f"{len(split)} texts, {split_digest(split)}" for name, split in self.corpus.splits.items()}
         return {
             "benchmark": self.benchmark.name,
             "batch_size": self.batch_size,

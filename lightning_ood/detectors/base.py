@@ -21,6 +21,8 @@ class Detector(nn.Module, ABC):
     """
 
     input_dimensions: ClassVar[int] = 2
+    # For a detector that converts its training rows piece by piece, to spare the memory of a float64 copy.
+    _takes_any_precision: ClassVar[bool] = False
     width: Tensor
 
     def __init__(self) -> None:
@@ -28,7 +30,7 @@ class Detector(nn.Module, ABC):
         self.register_buffer("width", torch.tensor(0))  # Zero until fitted.
 
     def learn(self, features: Tensor, labels: Tensor) -> None:
-        """Learn from `features` of shape (rows, width). `labels` counts the classes that occur from zero."""
+        """Learn from float64 `features` (rows, width). `labels` numbers the classes that occur, from zero."""
 
     @abstractmethod
     def compute(self, features: Tensor) -> Tensor:
@@ -49,7 +51,7 @@ class Detector(nn.Module, ABC):
         if np.shape(given) != (len(rows),):
             raise UserError(f"{len(rows)} rows of features need as many labels, not shape {tuple(np.shape(given))}.")
         classes = torch.from_numpy(np.unique(given, return_inverse=True)[1]).to(rows.device)
-        self.learn(rows if rows.is_floating_point() else rows.double(), classes)
+        self.learn(rows if self._takes_any_precision and rows.is_floating_point() else rows.double(), classes)
         self.width = torch.tensor(rows.shape[-1], device=rows.device)
         return self
 

@@ -52,13 +52,12 @@ class Fusion(Detector):
 
     def learn(self, features: Tensor, labels: Tensor) -> None:
         self.check_parts(features.shape[1])
-        scores = features.double()
         if self.normalise == "z_score":
-            offset, scale = scores.mean(0), scores.std(0, correction=0)
+            offset, scale = features.mean(0), features.std(0, correction=0)
         elif self.normalise == "min_max":
-            offset, scale = scores.amin(0), scores.amax(0) - scores.amin(0)
+            offset, scale = features.amin(0), features.amax(0) - features.amin(0)
         else:
-            offset, scale = torch.zeros_like(scores[0]), torch.ones_like(scores[0])
+            offset, scale = torch.zeros_like(features[0]), torch.ones_like(features[0])
         self.register_buffer("offset", offset)
         self.register_buffer("scale", scale.clamp_min(1e-12))
 

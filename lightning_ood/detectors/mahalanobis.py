@@ -20,6 +20,7 @@ class Mahalanobis(Detector):
     [9.0, 0.0]
     """
 
+    _takes_any_precision = True
     centre: Tensor
     whitening: Tensor
     means: Tensor

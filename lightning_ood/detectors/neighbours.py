@@ -46,6 +46,7 @@ class KNN(Detector):
     [1.0]
     """
 
+    _takes_any_precision = True
     bank: Tensor
 
     def __init__(self, k: int = 10, distance: Literal["mean", "kth"] = "mean") -> None:
@@ -73,6 +74,7 @@ class LOF(Detector):
         k: How many neighbours. One fewer than the number of training rows is used if that is less.
     """
 
+    _takes_any_precision = True
     bank: Tensor
     radius: Tensor
     density: Tensor

@@ -90,7 +90,7 @@ class PackedBatch:
         return real.cumsum(1) * real + pad_id
 
     def first(self, states: Tensor) -> Tensor:
-        return torch.cat([batch[:, 0] for batch in _split(states[0], self._runs)])[self._place].float()
+        return torch.cat([batch[:, 0] for batch in _split(states[0], self._runs)])[self._place]
 
     def mean(self, states: Tensor) -> Tensor:
         return torch.cat([batch.float().mean(1) for batch in _split(states[0], self._runs)])[self._place]
@@ -107,7 +107,7 @@ class PaddedBatch:
         self.logits: Tensor = output.logits
 
     def first(self, states: Tensor) -> Tensor:
-        return states[:, 0].float()
+        return states[:, 0]
 
     def mean(self, states: Tensor) -> Tensor:
         return (states.float() * self._mask[..., None]).sum(1) / self._mask.sum(1, keepdim=True)

@@ -37,6 +37,7 @@ class CachedEncoder:
 
     def __init__(self, encoder: Encoder) -> None:
         self.encoder = encoder
+        self._announced = False
 
     def values(self, texts: Sequence[str], outputs: Collection[str], placement: Placement, label: str = "") -> Values:
         precision = [placement.precision, torch.get_float32_matmul_precision()]
@@ -46,8 +47,9 @@ class CachedEncoder:
         # All processes must join the same pass, even if only one of them missed the cache.
         missing = sorted(set().union(*placement.gather(set(outputs) - set(found))))
         if not missing:
-            if label and placement.rank == 0:
-                log.info("%s: read from the cache", label)
+            if not self._announced and placement.rank == 0:
+                log.info("Reading pre-trained features from the cache in %s", cache_dir())
+            self._announced = True
             return found
         found |= self.encoder.values(texts, missing, placement, label)
         if placement.rank == 0:

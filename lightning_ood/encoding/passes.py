@@ -68,8 +68,9 @@ def run_pass(
     done = 0
     total = sum(len(distinct[row]) for row in mine)
     hidden = not label or placement.rank > 0
-    pause = 1 if sys.stderr.isatty() else 10  # A log file keeps every update.
-    style: dict[str, Any] = {"unit": " tokens", "unit_scale": True, "leave": None, "delay": pause, "mininterval": pause}
+    # A log file keeps every update, and cannot show one bar below another.
+    style: dict[str, Any] = {"leave": None} if sys.stderr.isatty() else {"position": 0, "mininterval": 10, "delay": 10}
+    style = {"unit": " tokens", "unit_scale": True, "delay": 1} | style
     with tqdm(total=total, desc=label, disable=hidden, **style) as bar:
         for batch in _batches(mine, distinct, budget):
             texts = [distinct[row] for row in batch]

@@ -43,5 +43,5 @@ def find_device(name: str | None) -> torch.device:
         device = torch.device(name or torch.accelerator.current_accelerator(check_available=True) or "cpu")
         torch.empty(1, device=device)
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise UserError(f"The device {name!r} is not available ({error}). Use --device cpu.") from error
+        raise UserError(f"The device {name!r} is not available. Use --device cpu, or one such as cuda:0.") from error
     return device

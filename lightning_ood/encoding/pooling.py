@@ -19,7 +19,7 @@ class Pooling:
 
     def __call__(self, batch: PackedBatch | PaddedBatch) -> Tensor:
         reduce = batch.first if self.first_token else batch.mean
-        return torch.stack([reduce(states) for states in self.blocks(batch.layers)]).mean(0)
+        return torch.stack([reduce(states).float() for states in self.blocks(batch.layers)]).mean(0)
 
 
 # The embeddings are no block, and `last_cls` is never the output of a model's pooler.

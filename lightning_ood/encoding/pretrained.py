@@ -18,6 +18,7 @@ from lightning_ood.files import digest
 
 # Settings that say where a model came from or what its head does, and change no feature.
 _INCIDENTAL = {"_name_or_path", "architectures", "dtype", "id2label", "label2id", "transformers_version"}
+_SAMPLE = "Isn't  Café 42 open?"
 
 
 @contextmanager
@@ -52,8 +53,9 @@ class Pretrained(nn.Module):
 
     Attributes:
         max_length: The length asked for, or the most that the model takes if that is less.
-        weights_digest: A hash of the weights as loaded, without any new head.
-        fingerprint: A hash of those weights, the architecture and the tokenizer.
+        content: Hashes of the weights as loaded, without any new head, and of the tokenizer's behaviour. They do not
+            depend on how a version of transformers writes its settings down.
+        fingerprint: A stricter hash, of those weights and of all settings of the architecture and the tokenizer.
     """
 
     def __init__(self, backbone: str, auto_class: Any, config: Any, max_length: int, **options: Any) -> None:
@@ -77,7 +79,10 @@ class Pretrained(nn.Module):
             raise UserError(f"max_length is {max_length}, which leaves no room for text. Raise it.")
         self.model: Any = model.train()  # It is loaded with dropout off, and Lightning would leave it so.
         self.max_length = min(max_length, self._longest_input())
-        self.weights_digest = self._weights_digest(skipped={key.removeprefix(prefix) for key in made_up})
+        self.content = {
+            "weights": self._weights_digest(skipped={key.removeprefix(prefix) for key in made_up}),
+            "tokenizer": digest([self.tokenizer.get_vocab(), self.tokenizer(_SAMPLE)["input_ids"]]),
+        }
         self.fingerprint = self._fingerprint()
 
     def tokenize(self, texts: Sequence[str]) -> list[list[int]]:
@@ -108,4 +113,4 @@ class Pretrained(nn.Module):
         else:
             rules = {"vocab": self.tokenizer.get_vocab(), "lower": getattr(self.tokenizer, "do_lower_case", None)}
         settings = {key: value for key, value in architecture.items() if key not in _INCIDENTAL}
-        return digest([self.weights_digest, settings, rules, self.tokenizer.truncation_side])
+        return digest([self.content["weights"], settings, rules, self.tokenizer.truncation_side])

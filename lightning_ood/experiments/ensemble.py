@@ -35,14 +35,19 @@ def combine(runs: Sequence[Run], detectors: Sequence[str], out: Path) -> dict[st
             key: torch.tensor([table[key] for table in tables], dtype=torch.float64).sum(0) for key in detectors
         }
 
-    variants = dict.fromkeys(member["variant"] for member in members)
+    variants = {member["variant"] for member in members}
+    variant = variants.pop() if len(variants) == 1 else "mixed"
+    departures = list(dict.fromkeys(note for member in members for note in member["departures"]))
+    recipes = [run.read_recipe() for run in runs]
+    if any(recipe[key] != recipes[0][key] for recipe in recipes for key in ("model", "trainer")):
+        departures.append("the members were trained with different settings")
     results = {
         "benchmark": first["benchmark"],
         "backbone": " + ".join(dict.fromkeys(member["backbone"] for member in members)),
         "seed": None,
-        "variant": "+".join([*(variants if list(variants) != ["ce"] else []), f"ensemble{len(runs)}"]),
+        "variant": f"{variant}+ensemble{len(runs)}".removeprefix("ce+"),
         "recipe": digest([sorted(member["recipe"] for member in members), sorted(detectors)]),
-        "departures": list(dict.fromkeys(note for member in members for note in member["departures"])),
+        "departures": departures,
         "sizes": first["sizes"],
         "test": classification_metrics(probabilities["test"].argmax(1), torch.tensor(splits["test"].labels)),
         "ood": measure(scores),
@@ -61,7 +66,7 @@ def combine(runs: Sequence[Run], detectors: Sequence[str], out: Path) -> dict[st
 def _probabilities(run: Run, split: str) -> torch.Tensor:
     path = run.features(split, LOGITS)
     if (logits := read_features(path)) is None:
-        raise UserError(f"Cannot read {path}. An ensemble's members must be trained classifiers, with their features.")
+        raise UserError(f"Cannot read {path}. Restore the file from a copy, or leave that run out.")
     return logits.double().softmax(1)
 
 
@@ -69,8 +74,10 @@ def _check(runs: Sequence[Run], members: Sequence[dict[str, Any]], detectors: Se
     if len(runs) < 2:
         raise UserError("An ensemble needs at least two runs. Train more with other values of --seed_everything.")
     first = members[0]
-    seen: dict[object, Path] = {}
+    seen: dict[str, Path] = {}
     for run, member in zip(runs, members, strict=True):
+        if member["test"]["accuracy"] is None or "members" in member:
+            raise UserError(f"{run.path} is no trained classifier, which every member of an ensemble must be.")
         data = member["data"]
         differing = [name for name in first["data"] | data if first["data"].get(name) != data.get(name)]
         if differing or member["classes"] != first["classes"]:
@@ -78,10 +85,10 @@ def _check(runs: Sequence[Run], members: Sequence[dict[str, Any]], detectors: Se
                 f"{runs[0].path} and {run.path} differ in their data ({', '.join(differing) or 'classes'}). "
                 "Combine runs of one benchmark, with the same caps and OOD sets."
             )
-        model = (member["recipe"], run.path.resolve() if member["seed"] is None else member["seed"])
+        model = digest(run.read_scores("test").get("confidence"))
         if model in seen:
             raise UserError(
-                f"{seen[model]} and {run.path} have the same recipe and seed, so they are one model. Leave one out."
+                f"{seen[model]} and {run.path} give the same outputs, so they are one model. Leave one out."
             )
         seen[model] = run.path
         for name in detectors:

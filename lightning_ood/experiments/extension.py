@@ -37,7 +37,7 @@ def extend(
         results, known = own.results, own.results["detectors"]
         providers = dict.fromkeys(own, own)
         if lm_run:
-            providers["lm"] = _adopt_language_model(results, lm_run)
+            providers["lm"] = _adopt_language_model(run, results, lm_run)
             detectors = [*detectors, "ppl"]
         new_sets = _new_sets(results, ood)
         specs = resolve([*(known if new_sets else []), *detectors], known)
@@ -118,7 +118,7 @@ def _check_supplied(lacking: set[str], specs: Mapping[str, Spec], run: Run) -> N
                 raise UserError(f"The detector {name!r} reads {view}, which {run.path} cannot supply. {remedy}.")
 
 
-def _adopt_language_model(results: dict[str, Any], lm_run: Run) -> RunSources:
+def _adopt_language_model(run: Run, results: dict[str, Any], lm_run: Run) -> RunSources:
     """Record which language model stands behind a run's `lm` views. It cannot be swapped for another."""
     sources = RunSources(lm_run)
     theirs = sources.results
@@ -134,14 +134,14 @@ def _adopt_language_model(results: dict[str, Any], lm_run: Run) -> RunSources:
             f"seed {held['seed']}, recipe {held['recipe']}). Give that one as --lm_run."
         )
     same_texts = theirs["data"]["train"] == results["data"]["train"]
-    if not same_texts and theirs["benchmark"] != results["benchmark"]:
+    if not same_texts and not set(lm_run.read_split("train").texts) <= set(run.read_split("train").texts):
         raise UserError(
-            f"{lm_run.path} was trained on {theirs['benchmark']}, and this run on {results['benchmark']}. "
-            "The language model must be trained on the in-distribution texts."
+            f"{lm_run.path} was trained on texts outside the training split of {run.path}, which could be its test or "
+            "OOD texts. Train the language model on the same benchmark, with the same cap on train or a lower one."
         )
     if held is None:
         notes = [note for note in theirs["departures"] if note not in results["departures"]]
-        notes += [] if same_texts else ["trained on another sample of the training split"]
+        notes += [] if same_texts else ["trained on a part of the training split"]
         results["departures"] += [f"language model: {note}" for note in notes]
         results["lm"] = identity
     return sources

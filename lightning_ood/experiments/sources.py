@@ -62,8 +62,9 @@ class RunSources(Mapping[str, Source]):
         except UserError as error:
             cause = str(error).partition("\n")[0]
             raise UserError(f"{self.run.path} needs its backbone. {cause}\n{self._remedy}") from error
-        if network.weights_digest != recipe["backbone"]["weights"]:
-            raise UserError(f"{location} has other weights than when {self.run.path} was trained. {self._remedy}")
+        for part, found in network.content.items():
+            if found != recipe["backbone"][part]:
+                raise UserError(f"The {part} of {location} changed after {self.run.path} was trained. {self._remedy}")
         return network
 
     @property

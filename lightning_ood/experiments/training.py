@@ -10,20 +10,21 @@ from typing import Any
 import wandb
 from pytorch_lightning import Trainer
 from pytorch_lightning.loggers import Logger, WandbLogger
+from pytorch_lightning.plugins.io import TorchCheckpointIO
 from pytorch_lightning.utilities import rank_zero_info, rank_zero_only
-from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from lightning_ood.callbacks import OODTracker
+from lightning_ood.callbacks.checkpoints import ReplacingCheckpointIO, run_checkpoints
 from lightning_ood.callbacks.forecast import cpu_rate, operations
 from lightning_ood.callbacks.loggers import MetricsFile, default_wandb_logger, start_wandb
 from lightning_ood.callbacks.recipe import departures_of, recipe_of
-from lightning_ood.callbacks.results import ResultsWriter, run_checkpoints
+from lightning_ood.callbacks.results import ResultsWriter
 from lightning_ood.data import BenchmarkData
 from lightning_ood.encoding.pretrained import location
 from lightning_ood.errors import UserError
 from lightning_ood.files import digest, write_text
 from lightning_ood.modules.base import TextModule, check_fits
-from lightning_ood.runs.claims import differences, starting, starting_beside, writing
+from lightning_ood.runs.claims import continuing, differences, starting, starting_beside, writing
 from lightning_ood.runs.directory import Run
 from lightning_ood.scoring.panel import Panel
 
@@ -31,13 +32,6 @@ from lightning_ood.scoring.panel import Panel
 def _is_writer() -> bool:
     """Whether this will be rank 0. The other ranks learn the folder from it, once they are connected."""
     return getattr(rank_zero_only, "rank", 0) == 0 and not int(os.environ.get("NODE_RANK", 0))
-
-
-def build_trainer(settings: dict[str, Any]) -> Trainer:
-    try:
-        return Trainer(**settings)
-    except (MisconfigurationException, ValueError, ImportError) as error:
-        raise UserError(f"{error} Change the `trainer` settings.") from error
 
 
 @dataclass
@@ -64,6 +58,8 @@ class Training:
             settings["max_epochs"] = 0
         if settings["enable_checkpointing"] is False:
             raise UserError("A run is evaluated from its best checkpoint. Remove trainer.enable_checkpointing=false.")
+        if settings["overfit_batches"]:
+            raise UserError("trainer.overfit_batches is not supported. Use --data.caps.train to train on a few texts.")
         self.detectors = self.tracker.usable(self.module, trains=settings["max_epochs"] != 0)
         if settings["fast_dev_run"]:  # A trial leaves nothing behind.
             run_dir, ckpt_path = self.resources.enter_context(tempfile.TemporaryDirectory()), None
@@ -77,7 +73,9 @@ class Training:
             "logger": [self.metrics, *self._loggers(settings["logger"])],
             "default_root_dir": settings["default_root_dir"] or self.run.path,
         }
-        self.trainer = build_trainer(settings)
+        self.trainer = Trainer(**settings)
+        if type(self.trainer.strategy.checkpoint_io) is TorchCheckpointIO:
+            self.trainer.strategy.checkpoint_io = ReplacingCheckpointIO()
         return self.trainer
 
     def start(self, config: str) -> None:
@@ -98,7 +96,8 @@ class Training:
             if checkpoint:
                 self.metrics.keep_before(check_fits(self.module, checkpoint)["global_step"])
             self._forecast()
-            backbone = {"location": location(self.module.backbone), "weights": self.module.network.weights_digest}
+            self.resources.callback(self._after_a_stop, was_empty=not self.run.occupants())
+            backbone = {"location": location(self.module.backbone), **self.module.network.content}
             self.run.write_recipe({"recipe": header["recipe"], "seed": self.seed, "backbone": backbone, **recipe})
             write_text(self.run.config, config)
             for logger in self.trainer.loggers:
@@ -110,13 +109,25 @@ class Training:
     def _claim(self, run_dir: str | None) -> Run:
         seed = "unseeded" if self.seed is None else f"seed-{self.seed}"
         path = Path(run_dir).expanduser() if run_dir else Path("runs", self.name, seed)
+        if self.ckpt_path and not run_dir:
+            path = continuing(path)
         if not _is_writer():
             return Run(path)
-        if self.ckpt_path:
-            return self.resources.enter_context(writing(Run(path)))
-        run = self.resources.enter_context(starting(path) if run_dir else starting_beside(path))
+        claim = writing(Run(path)) if self.ckpt_path else starting(path) if run_dir else starting_beside(path)
+        run = self.resources.enter_context(claim)
         rank_zero_info(f"Run directory: {run.path}" + ("" if run.path == path else f" ({path} holds another run)"))
         return run
+
+    def _after_a_stop(self, was_empty: bool) -> None:
+        """A run that never got going frees its folder for the corrected command. Any other says how to go on."""
+        if self.run.finished or self.trainer.fast_dev_run:  # type: ignore[attr-defined]
+            return
+        made = self.run.occupants()
+        if was_empty and not self.trainer.global_step and all((self.run.path / name).is_file() for name in made):
+            for name in made:
+                (self.run.path / name).unlink()
+        else:
+            rank_zero_info(f"The run has not finished. Continue it: {self.run.continuation}")
 
     def _loggers(self, given: Any) -> list[Logger]:
         if given is None or given is True:
@@ -150,7 +161,7 @@ class Training:
         if changes := differences({key: before.get(key) for key in now}, now):
             raise UserError(
                 f"The run in {self.run.path} has another recipe: {'; '.join(changes)}. "
-                f"Continue it with --config {self.run.config}, or start a new run in another --run_dir."
+                f"Start a new run in another --run_dir, or continue that one as it was: {self.run.continuation}"
             )
 
     def _forecast(self) -> None:

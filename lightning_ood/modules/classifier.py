@@ -72,6 +72,11 @@ class Classifier(TextModule):
             raise unknown("loss", loss, LOSSES)
         if head_lr_scale < 0 or head_epochs < 0:
             raise UserError("model.head_lr_scale and model.head_epochs cannot be negative.")
+        if recadam and lr * recadam.strength > 1:
+            raise UserError(
+                f"RecAdam's pull, lr × strength, is {lr * recadam.strength:g}. Above 1 it overshoots the pre-trained "
+                "weights. Lower model.lr or model.recadam.strength."
+            )
         self.save_hyperparameters()
         for name in ("loss", "recadam"):  # Objects given from Python would keep checkpoints from loading safely.
             if isinstance(self.hparams.get(name), Loss | Recall):
@@ -95,9 +100,12 @@ class Classifier(TextModule):
         }
         self.variant = "+".join(name for name, used in changes.items() if used) or "ce"
 
-    def forward(self, texts: Sequence[str], outputs: Collection[str] = ("logits",)) -> dict[str, Tensor]:
+    def forward(self, texts: str | Sequence[str], outputs: Collection[str] = ("logits",)) -> dict[str, Tensor]:
         """`logits`, or any poolings, of one batch of texts."""
-        return self.network(self.network.tokenize(texts), outputs)
+        tokens = self.network.tokenize([texts] if isinstance(texts, str) else texts)
+        if not tokens:
+            raise UserError("There are no texts to classify. Give at least one.")
+        return self.network(tokens, outputs)
 
     def batch_loss(self, batch: Batch) -> Tensor:
         values = self(batch["texts"], ["logits", "last_cls"])

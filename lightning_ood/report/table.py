@@ -1,6 +1,7 @@
 """A run's results as plain text."""
 
 from collections.abc import Mapping
+from statistics import fmean
 from typing import Any
 
 _HEADINGS = {"auroc": "AUROC", "far95": "FAR95", "frr95": "FRR95", "aupr_in": "AUPR-in", "aupr_out": "AUPR-out"}
@@ -14,12 +15,18 @@ _LEGEND = (
 
 def results_table(results: Mapping[str, Any]) -> str:
     seed = "" if results["seed"] is None else f", seed {results['seed']}"
+    epoch = f", epoch {results['epoch']}" if results.get("epoch") else ""
     test = [form.format(value) for name, form in _TEST.items() if (value := results["test"].get(name)) is not None]
     lines = [
-        f"{results['benchmark']}: {results['backbone']}, {results['variant']}{seed}",
+        f"{results['benchmark']}: {results['backbone']}, {results['variant']}{seed}{epoch}",
         f"Test ({results['sizes']['test']} texts): {', '.join(test) or 'nothing was trained, so no accuracy'}",
     ]
     tables = {f"{name} ({results['sizes'][name]} texts)": rows for name, rows in results["ood"].items() if rows}
+    if len(tables) > 2:
+        sets = list(tables.values())
+        tables[f"mean of the {len(sets)} sets"] = {
+            name: {key: fmean(rows[name][key] for rows in sets) for key in _HEADINGS} for name in sets[0]
+        }
     for title, rows in tables.items():
         width = max(len(name) for name in [*tables, *rows])
         lines += ["", title.ljust(width) + "".join(heading.rjust(10) for heading in _HEADINGS.values())]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from itertools import count
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -35,10 +35,10 @@ def starting(path: Path) -> Iterator[Run]:
     """Be the one writer of a folder that holds no run yet."""
     with writing(Run(path)) as run:
         if occupants := run.occupants():
-            unfinished = "recipe.json" in occupants and not run.finished
+            other = f" To continue that run: {run.continuation}" if run.started and not run.finished else ""
             raise TakenError(
-                f"{path} already holds {', '.join(occupants)}, and nothing there was changed. Choose another --run_dir"
-                + (", or continue that run with --ckpt_path last." if unfinished else ", or delete that folder.")
+                f"{path} already holds {', '.join(occupants)}, and nothing there was changed. "
+                f"Choose another --run_dir.{other}"
             )
         yield run
 
@@ -58,6 +58,15 @@ def starting_beside(path: Path) -> Iterator[Run]:
                 continue
             yield run
             return
+
+
+def continuing(path: Path) -> Path:
+    """The folder that a command without `--run_dir` continues: the one unfinished run among `path`, `path-2`, ..."""
+    runs = takewhile(lambda run: run.path.exists(), (Run(_numbered(path, number)) for number in count(1)))
+    unfinished = [run.path for run in runs if run.started and not run.finished]
+    if len(unfinished) > 1:
+        raise UserError(f"Several runs are unfinished: {', '.join(map(str, unfinished))}. Name one with --run_dir.")
+    return unfinished[0] if unfinished else path
 
 
 def differences(old: Any, new: Any, key: str = "") -> list[str]:

@@ -1,6 +1,7 @@
 """The files of one run."""
 
 import json
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,8 +16,6 @@ from lightning_ood.errors import UserError
 from lightning_ood.files import digest, replacing, write_text
 
 FORMAT = 1
-# What a scores table holds beside its detectors' columns.
-SCORE_COLUMNS = ("text", "label", "prediction", "confidence")
 _ENTRIES = ("results.json", "recipe.json", "config.yaml", "metrics.csv", "checkpoints", "features", "scores", "texts")
 
 
@@ -52,6 +51,15 @@ class Run:
         return self.path / "features" / split / f"{view}.safetensors"
 
     @property
+    def started(self) -> bool:
+        return (self.path / "recipe.json").is_file()
+
+    @property
+    def continuation(self) -> str:
+        """The command that continues this run."""
+        return shlex.join(["lightning", "fit", "--config", str(self.config), "--ckpt_path", "last"])
+
+    @property
     def finished(self) -> bool:
         return (self.path / "results.json").is_file()
 
@@ -62,8 +70,8 @@ class Run:
     def read_results(self) -> dict[str, Any]:
         if self.finished:
             return self._read_json("results.json")
-        if (self.path / "recipe.json").exists():
-            raise UserError(f"The run in {self.path} has not finished. Continue it: its fit command, --ckpt_path last.")
+        if self.started:
+            raise UserError(f"The run in {self.path} has not finished. Continue it: {self.continuation}")
         raise UserError(f"{self.path} holds no run. Name a folder with a results.json, such as runs/sst2/seed-0.")
 
     def write_results(self, results: Mapping[str, Any]) -> None:

@@ -16,11 +16,24 @@ from lightning_ood.detectors import Detector, Fusion
 from lightning_ood.errors import UserError, unknown
 from lightning_ood.identity import describe_class, is_plain
 from lightning_ood.runs.claims import differences
-from lightning_ood.runs.directory import SCORE_COLUMNS
 from lightning_ood.scoring.presets import PRESETS
 from lightning_ood.scoring.views import View
 
 Spec = dict[str, Any]
+
+# The other columns of a table of scores, and words kept for verdicts and for a default detector.
+_RESERVED = (
+    "text",
+    "label",
+    "prediction",
+    "confidence",
+    "ood_score",
+    "p_value",
+    "accepted",
+    "reason",
+    "truncated",
+    "auto",
+)
 
 
 def resolve(entries: Iterable[str | Mapping[str, Any]], known: Mapping[str, Spec] | None = None) -> dict[str, Spec]:
@@ -35,7 +48,7 @@ def resolve(entries: Iterable[str | Mapping[str, Any]], known: Mapping[str, Spec
             name = entry.get("name")
             if name is None:
                 raise UserError(f"The detector {dict(entry)} needs a `name`.")
-            check_name("a detector", name, SCORE_COLUMNS)
+            check_name("a detector", name, _RESERVED)
             written: object = {key: value for key, value in entry.items() if key != "name"}
         else:
             name = written = entry
@@ -45,8 +58,7 @@ def resolve(entries: Iterable[str | Mapping[str, Any]], known: Mapping[str, Spec
             raise (
                 error if written is name and name not in scope else UserError(f"Detector {name!r}: {error}")
             ) from None
-        # A known spec is compared as it was stored, so that a change to the source of a user's class shows.
-        earlier = known[name] if known and name in known else _complete(name, scope) if name in scope else spec
+        earlier = _as_stored(_complete(name, scope), scope[name]) if name in scope else spec
         if changes := differences(earlier, spec):
             raise UserError(
                 f"The detector name {name!r} already stands for other settings: {'; '.join(changes)}. "
@@ -54,6 +66,19 @@ def resolve(entries: Iterable[str | Mapping[str, Any]], known: Mapping[str, Spec
             )
         scope[name] = resolved[name] = spec
     return resolved
+
+
+def _as_stored(completed: Spec, stored: Spec) -> Spec:
+    """A stored spec with today's defaults for settings that it lacks, but with the hashes of the source that it had."""
+    if "fuse" in completed:
+        parts = zip(completed["fuse"], stored["fuse"], strict=True)
+        return completed | {"fuse": [_as_stored(new, old) if isinstance(old, dict) else new for new, old in parts]}
+    return completed | ({"source": stored["source"]} if "source" in stored else {})
+
+
+def on_pretrained_views(specs: Mapping[str, Spec]) -> dict[str, Spec]:
+    """Those that need no training."""
+    return {name: spec for name, spec in specs.items() if all(view.source == "pre" for view in views_of(spec))}
 
 
 def build(spec: Spec) -> Detector:
@@ -81,6 +106,8 @@ def _complete(written: object, scope: Mapping[str, Spec]) -> Spec:
         detector = build(spec)
     except TypeError as error:
         raise UserError(f"A setting has the wrong type ({error}) in {dict(written)}.") from error
+    if not hasattr(detector, "width"):
+        raise UserError(f"{type(detector).__name__}.__init__ must call super().__init__() first.")
     if isinstance(detector, Fusion) and "fuse" in spec:
         detector.check_parts(len(spec["fuse"]))
     if "view" in spec and any((view.source == "mc") != (detector.input_dimensions == 3) for view in views_of(spec)):
