@@ -168,7 +168,7 @@ class Training:
         if self.trainer.strategy.root_device.type != "cpu":
             return
         work = operations(self.trainer, self.module, self.data, Panel(self.detectors))
-        if (hours := work / cpu_rate() / self.trainer.num_nodes / 3600) >= 1:
+        if (hours := work / cpu_rate() / self.trainer.num_nodes / 3600) > 1.5:
             reduced = any("capped" in departure for departure in self.data.corpus.departures)
             remedy = "lower --data.caps" if reduced else "add the overlay `--config cpu` for a reduced run"
             rank_zero_info(f"On this CPU the run will take hours (roughly {hours:.0f}). Use a GPU, or {remedy}.")
