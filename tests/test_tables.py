@@ -158,7 +158,7 @@ def test_delimiters_and_quotes_inside_texts(save, name, content, texts):
         ("a.parquet", "text\nhi\n", "is damaged or is not Parquet"),
         ("a.xlsx", "text\nhi\n", "is not an Excel workbook"),
         ("a.txt", b"PK\x03\x04\x14\0\0\0\x08\0", "is damaged"),
-        ("a.xls", "text\nhi\n", "Save it as one of: .csv, .tsv, .txt, .json, .jsonl, .ndjson, .parquet, .xlsx."),
+        ("a.xls", "text\nhi\n", "Name it with --format (txt is one text a line), or save the file as one of: .csv,"),
     ],
     ids=lambda value: ascii(value)[:30],
 )

@@ -7,12 +7,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
-from pathlib import Path
 
 from lightning_ood.errors import UserError
-from lightning_ood.tables import grid
+from lightning_ood.tables import decoding, grid
 from lightning_ood.tables.decoding import TextFile
-from lightning_ood.tables.table import ReadOptions, Table, no_text_column
+from lightning_ood.tables.table import Contents, ReadOptions, Record, no_text_column
 
 DELIMITERS = ",;\t|"
 MAX_CELL = 1 << 24
@@ -20,6 +19,7 @@ MAX_CELL = 1 << 24
 # The csv module needs a delimiter even for one column. Strict decoding never yields a lone surrogate.
 _NO_DELIMITER = "\ud800"
 _QUOTING = 'Put a text that holds a delimiter, quote or line break in double quotes, and write its own quotes as "".'
+_UNCLOSED = f"a quote opens a cell but is not closed at the cell's end. {_QUOTING}"
 
 log = logging.getLogger(__name__)
 
@@ -29,36 +29,40 @@ class _Layout:
     delimiter: str
     header: grid.Header
     spaced: bool = False
-    quoted: bool = True
+    quoted: bool | None = True
+    """Whether quotes wrap cells. If nothing shows it (None), they are taken to."""
+
+    def is_row(self, line: str) -> bool:
+        return line.count(self.delimiter) == len(self.header.cells) - 1
 
 
-def read(path: Path, options: ReadOptions) -> Table:
+def read(file: TextFile, options: ReadOptions, lenient: bool) -> Contents:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL))
-    file, suffix = TextFile(path, options.encoding), path.suffix.lower()
-    head = list(islice(file, grid.HEADER_ROWS))
+    head = list(islice(file.ahead(), grid.HEADER_ROWS))
     delimiters = DELIMITERS
     if head and (declared := re.fullmatch(r'"?sep=([^"\n])"?[,;\t]*\s*', head[0], re.IGNORECASE)):
         delimiters, head[0] = declared[1], "\n"
     splits = {delimiter: _split_head(head, delimiter) for delimiter in delimiters}
     layout = _find_layout(head, splits, options.text_column)
-    if suffix == ".txt" and not (layout and _is_table(layout, splits[layout.delimiter])):
-        return _plain_lines(file, head, options.text_column)
+    if options.format == "txt" and not (layout and _is_table(layout, splits[layout.delimiter])):
+        return _plain_lines(file, head, options.text_column, blanks=lenient)
     if layout is None:
-        raise no_text_column(str(path), options.text_column, max(map(grid.likely_columns, splits.values()), key=len))
+        raise no_text_column(file.name, options.text_column, max(map(grid.likely_columns, splits.values()), key=len))
     tabbed = layout.delimiter == "\t"
     if len(layout.header.cells) == 1:
-        layout, tabbed = replace(layout, delimiter=_NO_DELIMITER), suffix != ".csv"
-    if tabbed and _has_bare_quotes(file, layout):
-        layout = replace(layout, quoted=False)
-    records = grid.records(str(path), layout.header, _fitting_rows(file, layout))
-    return Table(str(path), "line", list(layout.header.names.values()), records, options.text_column)
+        layout, tabbed = replace(layout, delimiter=_NO_DELIMITER), options.format != "csv"
+    if tabbed:
+        layout = replace(layout, quoted=_quotes_wrap_cells(file, layout))
+    records = grid.records(file.name, layout.header, _checked_rows(file, layout))
+    return Contents(file.name, "line", list(layout.header.names.values()), records, typed=False)
 
 
-def _plain_lines(file: TextFile, head: list[str], column: str) -> Table:
+def _plain_lines(file: TextFile, head: list[str], column: str, blanks: bool) -> Contents:
     if head and all("\t" in line.strip() for line in head):
-        log.warning("%s is read as one text a line. If it is a table, name the column with --text_column.", file.path)
-    records = ((number, {column: line.rstrip("\n")}) for number, line in enumerate(file, 1) if line.rstrip("\n"))
-    return Table(str(file.path), "line", [column], records, column)
+        log.warning("%s is read as one text a line. If it is a table, name the column with --text_column.", file.name)
+    texts = enumerate((line.rstrip("\n") for line in file), 1)
+    records = (Record(number, {column: text}) for number, text in texts if text or blanks)
+    return Contents(file.name, "line", [column], records, typed=False)
 
 
 def _split_head(head: list[str], delimiter: str) -> list[grid.NumberedCells]:
@@ -90,84 +94,82 @@ def _is_table(layout: _Layout, head: list[grid.NumberedCells]) -> bool:
     return layout.delimiter == "\t" or 2 * sum(fits) > len(fits)
 
 
-def _body(file: TextFile, layout: _Layout) -> Iterator[str]:
-    return islice(file, layout.header.number, None)
+def _body(lines: Iterable[str], layout: _Layout) -> Iterator[str]:
+    return islice(lines, layout.header.number, None)
 
 
 def _reader(lines: Iterable[str], layout: _Layout) -> Iterator[list[str]]:
     return csv.reader(
         lines,
         delimiter=layout.delimiter,
-        quoting=csv.QUOTE_MINIMAL if layout.quoted else csv.QUOTE_NONE,
+        quoting=csv.QUOTE_NONE if layout.quoted is False else csv.QUOTE_MINIMAL,
         skipinitialspace=layout.spaced,
         strict=True,
     )
 
 
-def _rows(file: TextFile, layout: _Layout) -> Iterator[tuple[int, list[str], list[str]]]:
-    """Each row below the header: the number of its first line, its cells and its lines."""
+def _rows(source: Iterable[str], layout: _Layout) -> Iterator[tuple[int, list[str] | csv.Error, list[str]]]:
+    """Each row below the header: the number of its first line, its cells or why it has none, and its lines."""
     number, lines = layout.header.number + 1, list[str]()
 
     def noted() -> Iterator[str]:
-        for line in _body(file, layout):
+        for line in _body(source, layout):
             lines.append(line)
             yield line
 
-    try:
-        for cells in _reader(noted(), layout):
-            yield number, cells, lines
-            number, lines = number + len(lines), []
-    except csv.Error as error:
-        if "field limit" in str(error):
-            cause = (
-                f"a cell has over {MAX_CELL:,} characters, or a quote is not closed. Shorten it, or close the quote."
-            )
-        else:
-            cause = f"a quote opens a cell but is not closed at the cell's end. {_QUOTING}"
-        raise _QuoteError(f"{file.path}, line {number}: {cause}") from None
+    reader = _reader(noted(), layout)
+    while True:
+        try:
+            yield number, next(reader), lines
+        except csv.Error as error:
+            yield number, error, lines
+        except StopIteration:
+            return
+        number, lines = number + len(lines), []
 
 
-class _QuoteError(UserError):
-    pass
-
-
-def _has_bare_quotes(file: TextFile, layout: _Layout) -> bool:
-    """Whether quotes are part of the texts, as in most published TSV, or wrap cells, as in a spreadsheet's export.
+def _quotes_wrap_cells(file: TextFile, layout: _Layout) -> bool | None:
+    """Whether quotes wrap cells, as in a spreadsheet's export, or are part of the texts, as in most published TSV.
 
     One line anywhere can settle it, so this takes a pass of its own.
     """
-    width = len(layout.header.cells)
-
-    def is_row(line: str) -> bool:
-        return line.count(layout.delimiter) == width - 1
-
     escaped = re.compile(r'(?:^|\t)"[^"\t]*(?:""[^"\t]*)+"(?:\t|$)')
-    if any(escaped.search(line) or not is_row(line) for line in _body(file, layout) if line.strip()):
-        return False
-    joined = None
-    try:
-        for number, cells, lines in _rows(file, layout):
-            if any(cell.replace('"', '""') not in "".join(lines) for cell in cells if '"' in cell):
-                return True
-            if len(lines) > 1 and width > 1:
-                joined = joined or number
-    except _QuoteError:
+    if any(escaped.search(line) or not layout.is_row(line) for line in _body(file.ahead(), layout) if line.strip()):
         return True
-    if joined:
-        raise UserError(
-            f"{file.path}, line {joined}: a quote opens here and closes on a later line, so this could be one row or "
-            "several. Remove that quote, or save the file as CSV or JSON Lines."
-        )
-    return False
+    for _, cells, lines in _rows(file.ahead(), layout):
+        if isinstance(cells, csv.Error):
+            # What can be seen of a pipe may end inside a cell of a few lines.
+            cut = file.piped and "end of data" in str(cells) and len(lines) < grid.HEADER_ROWS
+            return None if cut and sum(map(len, file.ahead())) >= decoding.HEAD_CHARACTERS else False
+        if any(cell.replace('"', '""') not in "".join(lines) for cell in cells if '"' in cell):
+            return False
+    return None
 
 
-def _fitting_rows(file: TextFile, layout: _Layout) -> Iterator[grid.NumberedCells]:
-    """Refuse rows wider than the header: their cells may have slipped into the wrong columns."""
+def _checked_rows(file: TextFile, layout: _Layout) -> Iterator[grid.CheckedCells]:
+    """The rows with their faults. A fault that leaves in doubt where the next row starts is raised."""
     width, named = len(layout.header.cells), max(layout.header.names) + 1
-    for number, cells, _ in _rows(file, layout):
-        if "".join(cells[named:]).strip() or (len(cells) > width and "".join(cells).strip()):
+    for number, cells, lines in _rows(file, layout):
+        if isinstance(cells, csv.Error):
+            if "field limit" in str(cells):
+                raise UserError(
+                    f"{file.name}, line {number}: a cell has over {MAX_CELL:,} characters, or a quote is not closed. "
+                    "Shorten it, or close the quote."
+                )
+            if len(lines) > 1 or lines[0].count('"') % 2:
+                raise UserError(f"{file.name}, line {number}: {_UNCLOSED}")
+            yield number, lines[0].rstrip("\n"), _UNCLOSED
+        elif layout.quoted is None and min(len(lines), width) > 1 and all(map(layout.is_row, filter(str.strip, lines))):
             raise UserError(
-                f"{file.path}, line {number}: {len(cells)} cells, but the header names {named}. "
+                f"{file.name}, line {number}: a quote opens here and closes on a later line, so this could be one row "
+                "or several. Remove that quote, or save the file as CSV or JSON Lines."
+            )
+        elif "".join(cells[named:]).strip() or (len(cells) > width and "".join(cells).strip()):
+            # The cells may have slipped into the wrong columns.
+            fault = (
+                f"{len(cells)} cells, but the header names {named}. "
                 f"The delimiter is {layout.delimiter!r}. {_QUOTING} If the cells are right, name every column."
             )
-        yield number, cells
+            yield number, cells, fault
+        else:
+            yield number, cells, None

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from statistics import mode
 from typing import Any
 
-from lightning_ood.tables.table import Records, is_blank, same_name
+from lightning_ood.tables.table import Record, Records, is_blank, same_name
 
 NumberedCells = tuple[int, Sequence[Any]]
+CheckedCells = tuple[int, Sequence[Any], str | None]
+"""A row's number, its cells or else its raw line, and its fault."""
 
 HEADER_ROWS = 30
 """How far down a header is looked for."""
@@ -48,19 +50,28 @@ def likely_columns(head: Sequence[NumberedCells]) -> list[str]:
     return next((row for row in rows if len(row) >= mode(map(len, rows))), [])
 
 
-def records(source: str, header: Header, rows: Iterable[NumberedCells]) -> Records:
+def records(source: str, header: Header, rows: Iterable[CheckedCells]) -> Records:
     """The rows below `header` by column name. A cell with no name above it is kept as `column N`."""
     if header.titles:
         log.warning("%s: the header is in row %d; what is above it is skipped as a title.", source, header.number)
     names = header.names
-    for number, cells in rows:
+    for number, cells, fault in rows:
         if len(header.cells) == 1:
             skip = all(cell is None for cell in cells)  # With no other cells, "" and " " are rows that the user wrote.
         else:
             skip = not _filled(cells) or cells == header.cells  # Joining files repeats the header.
-        if number > header.number and not skip:
+        if isinstance(cells, str):
+            yield Record(number, cells, fault)
+        elif number > header.number and (fault or not skip):
             kept = (index for index, cell in enumerate(cells) if index in names or not is_blank(cell))
-            yield number, {names.get(index) or f"column {index + 1}": cells[index] for index in kept}
+            yield Record(number, {names.get(index) or _unnamed(index, names): cells[index] for index in kept}, fault)
+
+
+def _unnamed(index: int, names: dict[int, str]) -> str:
+    name = f"column {index + 1}"
+    while name in names.values():
+        name += "_"
+    return name
 
 
 def _filled(cells: Sequence[Any]) -> int:

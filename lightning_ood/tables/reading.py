@@ -3,32 +3,47 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from pathlib import Path
+from dataclasses import replace
 
-from lightning_ood.errors import UserError
-from lightning_ood.tables import delimited, json_files, parquet, workbook
-from lightning_ood.tables.table import ReadOptions, Table, is_blank, no_texts
+from lightning_ood.errors import UserError, unknown
+from lightning_ood.tables import delimited, json_files, parquet, sources, workbook
+from lightning_ood.tables.decoding import TextFile
+from lightning_ood.tables.sources import File, Source
+from lightning_ood.tables.table import Contents, ReadOptions, Table, is_blank, no_texts
 
-READERS: dict[str, Callable[[Path, ReadOptions], Table]] = {
-    ".csv": delimited.read,
-    ".tsv": delimited.read,
-    ".txt": delimited.read,
-    ".json": json_files.read,
-    ".jsonl": json_files.read,
-    ".ndjson": json_files.read,
-    ".parquet": parquet.read,
-    ".xlsx": workbook.read,
+_TEXT_READERS: dict[str, Callable[[TextFile, ReadOptions, bool], Contents]] = {
+    "csv": delimited.read,
+    "tsv": delimited.read,
+    "txt": delimited.read,
+    "json": json_files.read,
+    "jsonl": json_files.read,
 }
+_BINARY_READERS: dict[str, Callable[[Source, ReadOptions], Contents]] = {"parquet": parquet.read, "xlsx": workbook.read}
+_SIGNATURES = {b"PAR1": "parquet", b"PK\x03\x04": "xlsx"}
 _DEFAULTS = ReadOptions()
+
+FORMATS = (*_TEXT_READERS, *_BINARY_READERS)
+SUFFIXES = {f".{name}": name for name in FORMATS} | {".ndjson": "jsonl"}
 
 
 @contextmanager
-def open_table(path: str | os.PathLike[str], options: ReadOptions = _DEFAULTS) -> Iterator[Table]:
-    """Stream a file's rows. A fault in a row raises `UserError`, at the latest when iteration reaches it."""
-    file = Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on a name like `~$book.xlsx`)
-    _check(file)
-    with closing(READERS[file.suffix.lower()](file, options)) as table:
-        yield table
+def open_table(
+    path: str | os.PathLike[str], options: ReadOptions = _DEFAULTS, lenient: bool = False
+) -> Iterator[Table]:
+    """Stream the rows of a file or pipe; `-` is standard input.
+
+    A fault in a row raises `UserError`, at the latest when iteration reaches it. If `lenient`, it becomes the row's
+    `fault` instead, provided that the later rows can still be told apart, and a blank line among plain lines is a row.
+    """
+    if options.format is not None:
+        named = SUFFIXES.get("." + options.format.lower().removeprefix("."))
+        if named is None:
+            raise unknown("format", options.format, FORMATS)
+        options = replace(options, format=named)
+    with sources.opened(path) as source:
+        contents = _read(source, options, lenient)
+        with closing(Table(contents, options.text_column, lenient, source.stat)) as table:
+            yield table
 
 
 def read_texts(path: str | os.PathLike[str], options: ReadOptions = _DEFAULTS) -> list[str]:
@@ -48,19 +63,18 @@ def read_texts(path: str | os.PathLike[str], options: ReadOptions = _DEFAULTS) -
     return texts
 
 
-def _check(path: Path) -> None:
-    suffixes = ", ".join(READERS)
-    try:
-        if not path.exists():
-            raise UserError(f"There is no file {path}. Check the path; a relative one starts from {Path.cwd()}.")
-        if not path.is_file():
+def _read(source: Source, options: ReadOptions, lenient: bool) -> Contents:
+    name = options.format or SUFFIXES.get(source.suffix)
+    if name is None:
+        if isinstance(source, File):
             raise UserError(
-                f"{path} is {'a folder' if path.is_dir() else 'a pipe or device'}. Name a file: {suffixes}."
+                f"Cannot tell the format of {source.name} from its suffix. Name it with --format (txt is one text a "
+                f"line), or save the file as one of: {', '.join(SUFFIXES)}."
             )
-        if path.suffix.lower() not in READERS:
-            raise UserError(f"Cannot tell the format of {path} from its suffix. Save it as one of: {suffixes}.")
-        with path.open("rb") as stream:
-            if not stream.read(1):
-                raise no_texts(str(path))
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}. Check its path and permissions.") from None
+        with source.open() as stream:
+            name = _SIGNATURES.get(stream.read(4))
+    if name in _BINARY_READERS:
+        return _BINARY_READERS[name](source, options)
+    file = TextFile(source, options.encoding)
+    name = name or ("json" if json_files.starts_as_json(file, options.text_column) else "txt")
+    return _TEXT_READERS[name](file, replace(options, format=name), lenient)

@@ -2,14 +2,36 @@
 
 import datetime
 import math
+import os
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning_ood.errors import UserError, unknown
 
-Records = Generator[tuple[int, dict[str, Any]], None, None]
+
+class Record(NamedTuple):
+    """A row as a format finds it. `values` is the raw line if it has no cells, and `fault` a cause and its remedy."""
+
+    number: int
+    values: dict[str, Any] | str
+    fault: str | None = None
+
+
+Records = Generator[Record, None, None]
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a format makes of a file. `schema` is Parquet's, and `typed` is false if every cell is a string."""
+
+    source: str
+    unit: str
+    columns: Sequence[str]
+    records: Records
+    schema: Any = None
+    typed: bool = True
 
 
 @dataclass(frozen=True)
@@ -19,25 +41,36 @@ class ReadOptions:
     text_column: str = "text"
     sheet: str | None = None
     encoding: str | None = None
+    format: str | None = None
 
 
 @dataclass(frozen=True)
 class Row:
-    """`number` is the line on which the row starts in a text file, and otherwise the row, counted from 1."""
+    """`number` is the line on which the row starts in a text file, and otherwise the row, counted from 1.
+
+    A row with a `fault`, which only lenient reading yields, has no text. Its `values` are all that could be read.
+    """
 
     number: int
     text: str | None
     values: dict[str, Any]
+    fault: str | None = None
 
 
 class Table:
     """The rows of one file, to be iterated once. Each row's `values` has every name in `columns`."""
 
-    def __init__(self, source: str, unit: str, columns: Sequence[str], records: Records, text_column: str) -> None:
-        self.source = source
-        self.columns = tuple(columns)
-        self._unit = unit
-        self._records = records
+    def __init__(
+        self, contents: Contents, text_column: str, lenient: bool = False, stat: os.stat_result | None = None
+    ) -> None:
+        self.source = source = contents.source
+        self.columns = columns = tuple(contents.columns)
+        self.schema = contents.schema
+        self.typed = contents.typed
+        self.stat = stat
+        self._unit = contents.unit
+        self._records = contents.records
+        self._lenient = lenient
         if repeated := repeats(columns):
             raise UserError(f"{source}: more than one column is named {repeated[0]!r}. Give each its own name.")
         if not any(same_name(column, text_column) for column in columns):
@@ -62,31 +95,42 @@ class Table:
 
     def __iter__(self) -> Iterator[Row]:
         absent = dict.fromkeys(self.columns)
-        for number, values in self._records:
-            yield Row(number, self._text(number, values.get(self.text_column)), absent | values)
+        for number, cells, fault in self._records:
+            values = absent | (cells if isinstance(cells, dict) else {self.text_column: cells})
+            text, fault = (None, fault) if fault else self._text(values[self.text_column])
+            if fault:
+                fault = f"{self.where(number)}: {fault}"
+                if not self._lenient:
+                    raise UserError(fault)
+            yield Row(number, text, values, fault)
 
     def close(self) -> None:
         self._records.close()
 
-    def _text(self, number: int, cell: object) -> str | None:
+    def _text(self, cell: object) -> tuple[str | None, str | None]:
+        """The text in a cell, or else what is wrong with it."""
         if _is_null(cell):
-            return None
+            return None, None
         if isinstance(cell, list | dict):
-            raise UserError(
-                f"{self.where(number)}: {self.text_column!r} holds a list or an object, not a text. "
+            return None, (
+                f"{self.text_column!r} holds a list or an object, not a text. "
                 "Put one text there, or name another column with --text_column."
             )
         if isinstance(cell, datetime.datetime) and cell.time() == datetime.time():
             cell = cell.date()  # Workbooks store a date as its midnight.
         try:
             # JSON can escape half of a surrogate pair, which no tokenizer takes.
-            return (cell if isinstance(cell, bytes) else str(cell).encode()).decode()
+            return (cell if isinstance(cell, bytes) else str(cell).encode()).decode(), None
         except UnicodeError:
-            raise UserError(f"{self.where(number)}: the text is not valid Unicode. Mend or delete it.") from None
+            return None, "the text is not valid Unicode. Mend or delete it."
 
 
 def same_name(cell: object, name: object) -> bool:
-    return cell is not None and str(cell).strip().casefold() == str(name).strip().casefold()
+    return cell is not None and folded(cell) == folded(name)
+
+
+def folded(name: object) -> str:
+    return str(name).strip().casefold()
 
 
 def is_blank(cell: object) -> bool:

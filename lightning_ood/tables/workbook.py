@@ -1,5 +1,6 @@
 """Excel workbooks."""
 
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -9,29 +10,33 @@ from typing import Any
 
 from lightning_ood.errors import UserError, unknown
 from lightning_ood.tables import grid
-from lightning_ood.tables.table import ReadOptions, Table, no_text_column, same_name
+from lightning_ood.tables.sources import Source, seekable
+from lightning_ood.tables.table import Contents, ReadOptions, no_text_column, same_name
 
 
-def read(path: Path, options: ReadOptions) -> Table:
+def read(file: Source, options: ReadOptions) -> Contents:
+    path = seekable(file, "an Excel workbook")
     sheet, header = _choose_sheet(path, options)
     source = _source(path, sheet)
     text_index = next(index for index, name in header.names.items() if same_name(name, options.text_column))
 
-    def rows() -> Iterator[grid.NumberedCells]:
+    def rows() -> Iterator[grid.CheckedCells]:
         # A formula that was never calculated looks like an empty cell unless the formulas are read as well.
         with _open(path) as results, _open(path, results=False) as formulas:
             for number, (cells, typed) in enumerate(
                 zip(_cells(results[sheet]), _cells(formulas[sheet]), strict=True), 1
             ):
-                if number > header.number and text_index < len(cells) and _failed(cells[text_index], typed[text_index]):
-                    raise UserError(
-                        f"{source}, row {number}: the text is an error or a formula with no result "
-                        f"({typed[text_index].value}). Type it again as text, or recalculate and save the workbook."
+                values, fault = _values(cells), None
+                if text_index < len(cells) and _failed(cells[text_index], typed[text_index]):
+                    written = getattr(typed[text_index].value, "text", typed[text_index].value)  # An array formula.
+                    values[text_index] = values[text_index] or written
+                    fault = (
+                        f"the text is an error or a formula with no result ({written}). "
+                        "Type it again as text, or recalculate and save the workbook."
                     )
-                yield number, _values(cells)
+                yield number, values, fault
 
-    records = grid.records(source, header, rows())
-    return Table(source, "row", list(header.names.values()), records, options.text_column)
+    return Contents(source, "row", list(header.names.values()), grid.records(source, header, rows()))
 
 
 def _choose_sheet(path: Path, options: ReadOptions) -> tuple[str, grid.Header]:
@@ -84,11 +89,12 @@ def _cells(sheet: Any) -> Iterator[Any]:
 
 
 def _values(cells: Any) -> list[Any]:
-    # openpyxl leaves Excel's escape for a carriage return in place.
-    return [
-        cell.value.replace("_x000D_\n", "\n").replace("_x000D_", "\n") if isinstance(cell.value, str) else cell.value
-        for cell in cells
-    ]
+    return [_unescaped(cell.value) if isinstance(cell.value, str) else cell.value for cell in cells]
+
+
+def _unescaped(text: str) -> str:
+    """openpyxl leaves Excel's escapes for a carriage return and an underscore in place."""
+    return re.sub("_x000D_\n?|(_)x005F_", lambda escape: escape[1] or "\n", text)
 
 
 def _failed(result: Any, typed: Any) -> bool:

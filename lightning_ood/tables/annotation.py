@@ -1,0 +1,73 @@
+"""A table's rows, written out with further fields."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from typing import Any
+
+from lightning_ood.tables.destination import Destination
+from lightning_ood.tables.parquet_writer import ParquetWriter
+from lightning_ood.tables.table import Row, Table, folded
+from lightning_ood.tables.text_writers import CsvWriter, JsonLinesWriter, JsonListWriter, TsvWriter
+from lightning_ood.tables.workbook_writer import WorkbookWriter
+from lightning_ood.tables.writer import Plan, Writer
+
+PREFIX = "input_"
+WRITERS: dict[str, type[Writer]] = {
+    ".jsonl": JsonLinesWriter,
+    ".ndjson": JsonLinesWriter,
+    ".json": JsonListWriter,
+    ".csv": CsvWriter,
+    ".tsv": TsvWriter,
+    ".parquet": ParquetWriter,
+    ".xlsx": WorkbookWriter,
+}
+
+
+@contextmanager
+def annotating(
+    table: Table, output: str | os.PathLike[str] | None, fields: Mapping[str, type]
+) -> Iterator[Callable[[Sequence[Row], Sequence[Mapping[str, Any]]], None]]:
+    """Yield `write(rows, added)`, which writes each row's own columns and then its values for `fields`.
+
+    `None` and `-` mean JSON Lines on standard output. A file appears only if the block succeeds.
+    """
+    destination = Destination(output, table, WRITERS)
+    rename = _Renamer(table.columns, fields)
+    plan = Plan(table, [rename(column) for column in table.columns], fields, destination.folder)
+    with destination.open() as stream:
+        with destination.writing():
+            writer = WRITERS.get(destination.suffix, JsonLinesWriter)(stream, plan)
+
+        def write(rows: Sequence[Row], added: Sequence[Mapping[str, Any]]) -> None:
+            with destination.writing():
+                for row, more in zip(rows, added, strict=True):
+                    values = {rename(column): cell for column, cell in row.values.items()}
+                    writer.add(row.number, values | {name: more.get(name) for name in fields})
+                stream.flush()
+
+        with closing(writer):
+            yield write
+            with destination.writing():
+                writer.finish()
+
+
+class _Renamer:
+    """Gives each input column a name that no field has, the same in every row, even if it first appears late."""
+
+    def __init__(self, columns: Iterable[str], fields: Iterable[str]) -> None:
+        self._reserved = set(map(folded, fields))
+        self._used = set(map(folded, columns))
+        self._renamed: dict[str, str] = {}
+
+    def __call__(self, column: str) -> str:
+        key = folded(column)
+        if column not in self._renamed and key in self._reserved:
+            name = PREFIX + column.strip()
+            while folded(name) in self._reserved or folded(name) in self._used:
+                name = PREFIX + name
+            self._renamed[column] = name
+            self._reserved.add(folded(name))
+        elif key.startswith(PREFIX):
+            self._used.add(key)
+        return self._renamed.get(column, column)
