@@ -129,6 +129,6 @@ def _named(value: Any, feature: Any) -> Any:
     """A ClassLabel's name for its number. -1 marks a row whose label is withheld."""
     if isinstance(value, list) and hasattr(feature, "feature"):
         return [_named(item, feature.feature) for item in value]
-    if isinstance(value, int) and hasattr(feature, "names"):
-        return feature.names[value] if 0 <= value < len(feature.names) else None if value < 0 else value
+    if isinstance(value, int) and hasattr(feature, "names") and value < len(feature.names):
+        return feature.int2str(value) if value >= 0 else None
     return value

@@ -46,6 +46,10 @@ class TextFile:
             if self.piped and size >= HEAD_CHARACTERS:
                 return
 
+    def is_cut(self) -> bool:
+        """Whether there may be lines that `ahead` does not show."""
+        return self.piped and sum(map(len, self.ahead())) >= HEAD_CHARACTERS
+
     def _lines(self, last: bool) -> Iterator[str]:
         done, limit = 0, MAX_PIPED_LINE if self.piped else -1
         with io.TextIOWrapper(self._source.open(last), self.encoding) as stream:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from lightning_ood.errors import UserError
-from lightning_ood.tables import decoding, grid
+from lightning_ood.tables import grid
 from lightning_ood.tables.decoding import TextFile
 from lightning_ood.tables.table import Contents, ReadOptions, Record, no_text_column
 
@@ -139,8 +139,8 @@ def _quotes_wrap_cells(file: TextFile, layout: _Layout) -> bool | None:
     for _, cells, lines in _rows(file.ahead(), layout):
         if isinstance(cells, csv.Error):
             # What can be seen of a pipe may end inside a cell of a few lines.
-            cut = file.piped and "end of data" in str(cells) and len(lines) < grid.HEADER_ROWS
-            return None if cut and sum(map(len, file.ahead())) >= decoding.HEAD_CHARACTERS else False
+            cut = "end of data" in str(cells) and len(lines) < grid.HEADER_ROWS and file.is_cut()
+            return None if cut else False
         if any(cell.replace('"', '""') not in "".join(lines) for cell in cells if '"' in cell):
             return False
     return None
