@@ -45,9 +45,11 @@ def printed_config(capsys, *names):
 @pytest.mark.parametrize("name", CONFIGS)
 def test_every_shipped_config_loads(capsys, name):
     config = printed_config(capsys, *([] if "seed_everything" in CONFIGS[name] else ["clinc"]), name)
-    assert get_benchmark(config["data"]["init_args"]["benchmark"]).name == (
-        name if "seed_everything" in CONFIGS[name] else "clinc"
-    )
+    if name == "custom":
+        assert config["data"]["class_path"].endswith(".CustomData")
+    else:
+        benchmark = get_benchmark(config["data"]["init_args"]["benchmark"])
+        assert benchmark.name == (name if "seed_everything" in CONFIGS[name] else "clinc")
     for section in ("model", "data"):
         assert CONFIGS[name].get(section, {}).get("init_args", {}).items() <= config[section]["init_args"].items()
     assert CONFIGS[name].get("trainer", {}).items() <= config["trainer"].items()
@@ -75,7 +77,7 @@ def test_sst2_is_the_papers_recipe_from_any_folder(capsys):
         ("--data.batch_size=0", "at least 1"),
         ("--ood.detectors=[gnom]", "Did you mean 'gnome'"),
         ("--ood.detectors=[ppl]", "--lm_run"),
-        ("--model.backbone=./no/such/folder", "Set --model.backbone"),
+        ("--model.backbone=./no/such/folder", "as in --model.backbone"),
         ("--trainer.accelerator=tpu", "torch_xla"),
         ("--trainer.max_epochs=-5", "max_epochs"),
         ("--trainer.val_check_interval=100", "val_check_interval"),

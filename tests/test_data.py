@@ -79,7 +79,8 @@ def test_bad_caps(caps, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"classes": ["a"]}, "at least two classes"),
+        ({"classes": []}, "has labels but no `classes`"),
+        ({"classes": ["a", "a"]}, "a name of its own"),
         ({"test": Split(["a", None], [0, 1])}, "split test, row 1: the text is None"),
         ({"test": Split(["a"], [10])}, "split test, row 0: the label 10"),
         ({"train": Split(["a"])}, "needs a label"),

@@ -67,8 +67,11 @@ def test_an_added_file_is_scored_by_every_detector_and_only_it_is_encoded(run, r
     table, seen, values = tiny.scores(run, "other_style"), set(), Encoder.values
     monkeypatch.setattr(Encoder, "values", lambda self, texts, *rest: seen.update(texts) or values(self, texts, *rest))
     write_texts("letters.jsonl", table["text"])
+    guard = tiny.snapshot(run / "guard")
     evaluate(run, "--ood", "letters=letters.jsonl")
     results = tiny.results(run)
+    assert tiny.snapshot(run / "guard") == guard
+    assert results["guard"]["rejected"]["letters"] == results["guard"]["rejected"]["other_style"]
     assert seen == set(table["text"])
     assert tiny.scores(run, "letters") == table
     assert (results["ood"]["letters"], results["sizes"]["letters"]) == (results["ood"]["other_style"], 20)
@@ -133,13 +136,14 @@ def test_an_untrained_run_has_only_pretrained_views_from_its_own_backbone(fit, r
     copy = shutil.copytree(backbone(), "model")
     fit("frozen", "--trainer.max_epochs=0", model=copy)
     assert "trained classifier" in refused(["evaluate", "frozen", "--detectors", "md_ft"])
-    evaluate("frozen", "--detectors", "md_pre+last_avg")
+    evaluate("frozen", "--detectors", "md_pre+last_avg", "auto")
+    assert len(tiny.results("frozen")["detectors"]["auto"]["fuse"]) == 2
     shutil.copytree(backbone(seed=1), copy, dirs_exist_ok=True)
-    assert "The weights of" in refused(["evaluate", "frozen", "--detectors", "md_pre+avg_avg"])
+    assert "The weights of" in refused(["evaluate", "frozen", "--detectors", "md_pre+first_last_avg"])
     shutil.copytree(backbone(), copy, dirs_exist_ok=True)
     rules = Path(copy, "tokenizer.json")
     rules.write_text(rules.read_text().replace('"order"', '"ordure"'))
-    assert "The tokenizer of" in refused(["evaluate", "frozen", "--detectors", "md_pre+avg_avg"])
+    assert "The tokenizer of" in refused(["evaluate", "frozen", "--detectors", "md_pre+first_last_avg"])
 
 
 def test_a_language_model_learns_and_supplies_ppl(run, language_model, refused, fit, backbone, monkeypatch):

@@ -208,6 +208,7 @@ def test_the_recipe_of_stored_runs_keeps_its_form(finished):
         "class_path": "Classifier", "backbone": "", "lr": 0.003, "max_length": 64, "classes": 10,
         "select_by": "accuracy",
         "loss": {"class_path": "CrossEntropy", "settings": {}}, "head_lr_scale": 1, "head_epochs": 0, "recadam": None,
+        "freeze_encoder": False, "classifier": None,
     }  # fmt: skip
     assert digest([recipe[key] for key in ("data", "trainer", "ood")]) == "7bcfca0fc31cbfcb84f458c8"
 

@@ -50,7 +50,7 @@ def _trainer_settings(trainer: Trainer) -> dict[str, Any]:
 
 
 def recipe_of(trainer: Trainer, module: TextModule, data: BenchmarkData, detectors: dict[str, Spec]) -> dict[str, Any]:
-    """All that shapes the result except the seed: no paths, devices or logging.
+    """All that shapes the accuracy and the OOD metrics except the seed: no paths, devices, logging or guard.
 
     Stored runs are compared by its hash, so a setting that a later release adds must stay out while it has its default.
     """
@@ -68,7 +68,7 @@ def departures_of(recipe: dict[str, Any], module: TextModule, data: BenchmarkDat
     if "select_by" in used:
         published["select_by"] = (data.benchmark.metric,)
     if used["max_epochs"] == 0:
-        departures.append("nothing was trained (max_epochs=0)")
+        departures.append("nothing was trained (max_epochs=0)" if module.fine_tunes else "nothing was fine-tuned")
         published = {name: published[name] for name in ("backbone", "max_length", "precision")}
     for name, values in published.items():
         compared = used[name].rpartition("/")[2] if name == "backbone" else used[name]

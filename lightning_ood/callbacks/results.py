@@ -7,13 +7,16 @@ import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 
 from lightning_ood.callbacks.tracking import corpus_of, log_everywhere
+from lightning_ood.guard.audit import audit
+from lightning_ood.guard.plan import Plan
+from lightning_ood.modules import Classifier
 from lightning_ood.modules.base import TextModule, placement_of, read_checkpoint
 from lightning_ood.report.table import results_table
 from lightning_ood.runs.directory import Run, split_digest
 from lightning_ood.scoring.evaluation import (
-    is_scored,
     log_keys,
     measure,
+    needs_predictions,
     probabilities_of,
     score_splits,
     score_table,
@@ -21,7 +24,7 @@ from lightning_ood.scoring.evaluation import (
 )
 from lightning_ood.scoring.panel import Panel
 from lightning_ood.scoring.specs import Spec, on_pretrained_views
-from lightning_ood.scoring.views import Features, encode
+from lightning_ood.scoring.views import LOGITS, Features, encode
 
 
 class ResultsWriter(Callback):
@@ -31,9 +34,10 @@ class ResultsWriter(Callback):
         header: What `results.json` says about the run beside what is measured here.
     """
 
-    def __init__(self, run: Run, detectors: dict[str, Spec]) -> None:
+    def __init__(self, run: Run, detectors: dict[str, Spec], plan: Plan | None) -> None:
         self.run = run
         self.detectors = detectors
+        self.plan = plan
         self.header: dict[str, Any] = {}
         self._steps = {"planned": 0, "validated": 0}
 
@@ -56,25 +60,33 @@ class ResultsWriter(Callback):
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         module, corpus, placement = cast(TextModule, pl_module), corpus_of(trainer), placement_of(trainer)
         trained = trainer.global_step > 0
-        epoch = self._restore_best(trainer, module) if trained else 0
-        panel = Panel(self.detectors if trained else on_pretrained_views(self.detectors))
+        predicts = trained or module.ready
+        epoch = self._restore_best(trainer, module) if predicts else 0
+        panel = Panel(self.detectors if predicts else on_pretrained_views(self.detectors))
+        plan = self.plan if self.plan and self.plan.classifies == predicts else None  # Not if stopped before a step.
         features: dict[str, Features] = {}
         for name, split in corpus.splits.items():
-            views = panel.views(name) | ({module.main_view} if trained and is_scored(name) else set())
+            views = panel.views(name) | (plan.views(name) if plan else set())
+            views |= {module.main_view} if predicts and needs_predictions(name, split) else set()
             features[name] = encode(split.texts, views, module.sources(), placement, f"Encoding {name}")
         if not trainer.is_global_zero:
             return
 
         test: dict[str, float | None] = {"accuracy": None, "macro_f1": None}
-        if trained:
-            test |= module.summarise(features["test"][module.main_view], torch.tensor(corpus.test.labels))
+        if predicts and (corpus.test.labels or module.main_view != LOGITS):
+            test |= module.summarise(features["test"][module.main_view], torch.tensor(corpus.test.labels or []))
         scores = score_splits(panel, corpus.splits, features)
+        report = None
+        verdicts: dict[str, dict[str, Any]] = {}
+        if plan and isinstance(module, Classifier):
+            guard = plan.build(module.encoders(trained), features, placement.precision)
+            guard.save(self.run.guard)
+            report, verdicts = audit(guard, corpus, {name: features[name] for name in scores}, plan.settings.alpha)
         for name, split in corpus.splits.items():
             self.run.write_split(name, split)
             if name in scores:
-                self.run.write_scores(
-                    name, score_table(split, corpus.classes, probabilities_of(features[name]), scores[name])
-                )
+                columns = score_table(split, corpus.classes, probabilities_of(features[name]), scores[name])
+                self.run.write_scores(name, columns | verdicts.get(name, {}))
         sizes = {"train": 0, "validation": 0, "calibration": 0} | {
             name: len(split) for name, split in corpus.splits.items()
         }
@@ -83,6 +95,7 @@ class ResultsWriter(Callback):
             "sizes": sizes,
             "test": test,
             "ood": measure(scores),
+            "guard": report,
             "epoch": epoch,
             "precision": placement.precision,
             "classes": corpus.classes,
@@ -92,7 +105,8 @@ class ResultsWriter(Callback):
         }
         log_everywhere(trainer, log_keys("test", test) | log_keys("ood", results["ood"]), epoch)
         self.run.write_results(results)
-        print(f"\n{results_table(results)}\nWritten to {self.run.path}", flush=True)
+        use = f"\nScore a file with its guard: {self.run.scoring(report['alpha'])}" if report else ""
+        print(f"\n{results_table(results)}\nWritten to {self.run.path}{use}", flush=True)
 
     def _shortfalls(self, trainer: Trainer) -> list[str]:
         """Where less training stands behind the results than the settings suggest."""

@@ -11,6 +11,7 @@ from lightning_ood.errors import UserError
 from lightning_ood.modules.base import TextModule, placement_of
 from lightning_ood.scoring.evaluation import log_keys, measure, score_splits
 from lightning_ood.scoring.panel import Panel
+from lightning_ood.scoring.presets import auto
 from lightning_ood.scoring.specs import Spec, on_pretrained_views, resolve, views_of
 from lightning_ood.scoring.views import Features, encode
 
@@ -54,7 +55,8 @@ class OODTracker(Callback):
     ) -> None:
         if (track_size or 0) < 0 or (track_train_size is not None and track_train_size < 2):
             raise UserError("ood.track_size must be at least 0, and ood.track_train_size at least 2.")
-        self.specs = resolve(detectors.replace(",", " ").split() if isinstance(detectors, str) else detectors)
+        self._entries = detectors.replace(",", " ").split() if isinstance(detectors, str) else list(detectors)
+        self.specs = resolve(self._entries, auto(fine_tuned=True))
         self.track_size = track_size
         self.track_train_size = track_train_size
         self._sample: dict[str, Split] = {}
@@ -62,14 +64,16 @@ class OODTracker(Callback):
 
     def usable(self, module: TextModule, trains: bool) -> dict[str, Spec]:
         """The detectors of this run. One that trains nothing has only those on pre-trained views."""
-        for name, spec in self.specs.items():
+        specs = resolve(self._entries, auto(module.has_own_encoder(trains)))
+        for name, spec in specs.items():
             if not {view.source for view in views_of(spec)} <= set(module.source_names):
                 raise UserError(
                     f"A {type(module).__name__} cannot supply the detector {name!r}. Remove it from ood.detectors. "
                     "`ppl` comes from a run with --config gpt2, and `evaluate RUN --lm_run LM` adds it."
                 )
-        usable = self.specs if trains else on_pretrained_views(self.specs)
-        if not usable and not trains:
+        if trains or module.ready:
+            return specs
+        if not (usable := on_pretrained_views(specs)):
             raise UserError("With max_epochs=0 only pre-trained views exist. Add md_pre to ood.detectors, or train.")
         return usable
 

@@ -6,20 +6,44 @@ from dataclasses import dataclass, field
 
 ID_SPLITS = ("train", "validation", "calibration", "test")
 
+Label = str | int | float | bool
+
 
 @dataclass(frozen=True)
 class Split:
-    """Texts and, for in-distribution data, the position of each one's class in `Corpus.classes`."""
+    """Texts and, for in-distribution data, the position of each one's class in `Corpus.classes`.
+
+    `tags` are the values of a column by which a guard's rejections are reported.
+    """
 
     texts: list[str]
     labels: list[int] | None = None
+    tags: list[str] | None = None
 
     def __len__(self) -> int:
         return len(self.texts)
 
     def take(self, rows: Sequence[int]) -> "Split":
         labels = None if self.labels is None else [self.labels[row] for row in rows]
-        return Split([self.texts[row] for row in rows], labels)
+        tags = None if self.tags is None else [self.tags[row] for row in rows]
+        return Split([self.texts[row] for row in rows], labels, tags)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a guard needs to know about a user's own data.
+
+    Attributes:
+        labels: Each class as the user wrote it, which may be a number.
+        calibration_given: The user set the calibration texts apart, so a given classifier has not seen them.
+        calibration_related: Several calibration texts are of one group.
+        tag_column: The column that the test split's `tags` come from.
+    """
+
+    labels: list[Label] | None = None
+    calibration_given: bool = False
+    calibration_related: bool = False
+    tag_column: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +51,7 @@ class Corpus:
     """All the texts of one benchmark.
 
     Attributes:
-        classes: The name of each class.
+        classes: The name of each class. With none, the splits have no labels.
         train: Trains the model and fits the detectors.
         validation: Selects the checkpoint and normalises fused scores.
         test: The in-distribution side of every OOD metric.
@@ -43,6 +67,7 @@ class Corpus:
     calibration: Split | None = None
     ood: dict[str, Split] = field(default_factory=dict)
     departures: list[str] = field(default_factory=list)
+    origin: Origin = Origin()
 
     @property
     def splits(self) -> dict[str, Split]:

@@ -25,16 +25,19 @@ def checked(corpus: Corpus, source: str) -> Corpus:
     if not isinstance(corpus, Corpus):
         raise UserError(f"{source}.load() must return a Corpus, not {type(corpus).__name__}.")
     classes = [str(name) for name in corpus.classes]
-    if len(classes) < 2 or len(set(classes)) < len(classes):
-        raise UserError(f"{source} needs at least two classes, each with a name of its own, not {classes}.")
+    if len(set(classes)) < len(classes):
+        raise UserError(f"{source} needs a name of its own for each class, not {classes}.")
+    if not classes and getattr(corpus.train, "labels", None):
+        raise UserError(f"{source} has labels but no `classes`. Give the name of each class.")
     for name in corpus.ood:
         check_ood_name(name, set(corpus.ood) - {name})
+    labelled = ("train", "validation", "test") if classes else ()
     splits = {
-        name: _checked_split(split, f"{source}, split {name}", None if name in corpus.ood else len(classes))
+        name: _checked_split(split, f"{source}, split {name}", len(classes) if name in labelled else None)
         for name, split in corpus.splits.items()
     }
     ood = {name: splits.pop(name) for name in corpus.ood}
-    return Corpus(classes=classes, ood=ood, departures=list(corpus.departures), **splits)
+    return Corpus(classes=classes, ood=ood, departures=list(corpus.departures), origin=corpus.origin, **splits)
 
 
 def _checked_split(split: Split, where: str, num_classes: int | None) -> Split:
@@ -45,7 +48,7 @@ def _checked_split(split: Split, where: str, num_classes: int | None) -> Split:
             raise UserError(f"{where}, row {row}: the text is {text!r}, not a string.")
     texts = [str(text) for text in split.texts]
     if num_classes is None:
-        return Split(texts)
+        return Split(texts, tags=split.tags)
     if split.labels is None or len(split.labels) != len(split):
         raise UserError(f"{where}: each of its {len(split)} texts needs a label.")
     for row, label in enumerate(split.labels):
@@ -53,4 +56,4 @@ def _checked_split(split: Split, where: str, num_classes: int | None) -> Split:
             raise UserError(
                 f"{where}, row {row}: the label {label!r} is no position in `classes` (0 to {num_classes - 1})."
             )
-    return Split(texts, [int(label) for label in split.labels])
+    return Split(texts, [int(label) for label in split.labels], split.tags)

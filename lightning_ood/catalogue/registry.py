@@ -1,6 +1,7 @@
 """The benchmarks: which data set is in distribution, and which splits stand against it."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from lightning_ood.catalogue import reading
 from lightning_ood.catalogue.benchmark import Benchmark, Corpus, Split
@@ -54,7 +55,7 @@ class Listed(Benchmark):
             name: Split([row.text for row in rows[data_set.name][split]])
             for name, (data_set, split) in self.ood.items()
         }
-        splits = {split: reading.labelled(own[split], classes) for split in self.splits}
+        splits: dict[str, Any] = {split: reading.labelled(own[split], classes) for split in self.splits}
         return Corpus(classes=classes, ood=ood, departures=departures, **splits)
 
     def _locate(self) -> list[tuple[Need, Location]]:

@@ -1,6 +1,7 @@
 """The command: `lightning`, `lightning-ood` and `python -m lightning_ood` are one program."""
 
 import logging
+import os
 import sys
 from importlib import import_module
 from pathlib import Path
@@ -11,7 +12,10 @@ from lightning_ood.errors import UserError, unknown
 
 # Each command's module is imported only when it runs, since torch takes seconds to load.
 _COMMANDS = {
-    "fit": "train, track OOD scores each epoch, evaluate the best checkpoint and print the table",
+    "fit": "train, track OOD scores each epoch, evaluate the best checkpoint and write its guard",
+    "score": "give each row of a file a label, and say whether to trust it",
+    "drift": "test whether a batch of texts has moved away from a guard's calibration texts",
+    "recalibrate": "write a new guard, calibrated on fresh texts",
     "validate": "run a checkpoint over the validation split",
     "test": "run a checkpoint over the test split",
     "evaluate": "add detectors or OOD files to finished runs, or combine runs into an ensemble",
@@ -20,7 +24,7 @@ _COMMANDS = {
 
 
 def _usage() -> str:
-    commands = "\n".join(f"  {name:10}{summary}" for name, summary in _COMMANDS.items())
+    commands = "\n".join(f"  {name:13}{summary}" for name, summary in _COMMANDS.items())
     configs, overlays = (
         ", ".join(name for name, path in shipped_configs().items() if is_overlay(path) == kind)
         for kind in (False, True)
@@ -28,7 +32,8 @@ def _usage() -> str:
     return (
         "usage: lightning COMMAND [options]\n\nTrain text classifiers and tell when not to trust them.\n\n"
         f"commands:\n{commands}\n\nconfigs: {configs}\noverlays, as a further --config: {overlays}\n\n"
-        "Start with `lightning fit --config quickstart`. `lightning COMMAND --help` lists a command's options."
+        "Start with `lightning fit --config quickstart`, or `lightning fit --config custom --data.train FILE`.\n"
+        "`lightning COMMAND --help` lists a command's options."
     )
 
 
@@ -50,5 +55,8 @@ def main(argv: list[str] | None = None) -> int:
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
+    except BrokenPipeError:  # The reader has seen enough, as `head` does. Python would complain again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0 if command == "score" else 141
     except KeyboardInterrupt:
         return 130

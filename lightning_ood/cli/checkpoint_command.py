@@ -27,7 +27,9 @@ def run_on_checkpoint(command: str, args: list[str]) -> int:
             raise UserError(f"There is no checkpoint {checkpoint}. Check --run_dir and --ckpt_path.")
         args = [*args, f"--ckpt_path={checkpoint}"]
         if run and run.config.is_file():
-            args = [f"--config={run.config}", f"--model.backbone={run.read_recipe()['backbone']['location']}", *args]
+            recipe = run.read_recipe()
+            models = [f"--model.{key}={recipe[key]['location']}" for key in ("backbone", "classifier") if key in recipe]
+            args = [f"--config={run.config}", *models, *args]
     _CheckpointCommand(command, args, _ABOUT.format(command=command))
     return 0
 

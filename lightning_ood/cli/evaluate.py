@@ -6,6 +6,7 @@ from typing import Any
 
 from lightning_ood.catalogue import Split
 from lightning_ood.cli.configs import find_config, read_yaml
+from lightning_ood.cli.options import add_reading_options, read_options
 from lightning_ood.errors import UserError
 from lightning_ood.report.table import results_table
 from lightning_ood.runs.directory import Run
@@ -25,10 +26,7 @@ def _parser() -> ArgumentParser:
     parser.add_argument("--ood", metavar="NAME=FILE", help="further OOD sets, from files of texts", **several)
     parser.add_argument("--lm_run", type=Path, metavar="RUN", help="a run of --config gpt2, which adds `ppl`")
     parser.add_argument("--device", help="cpu, cuda:1, ... (default: an accelerator, if there is one)")
-    files = parser.add_argument_group("reading OOD files")
-    files.add_argument("--text_column", default="text", help="the column of texts (default: text)")
-    files.add_argument("--sheet", help="the sheet of a workbook")
-    files.add_argument("--encoding", help="the files' encoding, if it is not UTF-8, UTF-16 or Windows-1252")
+    add_reading_options(parser)
     ensembles = parser.add_argument_group("ensembles")
     ensembles.add_argument("--ensemble", action="store_true", help="add up the runs' scores (default: msp, md_ft)")
     ensembles.add_argument("--run_dir", type=Path, metavar="OUT", help="a new folder for the ensemble")
@@ -59,7 +57,7 @@ def run(args: list[str]) -> int:
 
 def _extend(runs: list[Run], options: Namespace) -> None:
     detectors = _detectors(options)
-    ood = _ood_sets(options.ood, ReadOptions(options.text_column, options.sheet, options.encoding))
+    ood = _ood_sets(options.ood, read_options(options))
     from lightning_ood.cli.quiet import quieten_libraries
     from lightning_ood.encoding.placement import find_device
     from lightning_ood.experiments.extension import extend

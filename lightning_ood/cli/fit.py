@@ -1,5 +1,6 @@
 """`lightning fit`."""
 
+import re
 from pathlib import Path
 
 from lightning_ood.cli.configs import is_overlay, named_run, peek, with_config_paths
@@ -10,6 +11,7 @@ def run(args: list[str]) -> int:
     if not args or not args[0].startswith("-"):
         example = args[0] if args else "quickstart"
         raise UserError(f"Name a config, as in `lightning fit --config {example}`. `lightning --help` lists them.")
+    args = _with_data_prefix(args)
     args, configs = with_config_paths(args)  # Before the slow imports, so that a misspelt name shows at once.
     if configs and is_overlay(configs[0]):
         name = configs[0].stem
@@ -20,6 +22,11 @@ def run(args: list[str]) -> int:
 
     FitCommand(args, _run_name(configs))
     return 0
+
+
+def _with_data_prefix(args: list[str]) -> list[str]:
+    """The options for reading files also go by the names that they have in the other commands and in messages."""
+    return [re.sub(r"^--(?=(text_column|label_column|sheet|encoding|format)(=|$))", "--data.", arg) for arg in args]
 
 
 def _run_name(configs: list[Path]) -> str | None:

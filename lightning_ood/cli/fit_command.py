@@ -9,7 +9,7 @@ from lightning_ood.cli.lightning import Command
 from lightning_ood.experiments.training import Training
 
 _ABOUT = """\
-Train, track OOD scores each epoch, evaluate the best checkpoint and print the table. The common options:
+Train, track OOD scores each epoch, evaluate the best checkpoint and write its guard. The common options:
 
   --config NAME|FILE        a benchmark's config, then any overlays; `lightning --help` lists the shipped ones
   --run_dir FOLDER          by default runs/<config>/seed-<N>
@@ -20,7 +20,17 @@ Train, track OOD scores each epoch, evaluate the best checkpoint and print the t
   --ood.detectors msp,gnome
   --trainer.max_epochs 0    train nothing, and score only pre-trained features
   --trainer.logger false    no wandb
-  --ckpt_path last          continue a stopped run"""
+  --ckpt_path last          continue a stopped run
+
+With --config custom, for your own data (all options: --data.help CustomData):
+
+  --data.train FILE             with the columns `text` and `label`; or a Hugging Face data set
+  --data.text_column NAME       likewise --data.label_column, --data.group_column and --data.report_column
+  --data.ood.NAME FILE          out-of-scope texts to measure detection on
+  --data.holdout_classes a,b    hide these classes from training, and measure detection on them
+  --model.freeze_encoder true   train a head only
+  --model.classifier NAME       guard a fine-tuned Hugging Face classifier as it is
+  --guard.store_texts true      keep the training texts in the guard, to show the nearest ones"""
 
 
 class FitCommand(Command):
@@ -35,6 +45,7 @@ class FitCommand(Command):
             self.model,
             self.datamodule,
             self.config_init.fit.ood,
+            self.config_init.fit.guard,
             name=self.name or self.datamodule.benchmark.name,
             seed=None if seed is False else seed,
             resources=self.resources,

@@ -18,6 +18,7 @@ from lightning_ood.cli.quiet import quieten_libraries
 from lightning_ood.data import BenchmarkData
 from lightning_ood.encoding.pretrained import load_config
 from lightning_ood.errors import UserError
+from lightning_ood.guard.settings import GuardSettings
 from lightning_ood.modules.base import TextModule
 
 
@@ -38,7 +39,7 @@ class _Parser(LightningArgumentParser):
 
 
 class Command(LightningCLI):
-    """The stock Trainer with any of our modules, and the `ood` and `run_dir` keys."""
+    """The stock Trainer with any of our modules, and the `ood`, `guard` and `run_dir` keys."""
 
     model: TextModule
     datamodule: BenchmarkData
@@ -68,6 +69,7 @@ class Command(LightningCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument("--run_dir", type=str | None, help="The run's folder.")
         parser.add_class_arguments(OODTracker, "ood")
+        parser.add_class_arguments(GuardSettings, "guard")
         parser.link_arguments("data.classes", "model.init_args.classes", apply_on="instantiate")
 
     @property

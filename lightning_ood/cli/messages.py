@@ -15,7 +15,10 @@ _INTERNALS = re.compile(
 )
 _HINTS = {
     "model": "`lightning fit --model.help Classifier` lists the model's options. LanguageModel has fewer.",
-    "data": "`lightning fit --data.help BenchmarkData` lists the data's options. A cap is --data.caps.train 100.",
+    "data": (
+        "`lightning fit --data.help BenchmarkData` lists the data's options, or `CustomData` those for your own files, "
+        "which need --config custom. A cap is --data.caps.train 100."
+    ),
     "trainer": "`lightning fit --help` lists the Trainer's options.",
 }
 

@@ -3,9 +3,7 @@
 import logging
 import warnings
 
-from huggingface_hub.utils import are_progress_bars_disabled, enable_progress_bars
 from jsonargparse._deprecated import JsonargparseDeprecationWarning
-from transformers.utils.logging import disable_progress_bar
 
 # Advice from Lightning that does not apply: batches hold only strings, metrics are gathered before they are logged,
 # and the arguments are rewritten on purpose.
@@ -27,7 +25,3 @@ def quieten_libraries() -> None:
         warnings.filterwarnings("ignore", message=message)
     warnings.filterwarnings("ignore", category=JsonargparseDeprecationWarning)
     logging.getLogger("pytorch_lightning.utilities.rank_zero").addFilter(lambda record: "Tip:" not in str(record.msg))
-    downloads_shown = not are_progress_bars_disabled()
-    disable_progress_bar()  # The bar for loading weights, which takes the one for downloads with it.
-    if downloads_shown:
-        enable_progress_bars()

@@ -1,5 +1,6 @@
 """LightningDataModules."""
 
+from lightning_ood.data.custom import CustomData
 from lightning_ood.data.datamodule import BenchmarkData
 
-__all__ = ["BenchmarkData"]
+__all__ = ["BenchmarkData", "CustomData"]

@@ -31,7 +31,11 @@ class _Batches(Dataset[Batch]):
 
     def __getitem__(self, rows: list[int]) -> Batch:
         taken = self.split.take(rows)
-        return {"rows": torch.tensor(rows), "texts": taken.texts, "labels": torch.tensor(taken.labels)}
+        return {
+            "rows": torch.tensor(rows),
+            "texts": taken.texts,
+            "labels": torch.tensor(taken.labels or [0] * len(rows)),
+        }
 
 
 class BenchmarkData(LightningDataModule):
@@ -59,6 +63,7 @@ class BenchmarkData(LightningDataModule):
         self.batch_size = batch_size
         self.caps = caps or {}
         self.sample_seed = sample_seed
+        self.order_seed: int | None = None  # By default that of `seed_everything`.
         self._sampler: GlobalBatchSampler | None = None
         self._position = {"epoch": 0, "batches": 0}
 
@@ -69,6 +74,10 @@ class BenchmarkData(LightningDataModule):
     @property
     def classes(self) -> list[str]:
         return self.corpus.classes
+
+    def default_epochs(self) -> int | None:
+        """How long to train if the Trainer does not say. None leaves it to the module."""
+        return None
 
     def recipe(self) -> dict[str, Any]:
         """What shapes a result. The texts themselves stand for the code and files that they came from."""
@@ -81,7 +90,8 @@ class BenchmarkData(LightningDataModule):
         }
 
     def train_dataloader(self) -> DataLoader[Batch]:
-        self._sampler = self._share(self.corpus.train, seed=int(os.environ.get("PL_GLOBAL_SEED", 0)))
+        seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if self.order_seed is None else self.order_seed
+        self._sampler = self._share(self.corpus.train, seed)
         self._sampler.skip(**self._position)
         return self._loader(self.corpus.train, self._sampler)
 

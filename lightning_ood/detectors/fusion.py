@@ -62,9 +62,12 @@ class Fusion(Detector):
         self.register_buffer("scale", scale.clamp_min(1e-12))
 
     def compute(self, features: Tensor) -> Tensor:
-        scaled = (features - self.offset) / self.scale
-        if self.aggregate == "max":
-            return scaled.amax(1)
+        terms = self.terms(features)
+        return terms.amax(1) if self.aggregate == "max" else terms.mean(1)
+
+    def terms(self, scores: Tensor) -> Tensor:
+        """The scaled and weighted scores that are aggregated."""
+        scaled = (scores - self.offset) / self.scale
         if self.weights is None:
-            return scaled.mean(1)
-        return scaled @ scaled.new_tensor(self.weights) / sum(self.weights)
+            return scaled
+        return scaled * scaled.new_tensor(self.weights) * (len(self.weights) / sum(self.weights))

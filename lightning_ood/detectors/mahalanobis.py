@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from lightning_ood.detectors.base import CHUNK_ROWS, Detector
 from lightning_ood.errors import UserError
@@ -15,6 +16,7 @@ class Mahalanobis(Detector):
 
     Args:
         shrinkage: α. At 0, S can be singular and its pseudo-inverse is used. Where no class has any spread, Σ = I.
+        unit_length: Scale each row to length one first.
 
     >>> Mahalanobis(shrinkage=0).fit([[-1], [1], [9], [11]], ["a", "a", "b", "b"]).score([[3], [10]]).tolist()
     [9.0, 0.0]
@@ -25,22 +27,23 @@ class Mahalanobis(Detector):
     whitening: Tensor
     means: Tensor
 
-    def __init__(self, shrinkage: float = 0.1) -> None:
+    def __init__(self, shrinkage: float = 0.1, unit_length: bool = False) -> None:
         super().__init__()
         if not 0 <= shrinkage <= 1:
             raise UserError(f"The shrinkage must lie between 0 and 1, not {shrinkage}.")
         self.shrinkage = shrinkage
+        self.unit_length = unit_length
 
     def learn(self, features: Tensor, labels: Tensor) -> None:
         chunks = list(zip(features.split(CHUNK_ROWS), labels.split(CHUNK_ROWS), strict=True))
         counts, width = labels.bincount(), features.shape[1]
         means = features.new_zeros(len(counts), width, dtype=torch.float64)
         for rows, classes in chunks:
-            means.index_add_(0, classes, rows.double())
+            means.index_add_(0, classes, self._scaled(rows))
         means /= counts[:, None]
         scatter = means.new_zeros(width, width)
         for rows, classes in chunks:
-            residuals = rows.double() - means[classes]
+            residuals = self._scaled(rows) - means[classes]
             scatter.addmm_(residuals.T, residuals)
 
         variances, axes = torch.linalg.eigh(scatter / len(features))
@@ -54,6 +57,9 @@ class Mahalanobis(Detector):
         self.register_buffer("means", (means - self.centre) @ self.whitening)
 
     def compute(self, features: Tensor) -> Tensor:
-        whitened = (features - self.centre) @ self.whitening
+        whitened = (self._scaled(features) - self.centre) @ self.whitening
         nearest = torch.cdist(whitened, self.means).argmin(1)
         return (whitened - self.means[nearest]).square().sum(1)
+
+    def _scaled(self, rows: Tensor) -> Tensor:
+        return normalize(rows.double()) if self.unit_length else rows.double()

@@ -40,7 +40,14 @@ class CachedEncoder:
         self._announced = False
 
     def values(self, texts: Sequence[str], outputs: Collection[str], placement: Placement, label: str = "") -> Values:
-        precision = [placement.precision, torch.get_float32_matmul_precision()]
+        values = self._pooled(texts, self.encoder.poolings(outputs), placement, label)
+        if "logits" in outputs:
+            with torch.no_grad():
+                values["logits"] = self.encoder.linear_logits(values)
+        return values
+
+    def _pooled(self, texts: Sequence[str], outputs: Collection[str], placement: Placement, label: str) -> Values:
+        precision = [placement.precision, torch.get_float32_matmul_precision(), str(self.encoder.model.dtype)]
         key = digest([FORMAT, self.encoder.fingerprint, self.encoder.max_length, precision, list(texts)])
         paths = {name: cache_dir() / "features" / f"{key}.{name}.safetensors" for name in outputs}
         found = {name: values for name, path in paths.items() if (values := read_features(path)) is not None}

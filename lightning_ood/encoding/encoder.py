@@ -1,24 +1,34 @@
 """A text encoder with its classification head: one pass gives logits and every pooling."""
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from lightning_ood.encoding.batches import HEADS, PACKED_ATTENTION, PackedBatch, PaddedBatch
 from lightning_ood.encoding.passes import Tokens, Values, borrowed, run_pass, token_budget
 from lightning_ood.encoding.placement import Placement
-from lightning_ood.encoding.pooling import POOLINGS
+from lightning_ood.encoding.pooling import HEAD_POOLING, POOLINGS
 from lightning_ood.encoding.pretrained import Pretrained, load_config
 from lightning_ood.errors import UserError
 
 
 class Encoder(Pretrained):
-    """Any Hugging Face text encoder, under the head that `AutoModelForSequenceClassification` gives it."""
+    """Any Hugging Face text encoder, under the head that `AutoModelForSequenceClassification` gives it.
 
-    def __init__(self, backbone: str, num_classes: int = 2, max_length: int = 512) -> None:
+    Args:
+        num_classes: The size of a new head, or None to keep the head that the model has.
+
+    Attributes:
+        linear: The head of a frozen encoder. If it is set, it gives the logits, from the pooling `HEAD_POOLING`.
+    """
+
+    linear: nn.Linear | None
+
+    def __init__(self, backbone: str, num_classes: int | None = 2, max_length: int = 512, **options: Any) -> None:
         config = load_config(backbone)
         kind = config.model_type
         causal = kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and kind not in MODEL_FOR_MASKED_LM_MAPPING_NAMES
@@ -27,12 +37,35 @@ class Encoder(Pretrained):
                 f"{backbone} is a language model, not a text encoder: its first token says nothing about the text. "
                 "Choose an encoder such as FacebookAI/roberta-base, or train it with the overlay --config gpt2."
             )
-        config.num_labels = num_classes
-        attention = {"attn_implementation": PACKED_ATTENTION} if kind in HEADS else {}
+        if num_classes is not None:
+            config.num_labels = num_classes
+        if kind in HEADS:
+            options["attn_implementation"] = PACKED_ATTENTION
         super().__init__(
-            backbone, AutoModelForSequenceClassification, config, max_length, ignore_mismatched_sizes=True, **attention
+            backbone, AutoModelForSequenceClassification, config, max_length, ignore_mismatched_sizes=True, **options
         )
         self.packs = kind in HEADS
+        self.linear = None
+
+    @classmethod
+    def of_classifier(cls, name: str, max_length: int) -> "Encoder":
+        """A model that is fine-tuned already, with its own head."""
+        encoder = cls(name, None, max_length)
+        config = encoder.model.config
+        if encoder.made_up:
+            raise UserError(f"{name} has no trained classification head. Give it as the backbone, not the classifier.")
+        if config.num_labels < 2 or config.problem_type in ("regression", "multi_label_classification"):
+            raise UserError(f"{name} does not choose one class a text, as a guard's classifier must. Name another.")
+        return encoder
+
+    @property
+    def num_classes(self) -> int:
+        return int(self.model.config.num_labels) if self.linear is None else self.linear.out_features
+
+    @property
+    def own_classes(self) -> list[str]:
+        config = self.model.config
+        return [str(config.id2label[number]) for number in range(config.num_labels)]
 
     def tokenize(self, texts: Sequence[str]) -> list[list[int]]:
         # Without special tokens, an empty text would have no first token.
@@ -40,10 +73,25 @@ class Encoder(Pretrained):
 
     def forward(self, tokens: Tokens, outputs: Collection[str]) -> Values:
         """Each of `outputs` (`logits` or a pooling) for one batch, with gradients."""
-        poolings = {name: POOLINGS[name] for name in outputs if name != "logits"}
+        poolings = {name: POOLINGS[name] for name in self.poolings(outputs)}
         every_layer = any(pooling.every_layer for pooling in poolings.values())
         batch = PackedBatch(self.model, tokens, every_layer) if self.packs else PaddedBatch(self.model, tokens)
-        return {name: poolings[name](batch) if name in poolings else batch.logits.float() for name in outputs}
+        values = {name: pooling(batch) for name, pooling in poolings.items()}
+        if "logits" in outputs:
+            values["logits"] = batch.logits.float() if self.linear is None else self.linear_logits(values)
+        return {name: values[name] for name in outputs}
+
+    def poolings(self, outputs: Collection[str]) -> set[str]:
+        """Those that `outputs` take."""
+        read_by_head = {HEAD_POOLING} if "logits" in outputs and self.linear is not None else set()
+        return {*outputs, *read_by_head} - {"logits"}
+
+    def linear_logits(self, values: Values) -> Tensor:
+        """Without autocast, so that cached and fresh features give the same logits."""
+        assert self.linear is not None
+        features = values[HEAD_POOLING]
+        with torch.autocast(features.device.type, enabled=False):
+            return nn.functional.linear(features, self.linear.weight.to(features), self.linear.bias.to(features))
 
     def head(self, last_cls: Tensor) -> Tensor:
         """Logits from `last_cls` features, for the architectures that pack."""

@@ -1,15 +1,14 @@
 """The one loop that runs a model over many texts."""
 
-import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, Protocol
+from contextlib import contextmanager, nullcontext
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 
 from lightning_ood.encoding.placement import Placement
+from lightning_ood.progress import progress
 
 Tokens = Sequence[Sequence[int]]
 Values = dict[str, Tensor]
@@ -35,7 +34,7 @@ def borrowed(model: nn.Module, placement: Placement, dropout: bool = False) -> I
     home = next(model.parameters()).device
     model.to(placement.device).train(dropout)
     try:
-        with torch.no_grad(), placement.isolated_random_state(), placement.autocast():
+        with torch.no_grad(), placement.isolated_random_state() if dropout else nullcontext(), placement.autocast():
             yield
     finally:
         model.to(home)
@@ -67,11 +66,7 @@ def run_pass(
     values: Values = {}
     done = 0
     total = sum(len(distinct[row]) for row in mine)
-    hidden = not label or placement.rank > 0
-    # A log file keeps every update, and cannot show one bar below another.
-    style: dict[str, Any] = {"leave": None} if sys.stderr.isatty() else {"position": 0, "mininterval": 10, "delay": 10}
-    style = {"unit": " tokens", "unit_scale": True, "delay": 1} | style
-    with tqdm(total=total, desc=label, disable=hidden, **style) as bar:
+    with progress(label if placement.rank == 0 else "", "tokens", total) as bar:
         for batch in _batches(mine, distinct, budget):
             texts = [distinct[row] for row in batch]
             for name, value in compute(texts).items():

@@ -29,3 +29,5 @@ POOLINGS = {
     "first_last_avg": Pooling(lambda blocks: [blocks[0], blocks[-1]], every_layer=True),
     "avg_avg": Pooling(lambda blocks: blocks, every_layer=True),
 }
+# What the linear head of a frozen encoder reads. Stored guards depend on it.
+HEAD_POOLING = "last_avg"

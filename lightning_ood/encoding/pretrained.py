@@ -19,23 +19,36 @@ from lightning_ood.files import digest
 # Settings that say where a model came from or what its head does, and change no feature.
 _INCIDENTAL = {"_name_or_path", "architectures", "dtype", "id2label", "label2id", "transformers_version"}
 _SAMPLE = "Isn't  Café 42 open?"
+# Cutting a text changes only the tokens of its last word, and WordPiece makes at most 100 of one word.
+_SPARE_TOKENS = 128
+_CHARACTERS_A_TOKEN = 6
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Without transformers' bars for reading and writing weights, or its report that a head is new."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    hook = logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
+    try:
+        yield
+    finally:
+        logging.set_tqdm_hook(hook)
+        logging.set_verbosity(verbosity)
 
 
 @contextmanager
 def _loading(backbone: str) -> Iterator[None]:
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()  # Its report on the new head reads like a fault; missing weights are checked below.
     try:
-        yield
+        with quietly():
+            yield
     except (OSError, ValueError, SafetensorError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise UserError(
             f"Cannot load the model {backbone!r}: {cause}\n"
-            "Set --model.backbone to a name on huggingface.co, such as FacebookAI/roberta-base, or to a folder written "
+            "Give a name on huggingface.co, as in --model.backbone FacebookAI/roberta-base, or a folder written "
             "by save_pretrained(). A name needs the network the first time, and a private model needs HF_TOKEN."
         ) from error
-    finally:
-        logging.set_verbosity(verbosity)
 
 
 def load_config(backbone: str) -> Any:
@@ -56,6 +69,7 @@ class Pretrained(nn.Module):
         content: Hashes of the weights as loaded, without any new head, and of the tokenizer's behaviour. They do not
             depend on how a version of transformers writes its settings down.
         fingerprint: A stricter hash, of those weights and of all settings of the architecture and the tokenizer.
+        made_up: The names of the weights that the model did not come with.
     """
 
     def __init__(self, backbone: str, auto_class: Any, config: Any, max_length: int, **options: Any) -> None:
@@ -68,7 +82,7 @@ class Pretrained(nn.Module):
         # Transformers makes up a tokenizer, or weights, for what a folder lacks, and raises nothing.
         if len(self.tokenizer) <= len(set(self.tokenizer.all_special_tokens)):
             raise UserError(f"{backbone} holds no tokenizer. Write one there with tokenizer.save_pretrained().")
-        made_up = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
+        self.made_up = made_up = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
         prefix = f"{model.base_model_prefix}."
         if lacking := sorted(key for key in made_up if key.startswith(prefix) and "pooler" not in key):
             raise UserError(
@@ -86,11 +100,29 @@ class Pretrained(nn.Module):
         self.fingerprint = self._fingerprint()
 
     def tokenize(self, texts: Sequence[str]) -> list[list[int]]:
-        options = {"truncation": True, "max_length": self.max_length, "return_attention_mask": False}
+        return self._ids([self._kept_part(text) for text in texts], self.max_length)
+
+    def lengths(self, texts: Sequence[str]) -> list[int]:
+        """Each text's number of tokens, special ones included, counted up to one more than is kept."""
+        return [len(row) for row in self._ids([self._kept_part(text) for text in texts], self.max_length + 1)]
+
+    def _ids(self, texts: Sequence[str], length: int) -> list[list[int]]:
+        options = {"truncation": True, "max_length": length, "return_attention_mask": False}
         tokens: list[list[int]] = []
         for start in range(0, len(texts), 2048):  # The tokenizer holds far more than the ids for each text.
             tokens += self.tokenizer(list(texts[start : start + 2048]), **options)["input_ids"]
         return tokens
+
+    def _kept_part(self, text: str) -> str:
+        """Enough of `text` to give the same tokens. A tokenizer would split all of it before it truncates."""
+        enough = self.max_length + _SPARE_TOKENS
+        size = enough * _CHARACTERS_A_TOKEN
+        while 2 * size < len(text):
+            part = text[:size] if self.tokenizer.truncation_side == "right" else text[-size:]
+            if len(self._ids([part], enough)[0]) == enough:
+                return part
+            size *= 4
+        return text
 
     def _longest_input(self) -> int:
         positions = getattr(self.model.config, "max_position_embeddings", None) or self.tokenizer.model_max_length

@@ -11,9 +11,19 @@ from lightning_ood.encoding.cache import read_features
 from lightning_ood.encoding.placement import Placement
 from lightning_ood.errors import UserError
 from lightning_ood.experiments.sources import RunSources
+from lightning_ood.guard.audit import guard_columns
+from lightning_ood.guard.calibration import Calibration
+from lightning_ood.guard.storage import read_detector
 from lightning_ood.runs.claims import writing
 from lightning_ood.runs.directory import Run, split_digest
-from lightning_ood.scoring.evaluation import measure, probabilities_of, score_splits, score_table, store_features
+from lightning_ood.scoring.evaluation import (
+    measure,
+    needs_predictions,
+    probabilities_of,
+    score_splits,
+    score_table,
+    store_features,
+)
 from lightning_ood.scoring.panel import Panel
 from lightning_ood.scoring.specs import Spec, resolve, views_of
 from lightning_ood.scoring.views import LM_LOSS, LOGITS, Features, View, encode
@@ -40,18 +50,21 @@ def extend(
             providers["lm"] = _adopt_language_model(run, results, lm_run)
             detectors = [*detectors, "ppl"]
         new_sets = _new_sets(results, ood)
-        specs = resolve([*(known if new_sets else []), *detectors], known)
+        specs = resolve([*(known if new_sets else []), *detectors], own.auto | known)
         specs = {name: spec for name, spec in specs.items() if new_sets or name not in known}
         if not specs and not new_sets:
             return results
 
         panel = Panel(specs)
         splits = {name: run.read_split(name) for name in results["data"]} | new_sets
-        features = {name: _stored(run, results, name, panel.views(name)) for name in splits}
-        lent = {name: _lent(providers.get("lm"), split, panel.views(name)) for name, split in splits.items()}
-        missing = {name: panel.views(name) - {*features[name], *lent[name]} for name in splits}
-        if "ft" in providers:
-            missing |= {name: missing[name] | {LOGITS} for name in new_sets}  # For their predictions.
+        views = {name: panel.views(name) for name in splits}
+        for name in ("train", *new_sets):
+            views[name] |= {LOGITS} if "ft" in providers and needs_predictions(name, splits[name]) else set()
+        guard = _guard_of(run, results, set(providers)) if new_sets else None
+        views |= {name: views[name] | guard[0].views(name) for name in new_sets} if guard else {}
+        features = {name: _stored(run, results, name, views[name]) for name in splits}
+        lent = {name: _lent(providers.get("lm"), split, views[name]) for name, split in splits.items()}
+        missing = {name: views[name] - {*features[name], *lent[name]} for name in splits}
         needed = {view.source for views in missing.values() for view in views}
         _check_supplied(needed - set(providers), specs, run)
         sources = {name: providers[name][name] for name in needed}
@@ -69,9 +82,11 @@ def extend(
             if name in new_sets:
                 split = new_sets[name]
                 run.write_split(name, split)
-                run.write_scores(
-                    name, score_table(split, results["classes"], probabilities_of(features[name]), columns)
-                )
+                table = score_table(split, results["classes"], probabilities_of(features[name]), columns)
+                if guard:
+                    table |= guard_columns(*guard, features[name])
+                    results["guard"]["rejected"][name] = float((table["p_value"] <= results["guard"]["alpha"]).mean())
+                run.write_scores(name, table)
                 results["sizes"][name], results["data"][name] = len(split), split_digest(split)
             elif added := {detector: values.numpy() for detector, values in columns.items() if detector not in known}:
                 run.write_scores(name, run.read_scores(name) | added)
@@ -91,6 +106,14 @@ def _new_sets(results: Mapping[str, Any], ood: Mapping[str, Split]) -> dict[str,
             check_ood_name(name, [*results["data"], *new])
             new[name] = split
     return new
+
+
+def _guard_of(run: Run, results: Mapping[str, Any], sources: set[str]) -> tuple[Panel, Calibration] | None:
+    """The run's guard, to be read only, unless it was taken away. Its classes are trusted like the run's others."""
+    if not results.get("guard") or not run.guard.is_dir():
+        return None
+    panel, calibration = read_detector(run.guard, allow_user_classes=True)
+    return (panel, calibration) if {view.source for view in panel.views("test")} <= sources else None
 
 
 def _stored(run: Run, results: Mapping[str, Any], split: str, views: set[View]) -> Features:

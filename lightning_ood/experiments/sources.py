@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 
+from torch import nn
+
 from lightning_ood.encoding.cache import CachedEncoder
 from lightning_ood.encoding.encoder import DropoutPasses, Encoder
 from lightning_ood.encoding.language import CausalModel
@@ -11,6 +13,8 @@ from lightning_ood.errors import UserError
 from lightning_ood.modules import Classifier, LanguageModel
 from lightning_ood.modules.base import read_checkpoint
 from lightning_ood.runs.directory import Run
+from lightning_ood.scoring.presets import auto
+from lightning_ood.scoring.specs import Spec
 
 
 class RunSources(Mapping[str, Source]):
@@ -24,7 +28,7 @@ class RunSources(Mapping[str, Source]):
         self.is_language_model = self.results["variant"] == LanguageModel.variant
 
     def __iter__(self) -> Iterator[str]:
-        if not self.results["epoch"]:
+        if not self.results["epoch"] and self.results["variant"] not in ("frozen", "given"):
             return iter(["pre"])
         return iter((LanguageModel if self.is_language_model else Classifier).source_names)
 
@@ -38,35 +42,36 @@ class RunSources(Mapping[str, Source]):
 
     @cached_property
     def _pretrained(self) -> CachedEncoder:
-        encoder = self._backbone()
+        encoder = self._model("backbone")
         assert isinstance(encoder, Encoder)
         return CachedEncoder(encoder)
 
     @cached_property
     def _trained(self) -> Encoder | CausalModel:
         state = read_checkpoint(self.run.checkpoint("best"))["state_dict"]
-        network = self._backbone()
+        network = self._model("classifier" if self.results["variant"] == "given" else "backbone")
         prefix = "network."
+        if (head := state.get(f"{prefix}linear.weight")) is not None:
+            network.linear = nn.Linear(*reversed(head.shape))
         network.load_state_dict({key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)})
         return network
 
-    def _backbone(self) -> Encoder | CausalModel:
+    @property
+    def auto(self) -> dict[str, Spec]:
+        return auto(fine_tuned=bool(self.results["epoch"]) or self.results["variant"] == "given")
+
+    def _model(self, key: str) -> Encoder | CausalModel:
+        """The `backbone` or the given `classifier`, as the run loaded it."""
         recipe = self.run.read_recipe()
-        location, length = recipe["backbone"]["location"], recipe["model"]["max_length"]
+        location, length = recipe[key]["location"], recipe["model"]["max_length"]
+        head = None if key == "classifier" else len(self.results["classes"]) if self.results["epoch"] else 2
+        remedy = f"Put the model back, or set {key}.location in {self.run.path / 'recipe.json'} to where it is now."
         try:
-            network = (
-                CausalModel(location, length)
-                if self.is_language_model
-                else Encoder(location, len(self.results["classes"]), length)
-            )
+            network = CausalModel(location, length) if self.is_language_model else Encoder(location, head, length)
         except UserError as error:
             cause = str(error).partition("\n")[0]
-            raise UserError(f"{self.run.path} needs its backbone. {cause}\n{self._remedy}") from error
+            raise UserError(f"{self.run.path} needs its {key}. {cause}\n{remedy}") from error
         for part, found in network.content.items():
-            if found != recipe["backbone"][part]:
-                raise UserError(f"The {part} of {location} changed after {self.run.path} was trained. {self._remedy}")
+            if found != recipe[key][part]:
+                raise UserError(f"The {part} of {location} changed after {self.run.path} was trained. {remedy}")
         return network
-
-    @property
-    def _remedy(self) -> str:
-        return f"Put the model back, or set backbone.location in {self.run.path / 'recipe.json'} to where it is now."

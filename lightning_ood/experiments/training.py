@@ -20,9 +20,11 @@ from lightning_ood.callbacks.loggers import MetricsFile, default_wandb_logger, s
 from lightning_ood.callbacks.recipe import departures_of, recipe_of
 from lightning_ood.callbacks.results import ResultsWriter
 from lightning_ood.data import BenchmarkData
-from lightning_ood.encoding.pretrained import location
 from lightning_ood.errors import UserError
+from lightning_ood.experiments.guarding import plan_for
 from lightning_ood.files import digest, write_text
+from lightning_ood.guard.settings import GuardSettings
+from lightning_ood.modules import Classifier
 from lightning_ood.modules.base import TextModule, check_fits
 from lightning_ood.runs.claims import continuing, differences, starting, starting_beside, writing
 from lightning_ood.runs.directory import Run
@@ -46,6 +48,7 @@ class Training:
     module: TextModule
     data: BenchmarkData
     tracker: OODTracker
+    guard: GuardSettings
     name: str
     seed: int | None
     resources: ExitStack
@@ -53,20 +56,26 @@ class Training:
     def prepare(self, settings: dict[str, Any], run_dir: str | None, ckpt_path: str | Path | None) -> Trainer:
         """The stock Trainer with `settings`, plus the run's callbacks and loggers."""
         if settings["max_epochs"] is None and settings["max_steps"] == -1:
-            settings["max_epochs"] = self.module.published["max_epochs"][0]  # Lightning would take 1000.
-        if 0 in (settings["max_steps"], settings["limit_train_batches"]):
+            # Lightning would take 1000.
+            settings["max_epochs"] = self.data.default_epochs() or self.module.published["max_epochs"][0]
+        if 0 in (settings["max_steps"], settings["limit_train_batches"]) or not self.module.fine_tunes:
             settings["max_epochs"] = 0
         if settings["enable_checkpointing"] is False:
             raise UserError("A run is evaluated from its best checkpoint. Remove trainer.enable_checkpointing=false.")
         if settings["overfit_batches"]:
             raise UserError("trainer.overfit_batches is not supported. Use --data.caps.train to train on a few texts.")
-        self.detectors = self.tracker.usable(self.module, trains=settings["max_epochs"] != 0)
+        trains = settings["max_epochs"] != 0
+        self.detectors = self.tracker.usable(self.module, trains)
+        self.module.align(self.data)
+        self.plan = None
+        if isinstance(self.module, Classifier) and self.guard.detector is not None:
+            self.plan = plan_for(self.module, self.data, self.guard, trains, self.detectors)
         if settings["fast_dev_run"]:  # A trial leaves nothing behind.
             run_dir, ckpt_path = self.resources.enter_context(tempfile.TemporaryDirectory()), None
         self.ckpt_path = ckpt_path
         self.run = self._claim(run_dir)
         self.metrics = MetricsFile(self.run.metrics)
-        self.writer = ResultsWriter(self.run, self.detectors)
+        self.writer = ResultsWriter(self.run, self.detectors, self.plan)
         own = [] if settings["fast_dev_run"] else [self.tracker, self.writer, *run_checkpoints(self.run, self.module)]
         settings |= {
             "callbacks": [*own, *settings["callbacks"]],
@@ -97,8 +106,7 @@ class Training:
                 self.metrics.keep_before(check_fits(self.module, checkpoint)["global_step"])
             self._forecast()
             self.resources.callback(self._after_a_stop, was_empty=not self.run.occupants())
-            backbone = {"location": location(self.module.backbone), **self.module.network.content}
-            self.run.write_recipe({"recipe": header["recipe"], "seed": self.seed, "backbone": backbone, **recipe})
+            self.run.write_recipe({"recipe": header["recipe"], "seed": self.seed, **self.module.origins(), **recipe})
             write_text(self.run.config, config)
             for logger in self.trainer.loggers:
                 if isinstance(logger, WandbLogger):
@@ -167,7 +175,8 @@ class Training:
     def _forecast(self) -> None:
         if self.trainer.strategy.root_device.type != "cpu":
             return
-        work = operations(self.trainer, self.module, self.data, Panel(self.detectors))
+        panel = Panel(self.detectors | (self.plan.specs if self.plan else {}))
+        work = operations(self.trainer, self.module, self.data, panel)
         if (hours := work / cpu_rate() / self.trainer.num_nodes / 3600) > 1.5:
             reduced = any("capped" in departure for departure in self.data.corpus.departures)
             remedy = "lower --data.caps" if reduced else "add the overlay `--config cpu` for a reduced run"

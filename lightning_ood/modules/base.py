@@ -8,11 +8,11 @@ import torch
 from pytorch_lightning import LightningModule, Trainer
 from torch import Tensor
 
-from lightning_ood.data.datamodule import Batch
+from lightning_ood.data.datamodule import Batch, BenchmarkData
 from lightning_ood.data.sampler import FILLER
 from lightning_ood.encoding.passes import Source
 from lightning_ood.encoding.placement import Placement
-from lightning_ood.encoding.pretrained import Pretrained
+from lightning_ood.encoding.pretrained import Pretrained, location
 from lightning_ood.errors import UserError
 from lightning_ood.identity import describe_class
 from lightning_ood.runs.directory import FORMAT, check_format
@@ -46,6 +46,8 @@ class TextModule(LightningModule, ABC):
         main_view: What `summarise` reads on the test split.
         published: The GNOME paper's settings for this module. Any others are departures.
         monitor: The validation metric that selects the best checkpoint, and whether its `min` or `max` is best.
+        fine_tunes: Whether the Trainer has anything to do.
+        ready: Whether the module has its main view without a step of the Trainer.
     """
 
     source_names: ClassVar[tuple[str, ...]]
@@ -54,6 +56,8 @@ class TextModule(LightningModule, ABC):
     monitor: tuple[str, str]
     variant: str
     network: Pretrained
+    fine_tunes = True
+    ready = False
 
     def __init__(self, backbone: str, lr: float) -> None:
         super().__init__()
@@ -79,10 +83,21 @@ class TextModule(LightningModule, ABC):
     def summarise(self, values: Tensor, labels: Tensor) -> dict[str, float]:
         """Metrics of a whole split from its main view."""
 
+    def align(self, data: BenchmarkData) -> None:
+        """Bring the data's classes into line with the module's."""
+
+    def has_own_encoder(self, trained: bool) -> bool:
+        """Whether `ft` views say more than `pre` views do, given whether the Trainer takes steps."""
+        return trained
+
+    def origins(self) -> dict[str, dict[str, str]]:
+        """Where each loaded model is, and what it held, by the name of its option."""
+        return {"backbone": {"location": location(self.backbone), **self.network.content}}
+
     def recipe(self) -> dict[str, Any]:
         """What shapes the result. The backbone goes by its content, since a name or path says little."""
         given = {key: value for key, value in self.hparams.items() if not key.startswith("_")}
-        settings = given | {"backbone": self.network.fingerprint, "max_length": self.network.max_length}
+        settings = given | {"backbone": self.network.fingerprint, "lr": self.lr, "max_length": self.network.max_length}
         return describe_class(type(self)) | settings
 
     @property

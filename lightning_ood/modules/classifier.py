@@ -10,17 +10,23 @@ from pytorch_lightning.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from lightning_ood.data.datamodule import Batch
+from lightning_ood.catalogue import Corpus
+from lightning_ood.catalogue.examples import with_classes
+from lightning_ood.data.datamodule import Batch, BenchmarkData
 from lightning_ood.encoding.batches import HEADS
 from lightning_ood.encoding.cache import CachedEncoder
 from lightning_ood.encoding.encoder import DropoutPasses, Encoder
 from lightning_ood.encoding.passes import Source
+from lightning_ood.encoding.placement import Placement
+from lightning_ood.encoding.pooling import HEAD_POOLING, POOLINGS
+from lightning_ood.encoding.pretrained import load_config, location
 from lightning_ood.errors import UserError, unknown
+from lightning_ood.files import digest
 from lightning_ood.identity import describe
 from lightning_ood.losses import LOSSES, Loss
 from lightning_ood.metrics.classification import classification_metrics
 from lightning_ood.modules.base import TextModule, placement_of
-from lightning_ood.modules.head_training import train_head
+from lightning_ood.modules.head_training import fit_linear, train_head
 from lightning_ood.optim import RecAdam, Recall
 from lightning_ood.scoring.views import LOGITS
 
@@ -29,15 +35,18 @@ class Classifier(TextModule):
     """Fine-tunes a Hugging Face text encoder with Adam at a constant rate, without warm-up or weight decay.
 
     Args:
-        classes: The name of each class. The command takes them from the data.
+        classes: The name of each class. The command takes them from the data. With none, nothing is trained.
         backbone: The name of a model on huggingface.co, or a folder written by `save_pretrained`.
-        lr: The learning rate.
+        lr: The learning rate. Null takes 1e-4 for an encoder of width 384, and a quarter of it for one twice as wide.
         max_length: Texts are cut at this many tokens, special ones included, or at the model's limit if that is less.
         loss: `ce`, `scl`, `margin`, or the `class_path` of a `Loss`, which also lets you change its settings.
         select_by: The validation metric that picks the best epoch. The earlier epoch wins a tie.
         head_lr_scale: The head learns this many times as fast as the encoder.
         head_epochs: LP-FT: first train the head alone on the frozen encoder, for at most this many epochs.
         recadam: Train with RecAdam, with these settings. `{}` gives the GNOME authors'.
+        freeze_encoder: Leave the encoder as it is, and fit a linear head on its features. One class implies this.
+        classifier: A Hugging Face classifier that is fine-tuned already, with `backbone` as its base. It is not
+            trained, and keeps its own classes.
     """
 
     source_names = ("pre", "ft", "mc")
@@ -59,30 +68,40 @@ class Classifier(TextModule):
         self,
         classes: list[str],
         backbone: str = "FacebookAI/roberta-base",
-        lr: float = 2e-5,
+        lr: float | None = 2e-5,
         max_length: int = 512,
         loss: Literal["ce", "scl", "margin"] | Loss = "ce",
-        select_by: Literal["accuracy", "macro_f1"] = "accuracy",
+        select_by: Literal["accuracy", "macro_f1", "loss"] = "accuracy",
         head_lr_scale: float = 1.0,
         head_epochs: int = 0,
         recadam: Recall | None = None,
+        freeze_encoder: bool = False,
+        classifier: str | None = None,
     ) -> None:
-        super().__init__(backbone, lr)
+        super().__init__(backbone, _rate_for(backbone) if lr is None else lr)
         if isinstance(loss, str) and loss not in LOSSES:
             raise unknown("loss", loss, LOSSES)
         if head_lr_scale < 0 or head_epochs < 0:
             raise UserError("model.head_lr_scale and model.head_epochs cannot be negative.")
-        if recadam and lr * recadam.strength > 1:
+        if recadam and self.lr * recadam.strength > 1:
             raise UserError(
-                f"RecAdam's pull, lr × strength, is {lr * recadam.strength:g}. Above 1 it overshoots the pre-trained "
-                "weights. Lower model.lr or model.recadam.strength."
+                f"RecAdam's pull, lr × strength, is {self.lr * recadam.strength:g}. Above 1 it overshoots the "
+                "pre-trained weights. Lower model.lr or model.recadam.strength."
             )
         self.save_hyperparameters()
         for name in ("loss", "recadam"):  # Objects given from Python would keep checkpoints from loading safely.
             if isinstance(self.hparams.get(name), Loss | Recall):
                 del self.hparams[name]
-        self.classes = classes
-        self.network = Encoder(backbone, len(classes), max_length)
+        self.classifier = classifier
+        self.fine_tunes = not classifier and not freeze_encoder and len(classes) > 1
+        self.ready = bool(classifier or classes) and not self.fine_tunes
+        if classifier:
+            self.network = Encoder.of_classifier(classifier, max_length)
+        else:
+            self.network = Encoder(backbone, len(classes) if self.fine_tunes else 2, max_length)
+            if self.ready:
+                self.network.linear = nn.Linear(self.network.model.config.hidden_size, len(classes))
+        self.classes = self.network.own_classes if classifier else classes
         if head_epochs and not self.network.packs:
             raise UserError(
                 f"LP-FT needs a backbone of type {', '.join(HEADS)}. Set model.head_epochs to 0 for {backbone}."
@@ -91,7 +110,7 @@ class Classifier(TextModule):
         self.head_lr_scale = head_lr_scale
         self.head_epochs = head_epochs
         self.recadam = recadam
-        self.monitor = (f"val/{select_by}", "max")
+        self.monitor = (f"val/{select_by}", "min" if select_by == "loss" else "max")
         changes = {
             self.loss.name: self.loss.name != "ce",
             "recadam": recadam is not None,
@@ -99,6 +118,11 @@ class Classifier(TextModule):
             "lp_ft": head_epochs > 0,
         }
         self.variant = "+".join(name for name, used in changes.items() if used) or "ce"
+        if not self.fine_tunes:
+            kind = "given" if classifier else "frozen" if classes else "unlabelled"
+            if self.variant != "ce":
+                raise UserError(f"{self.variant} changes fine-tuning, which a {kind} model skips. Leave one out.")
+            self.variant = kind
 
     def forward(self, texts: str | Sequence[str], outputs: Collection[str] = ("logits",)) -> dict[str, Tensor]:
         """`logits`, or any poolings, of one batch of texts."""
@@ -122,36 +146,80 @@ class Classifier(TextModule):
     @cached_property
     def pretrained(self) -> CachedEncoder:
         """The untouched backbone. It is no submodule, so it stays out of checkpoints and off the training device."""
+        if not self.fine_tunes and not self.classifier:
+            return CachedEncoder(self.network)
         with torch.random.fork_rng(devices=[]):  # Loading draws weights for a new head.
             return CachedEncoder(Encoder(self.backbone, max_length=self.network.max_length).requires_grad_(False))
 
+    def has_own_encoder(self, trained: bool) -> bool:
+        return trained or bool(self.classifier)
+
     def sources(self) -> dict[str, Source]:
-        return {"pre": self.pretrained, "ft": self.network, "mc": DropoutPasses(self.network)}
+        """An encoder that serves as both `pre` and `ft` is one object, so that it runs once."""
+        pre: Source = self.pretrained
+        ft: Source = self.network if self.fine_tunes or self.classifier else self.pretrained
+        if self.classifier and self.pretrained.encoder.fingerprint == self.network.fingerprint:
+            pre = ft
+        return {"pre": pre, "ft": ft, "mc": DropoutPasses(self.network)}
+
+    def encoders(self, trained: bool) -> dict[str, Encoder]:
+        """What a guard stores."""
+        pre = self.network if self.sources()["pre"] is self.network else self.pretrained.encoder
+        return {"pre": pre, "ft": self.network if trained or self.ready else pre}
+
+    def align(self, data: BenchmarkData) -> None:
+        if self.classifier:
+            data.corpus = with_classes(data.corpus, self.classes)
+
+    def origins(self) -> dict[str, dict[str, str]]:
+        if not self.classifier:
+            return super().origins()
+        models = {"backbone": (self.backbone, self.pretrained.encoder), "classifier": (self.classifier, self.network)}
+        return {key: {"location": location(name), **model.content} for key, (name, model) in models.items()}
 
     def recipe(self) -> dict[str, Any]:
-        return (
-            super().recipe()
-            | {"classes": len(self.classes), "loss": describe(self.loss)}
-            | {"recadam": self.recadam and asdict(self.recadam)}
-        )
+        recipe = super().recipe() | {
+            "classes": len(self.classes),
+            "loss": describe(self.loss),
+            "recadam": self.recadam and asdict(self.recadam),
+        }
+        if self.classifier:
+            given = digest([self.network.fingerprint, [weights.tolist() for weights in self._head_weights()]])
+            recipe |= {"backbone": self.pretrained.encoder.fingerprint, "classifier": given}
+        return recipe
 
     def setup(self, stage: str) -> None:
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        if isinstance(data, BenchmarkData):
+            self.align(data)
+            if stage != "fit" and not data.corpus.test.labels:
+                raise UserError(f"{stage} measures accuracy, and this run's data has no labels. Use `score` instead.")
+        if stage == "fit" and not self.fine_tunes and self.trainer.max_epochs != 0:
+            raise UserError(f"A {self.variant} model is not fine-tuned. Give the Trainer max_epochs=0.")
         # Before DDP wraps the model, which then copies rank 0's head to all ranks.
-        if stage == "fit" and self.head_epochs and self.trainer.max_epochs != 0:
-            corpus = self.trainer.datamodule.corpus  # type: ignore[attr-defined]
-            placement = placement_of(self.trainer)
-            data = [
-                (
-                    self.pretrained.values(split.texts, ["last_cls"], placement, label)["last_cls"],
-                    torch.tensor(split.labels),
-                )
-                for label, split in [
-                    ("LP-FT, train (pre)", corpus.train),
-                    ("LP-FT, validation (pre)", corpus.validation),
-                ]
-            ]
-            metric = self.monitor[0].removeprefix("val/")
-            train_head(self.network, self._head_weights(), data[0], data[1], self.head_epochs, metric)
+        if stage == "fit" and (self.network.linear is not None or (self.head_epochs and self.trainer.max_epochs != 0)):
+            self.fit_head(data.corpus, placement_of(self.trainer))
+
+    def fit_head(self, corpus: Corpus, placement: Placement) -> None:
+        """Train the head on pre-trained features: all of a frozen model's training, or LP-FT's first stage."""
+        linear = self.network.linear
+
+        def examples(name: str) -> tuple[Tensor, Tensor]:
+            split = corpus.splits[name]
+            # All poolings, so that whatever the detectors read later is in the cache.
+            values = self.pretrained.values(split.texts, POOLINGS, placement, f"Encoding {name} (pre)")
+            return values["last_cls" if linear is None else HEAD_POOLING], torch.tensor(split.labels)
+
+        train, validation = examples("train"), examples("validation")
+        if linear is None:
+            train_head(self.network, self._head_weights(), train, validation, self.head_epochs, self._quality)
+        else:
+            fit_linear(linear, train, validation)
+
+    def _quality(self, logits: Tensor, labels: Tensor) -> float:
+        """What selects the best epoch, with higher as better."""
+        key, mode = self.monitor
+        return self.summarise(logits.float().cpu(), labels)[key.removeprefix("val/")] * (1 if mode == "max" else -1)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         groups = [
@@ -178,3 +246,8 @@ class Classifier(TextModule):
         """All that is not the encoder. BERT's pre-trained pooler counts as encoder."""
         encoder = set(self.network.model.base_model.parameters())
         return [weights for weights in self.network.parameters() if weights not in encoder]
+
+
+def _rate_for(backbone: str) -> float:
+    """Narrow encoders need a high rate to learn in a few hundred steps, and wide ones diverge at it."""
+    return float(min(1e-4 * (384 / load_config(backbone).hidden_size) ** 2, 3e-3))

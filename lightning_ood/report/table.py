@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
 
+from lightning_ood.report.guard_table import guard_lines
+
 _HEADINGS = {"auroc": "AUROC", "far95": "FAR95", "frr95": "FRR95", "aupr_in": "AUPR-in", "aupr_out": "AUPR-out"}
 _TEST = {"accuracy": "accuracy {:.2%}", "macro_f1": "macro F1 {:.2%}", "loss": "loss {:.3f}"}
 _LEGEND = (
@@ -11,6 +13,7 @@ _LEGEND = (
     "FAR95: OOD texts accepted when 95% of in-distribution texts are.",
     "FRR95: in-distribution texts rejected when 95% of OOD texts are.",
 )
+_NO_OOD = "No OOD set was scored. To measure detection, use --data.holdout_classes or `evaluate --ood NAME=FILE`."
 
 
 def results_table(results: Mapping[str, Any]) -> str:
@@ -19,7 +22,7 @@ def results_table(results: Mapping[str, Any]) -> str:
     test = [form.format(value) for name, form in _TEST.items() if (value := results["test"].get(name)) is not None]
     lines = [
         f"{results['benchmark']}: {results['backbone']}, {results['variant']}{seed}{epoch}",
-        f"Test ({results['sizes']['test']} texts): {', '.join(test) or 'nothing was trained, so no accuracy'}",
+        f"Test ({results['sizes']['test']} texts): {', '.join(test) or 'no classifier or no labels, so no accuracy'}",
     ]
     tables = {f"{name} ({results['sizes'][name]} texts)": rows for name, rows in results["ood"].items() if rows}
     if len(tables) > 2:
@@ -33,7 +36,9 @@ def results_table(results: Mapping[str, Any]) -> str:
         lines += [
             name.ljust(width) + "".join(f"{100 * row[key]:10.2f}" for key in _HEADINGS) for name, row in rows.items()
         ]
-    lines += ["", *(_LEGEND if tables else ["No OOD set was scored."])]
+    lines += ["", *(_LEGEND if tables else [_NO_OOD])]
+    if results.get("guard"):
+        lines += ["", *guard_lines(results["guard"]), ""]
     if results["departures"]:
         lines += ["Departures:", *(f"- {departure}" for departure in results["departures"])]
     return "\n".join(lines)

@@ -16,7 +16,17 @@ from lightning_ood.errors import UserError
 from lightning_ood.files import digest, replacing, write_text
 
 FORMAT = 1
-_ENTRIES = ("results.json", "recipe.json", "config.yaml", "metrics.csv", "checkpoints", "features", "scores", "texts")
+_ENTRIES = (
+    "results.json",
+    "recipe.json",
+    "config.yaml",
+    "metrics.csv",
+    "checkpoints",
+    "features",
+    "scores",
+    "texts",
+    "guard",
+)
 
 
 def split_digest(split: Split) -> str:
@@ -44,6 +54,10 @@ class Run:
     def metrics(self) -> Path:
         return self.path / "metrics.csv"
 
+    @property
+    def guard(self) -> Path:
+        return self.path / "guard"
+
     def checkpoint(self, name: str) -> Path:
         return self.path / "checkpoints" / f"{name}.ckpt"
 
@@ -58,6 +72,10 @@ class Run:
     def continuation(self) -> str:
         """The command that continues this run."""
         return shlex.join(["lightning", "fit", "--config", str(self.config), "--ckpt_path", "last"])
+
+    def scoring(self, alpha: float) -> str:
+        """The command that uses this run's guard."""
+        return shlex.join(["lightning", "score", str(self.path), "FILE", "--alpha", f"{alpha:g}"])
 
     @property
     def finished(self) -> bool:

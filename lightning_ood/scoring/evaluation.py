@@ -21,9 +21,18 @@ def is_scored(split: str) -> bool:
     return split == "test" or split not in ID_SPLITS
 
 
+def needs_predictions(name: str, split: Split) -> bool:
+    return is_scored(name) or (name == "train" and not split.labels)
+
+
+def training_classes(split: Split, features: Features) -> list[int] | None:
+    """The classes that detectors learn from: the labels, or else what a given classifier predicts."""
+    return split.labels or (features[LOGITS].argmax(1).tolist() if LOGITS in features else None)
+
+
 def score_splits(panel: Panel, splits: Mapping[str, Split], features: Mapping[str, Features]) -> Scores:
     """Fit the panel on the training and validation splits alone, then score the test split and the OOD sets."""
-    panel.fit(features["train"], splits["train"].labels, features["validation"])
+    panel.fit(features["train"], training_classes(splits["train"], features["train"]), features["validation"])
     return {name: panel.score(features[name]) for name in splits if is_scored(name)}
 
 

@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterable, Mapping
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from lightning_ood.detectors import Detector
+from lightning_ood.detectors import Detector, Fusion
 from lightning_ood.scoring.specs import Spec, build, views_of
 from lightning_ood.scoring.views import Features, View
 
@@ -26,6 +26,9 @@ class Panel:
         self._nodes: dict[str, tuple[Spec, Detector]] = {}  # Parts come before the fusions that read them.
         for spec in specs.values():
             self._add(spec)
+        # Its `state_dict` is all that was learnt. Stored guards depend on the order.
+        self.detectors = nn.ModuleList(detector for _, detector in self._nodes.values())
+        self.parts = [spec for spec, _ in self._nodes.values() if "view" in spec]
 
     def _add(self, spec: Spec) -> None:
         for part in spec.get("fuse", []):
@@ -54,6 +57,20 @@ class Panel:
     def score(self, features: Features) -> dict[str, Tensor]:
         scores: dict[str, Tensor] = {}
         return {name: self._score(spec, features, scores) for name, spec in self.specs.items()}
+
+    def explain(self, name: str, features: Features) -> tuple[Tensor, Tensor]:
+        """One detector's scores and, for each row, the position in `parts` of the one that raised it most."""
+        scores: dict[str, Tensor] = {}
+
+        def most_alarmed(spec: Spec) -> Tensor:
+            fusion = self._nodes[_key(spec)][1]
+            if "fuse" not in spec or not isinstance(fusion, Fusion):
+                return torch.full_like(total, self.parts.index(spec), dtype=torch.long)
+            top = fusion.terms(self._input(spec, features, scores)).argmax(1, keepdim=True)
+            return torch.stack([most_alarmed(part) for part in spec["fuse"]], dim=1).gather(1, top)[:, 0]
+
+        total = self._score(self.specs[name], features, scores)
+        return total, most_alarmed(self.specs[name])
 
     def _score(self, spec: Spec, features: Features, scores: dict[str, Tensor]) -> Tensor:
         key = _key(spec)

@@ -11,7 +11,7 @@ _GNOME = {"fuse": ["md_pre", "md_ft"]}
 _BOTH = ["pre.last_cls", "ft.last_cls"]
 _OTHER_POOLINGS = ("last_avg", "first_last_avg", "avg_avg")
 
-# Names follow the rows of the GNOME paper's tables. A name keeps its meaning for good: results are filed under it.
+# Most names are rows of the GNOME paper's tables. A name keeps its meaning for good: results are filed under it.
 PRESETS: dict[str, dict[str, Any]] = {
     "msp": {"class_path": "MSP", "view": "ft.logits"},
     "scaling": {"class_path": "MSP", "init_args": {"temperature": 1000}, "view": "ft.logits"},
@@ -34,4 +34,16 @@ PRESETS: dict[str, dict[str, Any]] = {
     "md_average": _md(_BOTH, combine="average"),
     **{f"md_pre+{pooling}": _md(f"pre.{pooling}") for pooling in _OTHER_POOLINGS},
     **{f"gnome+{pooling}": {"fuse": [f"md_pre+{pooling}", "md_ft"]} for pooling in _OTHER_POOLINGS},
+    **{
+        f"md_{source}+unit_avg_avg": _md(f"{source}.avg_avg", init_args={"unit_length": True})
+        for source in ("pre", "ft")
+    },
+    "knn_pre+last_avg": {"class_path": "KNN", "view": "pre.last_avg"},
+    "two_views": {"fuse": ["md_pre+unit_avg_avg", "knn_pre+last_avg"]},
+    "five_views": {"fuse": ["md_pre", "md_pre+unit_avg_avg", "md_ft+unit_avg_avg", "knn_ft", "knn_pre+last_avg"]},
 }
+
+
+def auto(fine_tuned: bool) -> dict[str, dict[str, Any]]:
+    """What `auto` stands for in this release. Runs and guards store the settings, so a later one may choose better."""
+    return {"auto": PRESETS["five_views" if fine_tuned else "two_views"]}

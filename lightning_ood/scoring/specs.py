@@ -32,6 +32,7 @@ _RESERVED = (
     "accepted",
     "reason",
     "truncated",
+    "neighbours",
     "auto",
 )
 
@@ -79,6 +80,17 @@ def _as_stored(completed: Spec, stored: Spec) -> Spec:
 def on_pretrained_views(specs: Mapping[str, Spec]) -> dict[str, Spec]:
     """Those that need no training."""
     return {name: spec for name, spec in specs.items() if all(view.source == "pre" for view in views_of(spec))}
+
+
+def name_of(part: Spec, known: Mapping[str, Spec]) -> str:
+    """The name of a detector on views, or else one made of its class and views.
+
+    >>> name_of(resolve(["gnome"])["gnome"]["fuse"][1], {})
+    'md_ft'
+    """
+    named = {**resolve(PRESETS), **known}
+    made = "+".join([part["class_path"].rpartition(".")[2].lower(), *part["view"]])
+    return next((name for name, spec in named.items() if spec == part), made)
 
 
 def build(spec: Spec) -> Detector:

@@ -1,6 +1,7 @@
 """Names for the features that detectors read."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -41,15 +42,25 @@ Features = dict[View, Tensor]
 
 
 def encode(
-    texts: Sequence[str], views: Iterable[View], sources: Mapping[str, Source], placement: Placement, label: str
+    texts: Sequence[str],
+    views: Iterable[View],
+    sources: Mapping[str, Source],
+    placement: Placement,
+    label: str = "",
+    finite: bool = True,
 ) -> Features:
-    """All `views` of `texts`, from one pass of each source."""
-    wanted = sorted(views)
+    """All `views` of `texts`, from one pass of each source, even of one that goes by several names.
+
+    With `finite`, NaN or infinity is an error.
+    """
+    passes: dict[Source, list[View]] = defaultdict(list)
+    for view in sorted(views):
+        passes[sources[view.source]].append(view)
     features: Features = {}
-    for name in dict.fromkeys(view.source for view in wanted):
-        outputs = [view.output for view in wanted if view.source == name]
-        values = sources[name].values(texts, outputs, placement, f"{label} ({name})")
-        if not all(value.isfinite().all() for value in values.values()):
-            raise UserError(f"{label} ({name}): the model gives NaN or infinity. Lower --model.lr, or use float32.")
-        features |= {View(name, output): values[output] for output in outputs}
+    for source, wanted in passes.items():
+        title = label and f"{label} ({wanted[-1].source})"
+        values = source.values(texts, list(dict.fromkeys(view.output for view in wanted)), placement, title)
+        if finite and not all(value.isfinite().all() for value in values.values()):
+            raise UserError(f"{title}: the model gives NaN or infinity. Lower --model.lr, or use float32.")
+        features |= {view: values[view.output] for view in wanted}
     return features

@@ -1,0 +1,110 @@
+"""A user's own rows as a corpus: hidden classes, missing splits, and a word on whatever is odd about them."""
+
+import logging
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from random import Random
+
+from lightning_ood.catalogue.benchmark import Corpus, Origin, Split
+from lightning_ood.catalogue.examples import Example, classes_of, split_of
+from lightning_ood.catalogue.splitting import cut
+from lightning_ood.errors import UserError, unknown
+from lightning_ood.texts import copy_key, unseen_rows
+
+HOLDOUT = "holdout"
+_FEW_ROWS = 5
+
+log = logging.getLogger(__name__)
+
+
+def own_corpus(
+    given: Mapping[str, Sequence[Example]],
+    source: str,
+    seed: int,
+    holdout: Collection[str] | int = (),
+    with_test: bool = True,
+    tag_column: str | None = None,
+) -> Corpus:
+    """The corpus of the `given` splits. Those that are missing are cut from `train`, which messages call `source`.
+
+    Args:
+        holdout: Classes whose texts leave every split and form an OOD set, or how many of them to draw.
+        with_test: Without it no text is spent on a test split, and the validation split stands in for one.
+    """
+    hidden = _hidden_classes(given, holdout, seed)
+    hidden_texts = [row.text for rows in given.values() for row in rows if row.class_name in hidden]
+    parts = {name: [row for row in rows if row.class_name not in hidden] for name, rows in given.items()}
+    for name in (name for name, rows in parts.items() if not rows):
+        raise UserError(f"data.holdout_classes hides every {name} row. Hide fewer classes.")
+    classes = classes_of(parts["train"])
+    departures = _overlaps(parts)
+
+    missing = [name for name in ("validation", "calibration", *["test"] * with_test) if name not in parts]
+    rows = len(parts["train"])
+    made = cut(parts["train"], missing, seed, source)
+    parts |= made
+    if missing:
+        copies = rows - sum(map(len, made.values()))
+        note = f"; {copies} further copies of held-out texts are not used" if copies else ""
+        log.info("Split %s into %s%s.", source, ", ".join(f"{len(rows)} {name}" for name, rows in made.items()), note)
+    _remark_on_classes(parts["train"])
+
+    splits = {name: split_of(rows, [] if name == "calibration" else list(classes)) for name, rows in parts.items()}
+    groups = [row.group for row in parts["calibration"] if row.group]
+    return Corpus(
+        classes=list(classes),
+        ood={HOLDOUT: Split(hidden_texts).take(unseen_rows(hidden_texts, set()))} if hidden else {},
+        departures=departures + [f"hidden from training as {HOLDOUT}: {', '.join(hidden)}"] * bool(hidden),
+        origin=Origin(list(classes.values()), "calibration" in given, len(set(groups)) < len(groups), tag_column),
+        **{"test": splits["validation"]} | splits,
+    )
+
+
+def _hidden_classes(given: Mapping[str, Sequence[Example]], holdout: Collection[str] | int, seed: int) -> list[str]:
+    if not holdout:
+        return []
+    trained = list(classes_of(given["train"]))
+    if not trained:
+        raise UserError("data.holdout_classes needs labels, and the training data has none. Set data.label_column.")
+    if isinstance(holdout, int):
+        if not 0 < holdout < len(trained):
+            raise UserError(
+                f"data.holdout_classes is {holdout}, and there are {len(trained)} classes. Give a smaller count, or "
+                f"names in brackets, such as [{trained[0]}]."
+            )
+        draw = Random(seed).random
+        hidden = sorted(sorted(trained, key=lambda _: draw())[:holdout])
+        hint = f" To hide the class named {holdout}, write [{holdout}]." if str(holdout) in trained else ""
+        log.info("Hiding %d of %d classes, drawn at random: %s.%s", holdout, len(trained), ", ".join(hidden), hint)
+        return hidden
+    known = sorted({row.class_name for rows in given.values() for row in rows if row.class_name is not None})
+    for name in set(holdout) - set(known):
+        raise unknown("class in data.holdout_classes:", name, known)
+    return sorted(set(holdout))
+
+
+def _overlaps(parts: Mapping[str, Sequence[Example]]) -> list[str]:
+    """Splits that the user made stay as they are. A guard itself leaves out calibration texts that it has seen."""
+    checked = [name for name in ("validation", "test") if name in parts]
+    seen = {copy_key(row.text) for row in parts["train"]} if checked else set()
+    shared = {name: sum(copy_key(row.text) in seen for row in parts[name]) for name in checked}
+    return [
+        f"{count} of {len(parts[name])} {name} texts are also in the training data"
+        for name, count in shared.items()
+        if count
+    ]
+
+
+def _remark_on_classes(train: Sequence[Example]) -> None:
+    counts = Counter(row.class_name for row in train if row.class_name is not None)
+    if len(counts) == 1:
+        log.warning("There is one class, %r, so every text gets that label and nothing is fine-tuned.", *counts)
+    if few := sorted((count, name) for name, count in counts.items() if count < _FEW_ROWS):
+        listed = ", ".join(f"{name} ({count})" for count, name in few[:10]) + ", ..." * (len(few) > 10)
+        log.warning(
+            "%d class(es) have fewer than %d training rows: %s. Their texts will often be mislabelled or rejected. "
+            "Add rows, or merge them into other classes.",
+            len(few),
+            _FEW_ROWS,
+            listed,
+        )

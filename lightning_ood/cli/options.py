@@ -1,0 +1,41 @@
+"""Options that several commands share."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from lightning_ood.tables import FORMATS, ReadOptions
+
+if TYPE_CHECKING:
+    from lightning_ood.guard import Guard
+
+
+def add_reading_options(parser: ArgumentParser) -> None:
+    files = parser.add_argument_group("reading files")
+    files.add_argument("--text_column", default="text", help="the column of texts (default: text)")
+    files.add_argument("--sheet", help="the sheet of a workbook")
+    files.add_argument("--encoding", help="the encoding, if it is not UTF-8, UTF-16 or Windows-1252")
+    files.add_argument("--format", choices=FORMATS, help="the format, if the suffix does not tell it")
+
+
+def read_options(options: Namespace) -> ReadOptions:
+    return ReadOptions(options.text_column, options.sheet, options.encoding, options.format)
+
+
+def guard_parser(command: str, description: str) -> ArgumentParser:
+    """For a command that applies a guard to a file."""
+    parser = ArgumentParser(prog=f"lightning {command}", description=description, allow_abbrev=False)
+    parser.add_argument("run", type=Path, metavar="RUN", help="a finished run, or a guard's folder")
+    parser.add_argument("file", metavar="FILE", help="a file of texts, or - for standard input")
+    parser.add_argument("--device", help="cpu, cuda:1, ... (default: an accelerator, if there is one)")
+    parser.add_argument(
+        "--allow_user_classes", action="store_true", help="import detector classes that the guard names"
+    )
+    add_reading_options(parser)
+    return parser
+
+
+def load_guard(options: Namespace) -> "Guard":
+    from lightning_ood.guard import Guard
+
+    return Guard.load(options.run, device=options.device, allow_user_classes=options.allow_user_classes)

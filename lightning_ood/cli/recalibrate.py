@@ -1,0 +1,28 @@
+"""`lightning recalibrate`."""
+
+from pathlib import Path
+
+from lightning_ood.cli.options import guard_parser, load_guard, read_options
+from lightning_ood.errors import UserError
+from lightning_ood.tables import read_texts
+
+
+def run(args: list[str]) -> int:
+    parser = guard_parser("recalibrate", "Write a new guard, calibrated on the fresh, familiar texts of FILE alone.")
+    parser.add_argument("--output", type=Path, required=True, metavar="OUT", help="a folder for the new guard")
+    options = parser.parse_args(args)
+    texts, output = read_texts(options.file, read_options(options)), options.output.expanduser()
+    from lightning_ood.guard import folder
+
+    if output.resolve().is_relative_to(folder.find(options.run).resolve()):
+        raise UserError(f"--output {output} would change the guard that is read. Name a new folder.")
+    folder.check_free(output)
+    guard = load_guard(options).recalibrate(texts)
+    guard.save(output)
+    alpha = guard._calibration.at_least(0.05)
+    low, high = guard.false_alarm_interval(alpha)
+    print(
+        f"Written to {output}, with {guard.calibration_size} calibration texts. At alpha {alpha:g} it rejects "
+        f"{low:.2%} to {high:.2%} of familiar texts in the long run (95% interval)."
+    )
+    return 0

@@ -1,0 +1,84 @@
+"""How often a guard rejects held-out texts, overall and by group: an average can hide one that is always refused."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lightning_ood.catalogue import Corpus
+from lightning_ood.guard.calibration import Calibration
+from lightning_ood.guard.guard import Guard
+from lightning_ood.scoring.panel import Panel
+from lightning_ood.scoring.views import LOGITS, Features
+
+_LEVEL = 0.05
+
+
+def audit(
+    guard: Guard, corpus: Corpus, features: Mapping[str, Features], alpha: float
+) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
+    """The report on the test split and the OOD sets in `features`, and for each of them the guard's per-text columns.
+
+    An `alpha` that the calibration split is too small for is raised to the least that it allows.
+    """
+    scorer, calibration = guard._scorer, guard._calibration
+    alpha = calibration.at_least(alpha)
+    columns = {name: guard_columns(scorer.panel, calibration, values) for name, values in features.items()}
+    p_values = {name: found["p_value"] for name, found in columns.items()}
+    test, rejected = corpus.test, p_values["test"] <= alpha
+
+    groupings: dict[str, Sequence[str]] = {}
+    accuracy = None
+    if test.labels:
+        groupings["class"] = [corpus.classes[label] for label in test.labels]
+        if LOGITS in features["test"] and not rejected.all():
+            accuracy = float((features["test"][LOGITS].argmax(1).numpy() == test.labels)[~rejected].mean())
+    groupings["length"] = _length_bands(test.texts)
+    if test.tags:
+        groupings["column"] = test.tags
+    report = {
+        "detector": scorer.detector,
+        "guarantee": calibration.guarantee,
+        "calibration_size": len(calibration),
+        "alpha": alpha,
+        "interval": list(calibration.interval(alpha)),
+        "rejected": {name: float((values <= alpha).mean()) for name, values in p_values.items()},
+        "accepted_accuracy": accuracy,
+        "column": corpus.origin.tag_column,
+        "by": {name: _rates(keys, rejected, alpha) for name, keys in groupings.items()},
+    }
+    return report, columns
+
+
+def guard_columns(panel: Panel, calibration: Calibration, features: Features) -> dict[str, Any]:
+    """What a guard adds to a run's table of per-text scores."""
+    [scores] = panel.score(features).values()
+    return {"ood_score": scores.numpy(), "p_value": calibration.p_values(scores.numpy())}
+
+
+def _length_bands(texts: Sequence[str]) -> list[str]:
+    """Each text's quarter by length in characters, which unlike words exist in every script.
+
+    >>> _length_bands(["a", "bb", "ccc", "dddd", "eeeee", "ffffff", "g" * 7, "h" * 80])[::2]
+    ['1-2 characters', '3-4 characters', '5-6 characters', '7-80 characters']
+    """
+    lengths = np.array([len(text) for text in texts])
+    bands = np.searchsorted(np.quantile(lengths, [0.25, 0.5, 0.75]), lengths)
+    names = {band: f"{lengths[bands == band].min()}-{lengths[bands == band].max()} characters" for band in set(bands)}
+    return [names[band] for band in bands]
+
+
+def _rates(keys: Sequence[str], rejected: NDArray[np.bool_], alpha: float) -> dict[str, dict[str, Any]]:
+    """Each group's rate, highest first. `high` marks one that chance does not explain, allowing for their number."""
+    from scipy.stats import binom
+
+    numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
+    groups = [numbers[key] for key in keys]
+    sizes, counts = np.bincount(groups), np.bincount(groups, weights=rejected)
+    high = binom.sf(counts - 1, sizes, alpha) <= _LEVEL / len(numbers)
+    rates = {
+        key: {"texts": int(sizes[row]), "rejected": float(counts[row] / sizes[row]), "high": bool(high[row])}
+        for key, row in numbers.items()
+    }
+    return dict(sorted(rates.items(), key=lambda item: (not item[1]["high"], -item[1]["rejected"], item[0])))

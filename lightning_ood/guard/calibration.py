@@ -1,0 +1,110 @@
+"""Split-conformal p-values, and what follows from them. All of it rests on ranks among the calibration scores."""
+
+import math
+from collections.abc import Iterable, Sequence
+from numbers import Real
+from typing import Literal
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from lightning_ood.errors import UserError
+from lightning_ood.guard.verdicts import Drift
+
+Guarantee = Literal["exact", "approximate", "unverified"]
+CAVEATS: dict[Guarantee, str] = {
+    "exact": "",
+    "approximate": "its calibration texts also served for validation, or are related to each other",
+    "unverified": "the given classifier may have been trained on its calibration texts",
+}
+
+
+def check_share(name: str, value: object) -> None:
+    if not isinstance(value, Real) or not 0 < float(value) < 1:
+        raise UserError(f"{name} is {value!r}. Give a share between 0 and 1, such as 0.05 for 5%.")
+
+
+def rows_needed(alpha: float) -> int:
+    """The fewest calibration texts whose smallest p-value, 1 / (n + 1), is at most `alpha`.
+
+    >>> [rows_needed(alpha) for alpha in (0.1, 0.05, 0.03, 0.001)]
+    [9, 19, 33, 999]
+    """
+    rows = math.ceil(min(1 / alpha, 1e18)) - 1
+    return rows - 1 if 1 / rows <= alpha else rows if 1 / (rows + 1) <= alpha else rows + 1
+
+
+class Calibration:
+    """The scores of n familiar texts that nothing was fitted on.
+
+    >>> Calibration([1, 2, 2, 3], "exact").p_values([0, 2, 9]).tolist()
+    [1.0, 0.8, 0.2]
+    """
+
+    def __init__(self, scores: ArrayLike, guarantee: Guarantee) -> None:
+        self.scores = np.sort(np.asarray(scores, dtype=np.float64))
+        self.guarantee = guarantee
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    def at_least(self, alpha: float) -> float:
+        """`alpha`, or else the least one, rounded up to two digits, at which a text can be rejected."""
+        unit = 10 ** (math.ceil(math.log10(len(self) + 1)) + 1)
+        return alpha if 1 / (len(self) + 1) <= alpha else -(-unit // (len(self) + 1)) / unit
+
+    def check(self, alpha: float) -> None:
+        check_share("alpha", alpha)
+        if (least := self.at_least(alpha)) > alpha:
+            raise UserError(
+                f"alpha = {alpha:g} needs at least {rows_needed(alpha)} calibration rows, and this guard has "
+                f"{len(self)}, so it could reject nothing. Use an alpha of at least {least:g}, or "
+                "recalibrate on more texts."
+            )
+
+    def ranks(self, scores: ArrayLike) -> NDArray[np.int64]:
+        """How many calibration scores lie below each score. A tie counts for the text."""
+        return np.searchsorted(self.scores, np.asarray(scores, dtype=np.float64), side="left")
+
+    def p_values(self, scores: ArrayLike) -> NDArray[np.float64]:
+        """(1 + the number of calibration scores that are at least as high) / (n + 1)."""
+        return (1 + len(self) - self.ranks(scores)) / (len(self) + 1)
+
+    def interval(self, alpha: float, level: float = 0.95) -> tuple[float, float]:
+        """Where the long-run rejection rate lies: it is Beta(l, n + 1 − l), with l = ⌊α (n + 1)⌋ (Vovk, 2012)."""
+        from scipy.special import betaincinv
+
+        self.check(alpha)
+        check_share("level", level)
+        rejected = int((np.arange(1, len(self) + 1) / (len(self) + 1) <= alpha).sum())  # As `p_values` rounds.
+        low, high = betaincinv(rejected, len(self) + 1 - rejected, [(1 - level) / 2, (1 + level) / 2])
+        return float(low), float(high)
+
+    def drift(self, chunks: Iterable[Sequence[float | None]], alpha: float, min_effect: float) -> Drift:
+        """The one-sided, two-sample Kolmogorov–Smirnov test of a batch's m scores against the n of calibration.
+
+        The effect size is its statistic D. Smirnov's p-value, exp(−2 D² mn / (m + n)), stays limited by n however
+        large the batch is. Only a count for each rank is held, so every batch takes the same memory.
+        """
+        check_share("alpha", alpha)
+        if min_effect != 0:
+            check_share("min_effect", min_effect)
+        n = len(self)
+        counts, rows = np.zeros(n + 1, dtype=np.int64), 0
+        for chunk in chunks:
+            np.add.at(counts, self.ranks([score for score in chunk if score is not None]), 1)
+            rows += len(chunk)
+        if not (m := int(counts.sum())):
+            raise UserError(f"None of the batch's {rows} rows has a text that can be scored. Give some texts.")
+        effect = max(0, int((np.arange(1, n + 1) * m - counts.cumsum()[:n] * n).max())) / (m * n)
+        p_value = math.exp(-2 * effect**2 * m * n / (m + n))
+        return Drift(
+            alarm=bool(p_value <= alpha and effect >= min_effect),
+            effect_size=effect,
+            p_value=p_value,
+            alpha=float(alpha),
+            min_effect=float(min_effect),
+            scored=m,
+            unscored=rows - m,
+            calibration_size=n,
+        )

@@ -1,0 +1,203 @@
+"""A classifier that knows when to refuse."""
+
+import logging
+import operator
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from lightning_ood.catalogue.benchmark import Label
+from lightning_ood.encoding.placement import find_device
+from lightning_ood.errors import UserError
+from lightning_ood.guard import folder, storage
+from lightning_ood.guard.calibration import CAVEATS, Calibration, Guarantee, rows_needed
+from lightning_ood.guard.scorer import Scorer
+from lightning_ood.guard.settings import GuardSettings
+from lightning_ood.guard.verdicts import Drift, Verdict
+from lightning_ood.texts import fault_of, one_a_row, unseen_rows
+
+log = logging.getLogger(__name__)
+
+
+class Guard:
+    """Labels texts, and rejects those that are unlike its training texts at a false-alarm rate of your choice.
+
+    The promise: of fresh texts from the same source as the calibration texts, at most a share alpha is rejected, on
+    average over calibration sets. It says nothing about how many unfamiliar texts are caught.
+
+    Make one with `fit` or `load`. A guard never changes, and threads can share it.
+    """
+
+    def __init__(self, scorer: Scorer, calibration: Calibration) -> None:
+        self._scorer = scorer
+        self._calibration = calibration
+
+    @classmethod
+    def fit(
+        cls,
+        texts: Iterable[str],
+        labels: Iterable[Label] | None = None,
+        *,
+        backbone: str | os.PathLike[str] | None = None,
+        freeze_encoder: bool = False,
+        epochs: int | None = None,
+        lr: float | None = None,
+        max_length: int = 512,
+        classifier: str | os.PathLike[str] | None = None,
+        calibration: Iterable[str] | None = None,
+        groups: Iterable[Any] | None = None,
+        detector: str | Mapping[str, Any] = "auto",
+        store_texts: bool = False,
+        seed: int = 0,
+        device: str | None = None,
+    ) -> "Guard":
+        """Train and calibrate a guard on familiar texts alone.
+
+        Args:
+            texts: A part of them is set apart for validation and, unless `calibration` is given, for calibration.
+            labels: A string or number for each text. Without labels or a `classifier`, the guard only detects.
+            backbone: A Hugging Face text encoder, by name or folder. By default it is all-MiniLM-L6-v2, which knows
+                English, or the `classifier` if there is one.
+            freeze_encoder: Train a linear head only, which is quicker and halves the guard's size and cost.
+            epochs: The length of fine-tuning: by default about 300 steps, in 4 to 30 epochs. The best epoch is kept.
+            lr: The learning rate of fine-tuning. By default it follows from the encoder's width.
+            max_length: Tokens read of each text, or the model's limit if that is less.
+            classifier: A Hugging Face classifier that is fine-tuned already, with `backbone` as its base. It is not
+                trained, and keeps its labels.
+            calibration: Familiar texts that no model was trained on. Without them a `classifier`'s guard is unverified.
+            groups: A value for each text. Texts with the same one, such as a customer's, stay in one split.
+            detector: A name, or settings as in a config's `ood.detectors`.
+            store_texts: Keep the training texts in the guard, so that `predict` can show the nearest ones.
+            seed: Chooses the splits, and seeds training.
+            device: Such as `cpu` or `cuda:1`: by default an accelerator, if there is one.
+        """
+        from lightning_ood.experiments.guarding import corpus_of, fit_guard
+
+        place = find_device(device)
+        settings = GuardSettings(dict(detector) if isinstance(detector, Mapping) else str(detector), store_texts)
+        model = {
+            "backbone": backbone and os.fspath(backbone),
+            "classifier": classifier and os.fspath(classifier),
+            "freeze_encoder": freeze_encoder,
+            "lr": lr,
+            "max_length": max_length,
+        }
+        seed = operator.index(seed)
+        guard = fit_guard(corpus_of(texts, labels, groups, calibration, seed), settings, model, epochs, seed, place)
+        guard._scorer.serve_on(place)
+        guard._warn()
+        return guard
+
+    @classmethod
+    def load(
+        cls, path: str | os.PathLike[str], *, device: str | None = None, allow_user_classes: bool = False
+    ) -> "Guard":
+        """Open a guard's folder, or the guard of a run. It needs no network, and runs no stored code.
+
+        Args:
+            device: Such as `cpu` or `cuda:1`: by default an accelerator, if there is one.
+            allow_user_classes: Import the detector classes from outside this package that the guard names.
+        """
+        place = find_device(device)
+        scorer, calibration = storage.read(folder.find(path), allow_user_classes)
+        scorer.serve_on(place)
+        return cls(scorer, calibration)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a self-contained folder. A guard that is there already is replaced, or stays whole if this fails."""
+        storage.save(self._scorer, self._calibration, Path(path).expanduser())
+
+    def predict(self, texts: Iterable[str | None], alpha: float = 0.05, *, neighbours: int = 0) -> list[Verdict]:
+        """A verdict for each text, in order. One that cannot be scored is rejected, and does not stop the others.
+
+        Args:
+            alpha: The share of familiar texts that may be rejected. A larger one catches more unfamiliar texts.
+            neighbours: How many of the nearest training texts to add, from a guard that was fitted with `store_texts`.
+        """
+        self._calibration.check(alpha)
+        if not isinstance(neighbours, int) or neighbours < 0:
+            raise UserError(f"neighbours is {neighbours!r}. Give a whole number of texts, such as 3.")
+        if neighbours and not self._scorer.training_texts:
+            raise UserError(
+                "This guard keeps no training texts, so it cannot show neighbours. Fit it with --guard.store_texts "
+                "true, or Guard.fit(..., store_texts=True)."
+            )
+        chunks = self._scorer.assess(one_a_row(texts, "texts"), neighbours)
+        return [self._decide(verdict, alpha) for chunk in chunks for verdict in chunk]
+
+    def drift(self, texts: Iterable[str | None], alpha: float = 0.05, *, min_effect: float = 0.05) -> Drift:
+        """Test whether a batch, of any size, is less familiar as a whole than the calibration texts.
+
+        Args:
+            alpha: How often a batch that has not moved may raise the alarm.
+            min_effect: The smallest effect size that raises it, so that a huge batch does not alarm on a trifle.
+        """
+        chunks = self._scorer.assess(one_a_row(texts, "texts"))
+        return self._calibration.drift(([each.ood_score for each in chunk] for chunk in chunks), alpha, min_effect)
+
+    def recalibrate(self, texts: Iterable[str | None]) -> "Guard":
+        """A new guard with the same models, calibrated on fresh familiar `texts` alone. Nothing is trained.
+
+        Copies count once. Texts that this guard was trained or validated on are left out, as are empty ones.
+        """
+        given = list(one_a_row(texts, "texts"))
+        valid = [str(text) for text in given if not fault_of(text)]
+        fresh = [valid[row] for row in unseen_rows(valid, set(self._scorer.seen.tolist()))]
+        verdicts = (verdict for chunk in self._scorer.assess(fresh) for verdict in chunk)
+        scores = [verdict.ood_score for verdict in verdicts if verdict.ood_score is not None]
+        left_out = "copies, empty, or texts that the guard was trained or validated on"
+        if not scores:
+            raise UserError(
+                f"There is nothing to calibrate on: all {len(given)} rows are {left_out}. Give fresh texts."
+            )
+        if len(scores) < len(given):
+            log.warning("%d of %d rows are left out: they are %s.", len(given) - len(scores), len(given), left_out)
+        guard = type(self)(self._scorer, Calibration(scores, "exact"))
+        guard._warn()
+        return guard
+
+    def false_alarm_interval(self, alpha: float = 0.05, *, level: float = 0.95) -> tuple[float, float]:
+        """Where this guard's own long-run share of rejected familiar texts lies, for `level` of calibration sets."""
+        return self._calibration.interval(alpha, level)
+
+    @property
+    def classes(self) -> list[Label] | None:
+        """The labels that the guard predicts, or None if it only detects."""
+        return self._scorer.classes and list(self._scorer.classes)
+
+    @property
+    def calibration_size(self) -> int:
+        return len(self._calibration)
+
+    @property
+    def guarantee(self) -> Guarantee:
+        """`exact`, or `approximate` or `unverified` where the calibration texts were not wholly set apart."""
+        return self._calibration.guarantee
+
+    def __repr__(self) -> str:
+        return (
+            f"<Guard: {len(self.classes or [])} classes, detector {self._scorer.detector}, "
+            f"{self.calibration_size} calibration texts, guarantee {self.guarantee}>"
+        )
+
+    def _decide(self, verdict: Verdict, alpha: float) -> Verdict:
+        if verdict.ood_score is None:
+            return verdict
+        p_value = float(self._calibration.p_values(verdict.ood_score))
+        accepted = bool(p_value > alpha)
+        return replace(verdict, p_value=p_value, accepted=accepted, reason=None if accepted else verdict.reason)
+
+    def _warn(self) -> None:
+        if caveat := CAVEATS[self.guarantee]:
+            log.warning(
+                "The guard's false-alarm rate is %s: %s. Recalibrate it on fresh texts.", self.guarantee, caveat
+            )
+        if self.calibration_size < rows_needed(0.05):
+            log.warning(
+                "With %d calibration texts, alpha must be at least %g. The default of 0.05 needs %d.",
+                self.calibration_size,
+                self._calibration.at_least(0.05),
+                rows_needed(0.05),
+            )

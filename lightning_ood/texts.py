@@ -1,0 +1,73 @@
+"""What counts as a text, and when two texts are copies."""
+
+import hashlib
+import math
+import unicodedata
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from lightning_ood.errors import UserError
+
+MAX_CHARACTERS = 10_000_000
+
+# Why a value cannot be scored: a verdict's `reason`, and the same in words.
+FAULTS = {
+    "empty": "the text is empty",
+    "not_text": "the text is no string of valid Unicode",
+    "too_long": f"the text has over {MAX_CHARACTERS:,} characters",
+}
+
+
+def is_missing(value: object) -> bool:
+    """Whether `value` is blank, or one of the ways in which Python and pandas say that there is none."""
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return value is None or (isinstance(value, float) and math.isnan(value)) or type(value).__name__ == "NAType"
+
+
+def fault_of(text: object) -> str | None:
+    """The key of `FAULTS` that applies, if any.
+
+    >>> [fault_of(text) for text in ["hi", " ", None, 7]]
+    [None, 'empty', 'empty', 'not_text']
+    """
+    if is_missing(text):
+        return "empty"
+    if not isinstance(text, str):
+        return "not_text"
+    if len(text) > MAX_CHARACTERS:
+        return "too_long"
+    try:
+        text.encode()
+    except UnicodeError:  # Half of a surrogate pair.
+        return "not_text"
+    return None
+
+
+def one_a_row(values: Any, name: str) -> Iterable[Any]:
+    """`values`, unless iterating them would silently give characters, keys or column names."""
+    if isinstance(values, str | bytes):
+        raise UserError(f"`{name}` takes a list with a value for each row, not one string. Write [{values[:20]!r}].")
+    if isinstance(values, Mapping) or getattr(values, "ndim", 1) != 1 or not isinstance(values, Iterable):
+        raise UserError(f"`{name}` takes a list or one column, with a value for each row, not {type(values).__name__}.")
+    return values.to_pylist() if hasattr(values, "to_pylist") else values
+
+
+def copy_key(text: str) -> int:
+    """A 64-bit hash that ignores letter case, spacing and Unicode form. Stored guards depend on it.
+
+    >>> copy_key("Café  open?") == copy_key(" cafe\\u0301 OPEN?") != copy_key("Cafe open?")
+    True
+    """
+    plain = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    return int.from_bytes(hashlib.blake2b(plain.encode(errors="replace"), digest_size=8).digest(), signed=True)
+
+
+def unseen_rows(texts: Iterable[str], seen: set[int]) -> list[int]:
+    """The first row of each text that is not in `seen`, to which it is then added."""
+    rows = []
+    for row, key in enumerate(map(copy_key, texts)):
+        if key not in seen:
+            seen.add(key)
+            rows.append(row)
+    return rows
