@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from lightning_ood import Guard
 from tests import tiny
 
 _REAL_DATA = Path(os.environ.get("LIGHTNING_OOD_DATA") or Path(__file__).parents[2] / "shared" / "data")
@@ -94,6 +95,16 @@ def finished(fit, tmp_path_factory):
     path = tmp_path_factory.mktemp("runs") / "finished"
     fit(path)
     return path
+
+
+@pytest.fixture(scope="session")
+def frozen_guard(backbone):
+    return Guard.fit(tiny.TEXTS, tiny.LABELS, backbone=backbone(), freeze_encoder=True)
+
+
+@pytest.fixture(scope="session")
+def tuned_guard(backbone):
+    return Guard.fit(tiny.TEXTS, tiny.LABELS, backbone=backbone(), epochs=2)
 
 
 @pytest.fixture

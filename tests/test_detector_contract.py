@@ -33,6 +33,7 @@ CASES = {
     "d2u": (D2U, {}, clusters),
     "md": (Mahalanobis, {}, clusters),
     "md-unshrunk": (Mahalanobis, {"shrinkage": 0}, clusters),
+    "md-unit": (Mahalanobis, {"unit_length": True}, clusters),
     "knn": (KNN, {}, clusters),
     "knn-kth": (KNN, {"distance": "kth"}, clusters),
     "lof": (LOF, {}, clusters),

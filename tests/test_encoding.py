@@ -1,6 +1,7 @@
 import math
 import shutil
 from pathlib import Path
+from random import Random
 
 import pytest
 import torch
@@ -169,3 +170,23 @@ def test_each_loss_is_the_language_models_own(backbone):
         ids = torch.tensor([[*model.tokenizer(text)["input_ids"], 2][:66]])
         expected = plain(ids, labels=ids).loss.item() if text else math.log(plain.config.vocab_size)
         assert loss.item() == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.parametrize("kind", ["roberta", MINILM])
+def test_a_very_long_text_gives_the_tokens_of_the_whole_from_a_small_part(backbone, monkeypatch, kind, side):
+    encoder = Encoder(kind if kind == MINILM else backbone(kind), max_length=40)
+    encoder.tokenizer.truncation_side = side
+    random, pieces = (
+        Random(0),
+        [*CORPUS.train.texts[:20], " " * 900, "x" * 99, "y" * 101, "注文", "e\u0301", "\u200b" * 300],
+    )
+    texts = ["".join(random.choices(pieces, k=random.randrange(1, 200))) for _ in range(100)] + [" " * 50_000 + "order"]
+    whole = encoder.tokenizer(texts, truncation=True, max_length=40)["input_ids"]
+    assert encoder.tokenize(texts) == whole
+    assert encoder.lengths(texts) == [min(len(row), 41) for row in encoder.tokenizer(texts)["input_ids"]]
+
+    read, ids = [], Encoder._ids
+    monkeypatch.setattr(Encoder, "_ids", lambda self, given, length: read.extend(given) or ids(self, given, length))
+    encoder.tokenize(["where is my order? " * 100_000])
+    assert sum(map(len, read)) < 3000

@@ -210,7 +210,7 @@ def test_the_recipe_of_stored_runs_keeps_its_form(finished):
         "loss": {"class_path": "CrossEntropy", "settings": {}}, "head_lr_scale": 1, "head_epochs": 0, "recadam": None,
         "freeze_encoder": False, "classifier": None,
     }  # fmt: skip
-    assert digest([recipe[key] for key in ("data", "trainer", "ood")]) == "7bcfca0fc31cbfcb84f458c8"
+    assert digest([recipe[key] for key in ("data", "trainer", "ood")]) == "1f6098ffb02bc7e7bb43172e"
 
 
 def test_settings_held_in_submodules_and_tensors_are_described():

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import re
 import struct
 import subprocess
@@ -12,13 +13,23 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import torch
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    PreTrainedTokenizerFast,
+)
 
 from lightning_ood.catalogue import get_benchmark
 
 ROOT = Path(__file__).parents[1]
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 CORPUS = get_benchmark("quickstart").load()
+TEXTS, LABELS = CORPUS.train.texts, [CORPUS.classes[label] for label in CORPUS.train.labels]
+FRESH = CORPUS.test.texts[:100]
 
 torch.set_num_threads(1)  # Threads cost tiny models more than they give.
 
@@ -47,6 +58,25 @@ def save_model(path, kind, dropout, seed):
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         (AutoModelForCausalLM if kind == "gpt2" else AutoModel).from_config(config).save_pretrained(path)
+
+
+def save_classifier(path, base, classes, **settings):
+    """As if fine-tuned elsewhere: other weights than `base`, and a head whose predictions vary."""
+    with torch.random.fork_rng(), torch.no_grad():
+        torch.manual_seed(0)
+        model = AutoModelForSequenceClassification.from_pretrained(base, id2label=dict(enumerate(classes)), **settings)
+        for weights in model.parameters():
+            weights += 0.05 * torch.randn_like(weights)
+        tokenizer = AutoTokenizer.from_pretrained(base)
+        *_, bias = model.parameters()
+        bias -= model(**tokenizer(FRESH, padding=True, return_tensors="pt")).logits.mean(0)
+    model.save_pretrained(path)
+    tokenizer.save_pretrained(path)
+
+
+def own_cache(path):
+    """An environment in which no features are cached yet."""
+    return os.environ | {"LIGHTNING_OOD_CACHE": str(path)}
 
 
 def command(args, **options):

@@ -94,11 +94,14 @@ def with_classes(corpus: Corpus, classes: Sequence[str]) -> Corpus:
     """`corpus` under a given classifier's own classes, which its labels name in any letter case, or number."""
     if corpus.classes == list(classes):
         return replace(corpus, origin=replace(corpus.origin, labels=None))
-    spellings = [(str(position), name.casefold(), name) for position, name in enumerate(classes)]
-    positions = {forms[kind]: position for kind in range(3) for position, forms in enumerate(spellings)}
-    moved = [positions.get(name, positions.get(name.casefold(), -1)) for name in corpus.classes]
-    if -1 in moved:
-        problem = unknown("label", corpus.classes[moved.index(-1)], classes)
+    numbers = [str(position) for position in range(len(classes))]
+    readings = [(classes, corpus.classes), ([*map(str.casefold, classes)], [*map(str.casefold, corpus.classes)])]
+    for own, written in [*readings, (numbers, corpus.classes)]:
+        if set(written) <= set(own):
+            moved = [own.index(name) for name in written]
+            break
+    else:
+        problem = unknown("label", min(set(corpus.classes) - set(classes)), classes)
         raise UserError(f"The data does not fit the classifier. {problem} Use those, their numbers or no labels.")
     splits: dict[str, Any] = {
         name: replace(split, labels=[moved[label] for label in split.labels])

@@ -37,6 +37,8 @@ def own_corpus(
     for name in (name for name, rows in parts.items() if not rows):
         raise UserError(f"data.holdout_classes hides every {name} row. Hide fewer classes.")
     classes = classes_of(parts["train"])
+    if "calibration" in parts:
+        parts["calibration"] = _apart(parts["calibration"], parts["train"], source)
     departures = _overlaps(parts)
 
     missing = [name for name in ("validation", "calibration", *["test"] * with_test) if name not in parts]
@@ -83,16 +85,28 @@ def _hidden_classes(given: Mapping[str, Sequence[Example]], holdout: Collection[
     return sorted(set(holdout))
 
 
+def _keys(rows: Sequence[Example]) -> set[int]:
+    return {copy_key(row.text) for row in rows}
+
+
+def _apart(calibration: list[Example], train: list[Example], source: str) -> list[Example]:
+    kept = [calibration[row] for row in unseen_rows((row.text for row in calibration), _keys(train))]
+    if not kept:
+        raise UserError(f"Every calibration text is also in {source}. Give other texts, or none to have some cut.")
+    if left_out := len(calibration) - len(kept):
+        log.warning("%d calibration text(s) are left out: they are copies, or are also in %s.", left_out, source)
+    return kept
+
+
 def _overlaps(parts: Mapping[str, Sequence[Example]]) -> list[str]:
-    """Splits that the user made stay as they are. A guard itself leaves out calibration texts that it has seen."""
-    checked = [name for name in ("validation", "test") if name in parts]
-    seen = {copy_key(row.text) for row in parts["train"]} if checked else set()
-    shared = {name: sum(copy_key(row.text) in seen for row in parts[name]) for name in checked}
-    return [
-        f"{count} of {len(parts[name])} {name} texts are also in the training data"
-        for name, count in shared.items()
-        if count
-    ]
+    """The user's validation and test splits stay as they are, but one that repeats other texts flatters the results."""
+    notes = []
+    for name, other in [("validation", "train"), ("test", "train"), ("test", "validation"), ("test", "calibration")]:
+        if name in parts and other in parts:
+            seen = _keys(parts[other])
+            if count := sum(copy_key(row.text) in seen for row in parts[name]):
+                notes.append(f"{count} of {len(parts[name])} {name} texts are also in {other}")
+    return notes
 
 
 def _remark_on_classes(train: Sequence[Example]) -> None:

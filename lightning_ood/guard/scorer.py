@@ -45,12 +45,6 @@ class Scorer:
     # A tokenizer's settings and a model's mode change during a pass. Threads take turns, a chunk at a time.
     _lock: threading.Lock = field(default_factory=threading.Lock, init=False)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_lock": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.Lock())
-
     @property
     def detector(self) -> str:
         [name] = self.panel.specs

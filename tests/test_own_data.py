@@ -1,0 +1,232 @@
+"""`fit --config custom`."""
+
+import csv
+import json
+import shutil
+
+import datasets
+import pandas as pd
+import pytest
+
+from lightning_ood import Guard
+from lightning_ood.cli import main
+from lightning_ood.data import CustomData
+from lightning_ood.errors import UserError
+from tests import tiny
+from tests.tiny import FRESH, LABELS, TEXTS
+
+ROWS = list(zip(TEXTS[:200], LABELS[:200], strict=True))
+FROZEN = "--model.freeze_encoder=true"
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def save(name, rows, header=("text", "label")):
+    with open(name, "w", newline="", encoding="utf-8") as file:  # noqa: PTH123
+        csv.writer(file).writerows([header, *rows])
+    return name
+
+
+@pytest.fixture
+def args(backbone):
+    quiet = ["--trainer.logger=false", "--trainer.enable_progress_bar=false", "--trainer.accelerator=cpu"]
+    start = ["fit", "--config=custom", f"--model.backbone={backbone()}", "--run_dir=run", "--trainer.max_epochs=1"]
+    return lambda train, *more: [*start, *quiet, f"--data.train={train}", *more]
+
+
+@pytest.fixture
+def custom(args):
+    def run(*given):
+        assert main(args(*given)) == 0
+        return tiny.results("run"), Guard.load("run")
+
+    return run
+
+
+@pytest.mark.parametrize("mode", [[], [FROZEN], ["--trainer.precision=bf16-mixed"]])
+def test_with_no_ood_file_a_run_writes_a_guard_that_agrees_with_it(custom, mode):
+    results, guard = custom(save("a.csv", ROWS), *mode)
+    assert results["sizes"] == {"train": 90, "validation": 30, "calibration": 50, "test": 30}
+    assert (results["ood"], guard.guarantee, guard.classes) == ({}, "exact", sorted(set(LABELS)))
+    table = tiny.scores("run", "test")
+    verdicts = guard.predict(table["text"])
+    assert [each.prediction for each in verdicts] == table["prediction"]
+    assert [each.ood_score for each in verdicts] == pytest.approx(table["auto"], abs=1e-3)
+    assert [each.p_value for each in verdicts] == table["p_value"]
+    assert results["guard"]["rejected"] == {"test": sum(not each.accepted for each in verdicts) / 30}
+    assert results["guard"]["interval"] == list(guard.false_alarm_interval())
+
+
+def test_a_benchmark_without_a_calibration_split_gives_an_approximate_guard(backbone, fit, tmp_path):
+    shutil.copy(tiny.ROOT / "docs/examples/my_ood.py", tmp_path)
+    fit("run", "--data.benchmark=my_ood.HiddenIntents", "--guard.detector=gnome")
+    guard = Guard.load("run")
+    assert (guard.guarantee, guard.calibration_size) == ("approximate", 30)
+
+
+def test_every_format_gives_the_same_corpus():
+    rows = [*ROWS, ("NA", "007"), ("1.0", "007"), ("two\nlines; Größe €", "NA")]
+    frame = pd.DataFrame(rows, columns=[" Text", "LABEL"])
+    frame.to_csv("a.csv", index=False, sep=";", encoding="cp1252")
+    frame.to_csv("a.txt", index=False, sep="\t", encoding="utf-16")
+    frame.to_json("a.json", orient="records")
+    frame.to_json("a.jsonl", orient="records", lines=True)
+    frame.to_parquet("a.parquet")
+    frame.to_excel("a.xlsx", index=False, startrow=2)
+    datasets.Dataset.from_pandas(frame).class_encode_column("LABEL").save_to_disk("set")
+    expected = CustomData(save("clean.csv", rows)).corpus
+    assert {"007", "NA"} < set(expected.classes)
+    for source in ("a.csv", "a.txt", "a.json", "a.jsonl", "a.parquet", "a.xlsx", "set"):
+        assert CustomData(source).corpus == expected
+
+
+def test_a_data_set_brings_its_labelled_splits():
+    def part(rows, known=True):
+        columns = {"text": TEXTS[rows], "label": [row % 2 if known else -1 for row in range(600)][rows]}
+        return datasets.Dataset.from_dict(columns).cast_column("label", datasets.ClassLabel(names=["no", "yes"]))
+
+    parts = {"train": part(slice(100)), "dev": part(slice(100, 120)), "test": part(slice(120, 150), known=False)}
+    datasets.DatasetDict(parts).save_to_disk("set")
+    corpus = CustomData("set").corpus
+    assert (corpus.classes, corpus.validation.texts) == (["no", "yes"], TEXTS[100:120])
+    assert sorted(corpus.train.texts + corpus.calibration.texts + corpus.test.texts) == sorted(TEXTS[:100])
+
+
+def test_numbers_and_words_as_labels(custom):
+    with open("a.jsonl", "w") as file:  # noqa: PTH123
+        file.writelines(
+            json.dumps({"text": text, "label": ["refund", 3, 7][row % 3]}) + "\n" for row, text in enumerate(TEXTS)
+        )
+    results, guard = custom("a.jsonl", FROZEN, "--data.test=" + save("b.csv", [(FRESH[0], "3"), (FRESH[1], "refund")]))
+    assert (guard.classes, results["classes"]) == ([3, 7, "refund"], ["3", "7", "refund"])
+
+
+@pytest.mark.parametrize("hidden", ["return_item,track_order", "[return_item, track_order]", "2"])
+def test_hidden_classes_leave_every_split(custom, hidden):
+    test = list(zip(TEXTS[200:300], LABELS[200:300], strict=True))
+    calibration = list(zip(TEXTS[300:400], LABELS[300:400], strict=True))
+    files = [f"--data.test={save('b.csv', test)}", f"--data.calibration={save('c.csv', calibration)}"]
+    results, guard = custom(save("a.csv", ROWS), FROZEN, f"--data.holdout_classes={hidden}", *files)
+    gone = set(LABELS) - set(guard.classes)
+    assert len(gone) == 2
+    assert hidden == "2" or gone == {"return_item", "track_order"}
+    expected = {text for text, label in ROWS + test + calibration if label in gone}
+    assert set(tiny.scores("run", "holdout")["text"]) == expected
+    assert sum(results["sizes"].values()) == 400
+    assert set(results["ood"]["holdout"]) > {"auto"}
+
+
+def test_the_report_shows_a_group_that_is_always_refused(custom, capsys):
+    strange = [("order " * (5 + row), LABELS[row], "\x1b[2Jxx") for row in range(12)]
+    test = save("b.csv", [*((text, LABELS[0], "en") for text in FRESH), *strange], ("text", "label", "Language"))
+    results, guard = custom(save("a.csv", ROWS), FROZEN, f"--data.test={test}", "--data.report_column=language")
+    rejected = sum(not each.accepted for each in guard.predict(FRESH))
+    assert results["guard"]["by"]["column"] == {
+        "\x1b[2Jxx": {"texts": 12, "rejected": 1.0, "high": True},
+        "en": {"texts": len(FRESH), "rejected": rejected / len(FRESH), "high": False},
+    }
+    for groups in results["guard"]["by"].values():
+        assert sum(group["texts"] * group["rejected"] for group in groups.values()) == pytest.approx(rejected + 12)
+    printed = capsys.readouterr().out
+    assert "test by language" in printed
+    assert "100.00  more than chance explains" in printed
+    assert "\x1b" not in printed
+
+
+def test_plain_lines_give_a_guard_that_only_detects(custom, refused, tmp_path):
+    (tmp_path / "a.txt").write_text("\n".join(TEXTS))
+    (tmp_path / "b.txt").write_text("\n".join(FRESH))
+    results, guard = custom("a.txt", "--data.ood.other=b.txt")
+    assert (results["test"]["accuracy"], results["variant"], guard.classes) == (None, "unlabelled", None)
+    assert list(results["ood"]["other"]) == ["auto", "md_pre"]
+    assert results["guard"]["rejected"]["other"] == sum(not each.accepted for each in guard.predict(FRESH)) / len(FRESH)
+
+
+@pytest.mark.parametrize("mode", ["frozen", "given", "given without labels"])
+def test_runs_without_fine_tuning_can_be_extended_and_tested(custom, backbone, capsys, mode):
+    tiny.save_classifier("model", backbone(), [*sorted(set(LABELS), reverse=True), "other"])
+    options = [FROZEN] if mode == "frozen" else ["--model.classifier=model"]
+    options += ["--label_column=null"] * mode.endswith("labels")
+    results, guard = custom(save("a.csv", ROWS), *options, f"--data.ood.first={save('b.csv', zip(FRESH), ['text'])}")
+    assert guard.guarantee == ("exact" if mode == "frozen" else "unverified")
+    assert main(["evaluate", "run", "--ood", "second=b.csv"]) == 0
+    assert tiny.scores("run", "second") == tiny.scores("run", "first")
+    if mode.endswith("labels"):
+        assert results["test"]["accuracy"] is None
+        assert main(["test", "--run_dir=run"]) == 2
+    else:
+        table = tiny.scores("run", "test")
+        assert table["label"] == [dict(ROWS)[text] for text in table["text"]]
+        assert main(["test", "--run_dir=run"]) == 0
+        assert f"{results['test']['loss']:.6f}"[:5] in capsys.readouterr().out.rpartition("test/loss")[2]
+
+
+@pytest.mark.parametrize(
+    ("rows", "classes", "said"),
+    [
+        (list(zip(TEXTS, "abc" * 10, strict=False)), 3, "An alpha of 0.05 needs 19 calibration texts"),
+        ([(text, "one") for text in TEXTS[:100]], 1, "There is one class"),
+        ([*ROWS, (FRESH[0], "rare")], 11, "rare (1)"),
+        ([*ROWS, *[(FRESH[0], LABELS[0])] * 50], 10, "Split a.csv into"),
+    ],
+)
+def test_awkward_data_gives_a_guard(custom, capsys, rows, classes, said):
+    results, guard = custom(save("a.csv", rows))
+    assert len(guard.classes) == classes
+    assert said in "".join(capsys.readouterr())
+    assert guard.predict(FRESH[:1], alpha=results["guard"]["alpha"])[0].prediction in guard.classes
+
+
+@pytest.mark.parametrize(
+    ("rows", "more", "message"),
+    [
+        ([], [], "a.csv has no texts"),
+        ([ROWS[0]] * 50, [], "a.csv: too few texts"),
+        ([*ROWS[:2], (" ", "a"), *ROWS], [], "a.csv, line 4: the text is empty"),
+        ([*ROWS[:2], ("hi", ""), *ROWS], [], "a.csv, line 4: the row has no label"),
+        (ROWS, ["--data.test=b.csv"], "b.csv, line 3: no training row has the label 'new'"),
+        (ROWS, ["--data.label_column=intent"], "Unknown column 'intent'"),
+        (ROWS, ["--data.group_column=customer"], "Unknown column 'customer'"),
+        (ROWS, ["--data.report_column=language"], "Unknown column 'language'"),
+        (ROWS, ["--data.holdout_classes=retrun_item"], "Did you mean 'return_item'"),
+        (ROWS, ["--data.holdout_classes=10"], "there are 10 classes"),
+        (ROWS, ["--data.ood.test=b.csv"], "cannot name an OOD set"),
+        (ROWS, ["--data.calibration=a.csv"], "Every calibration text"),
+        (ROWS, ["--encoding", "klingon"], "no encoding 'klingon'"),
+        (ROWS, ["--data.train=null"], "Name your training data"),
+        (ROWS, ["--guard.detector=ppl"], "A guard cannot use 'ppl'"),
+        (ROWS, ["--guard.alpha=5"], "between 0 and 1"),
+        (ROWS, [FROZEN, "--model.loss=scl"], "scl changes fine-tuning"),
+    ],
+)
+def test_mistakes_are_named_before_any_work(args, refused, tmp_path, rows, more, message):
+    save("b.csv", [(FRESH[0], LABELS[0]), (FRESH[1], "new")])
+    assert message in refused(args(save("a.csv", rows), *more))
+    assert not (tmp_path / "run").exists()
+
+
+def test_given_splits_that_repeat_training_texts_are_kept_and_named():
+    corpus = CustomData(save("a.csv", ROWS), test=save("b.csv", [*ROWS[:3], (FRESH[0], LABELS[0])])).corpus
+    assert (len(corpus.test), corpus.departures) == (4, ["3 of 4 test texts are also in train"])
+
+
+def test_a_table_without_a_label_column_is_not_silently_unlabelled():
+    with pytest.raises(UserError, match=r"Choose from: text, intent.*label_column"):
+        CustomData(save("a.csv", ROWS, ("text", "intent"))).corpus  # noqa: B018
+
+
+def test_a_run_can_go_without_a_guard(args, refused):
+    assert main(args(save("a.csv", ROWS), "--guard.detector=null")) == 0
+    assert "has no guard" in refused(["score", "run", "a.csv"])
+
+
+def test_two_processes_fit_the_guard_of_one(args, custom):
+    ddp = ["--run_dir=two", "--trainer.devices=2", "--trainer.strategy=ddp"]
+    done = tiny.command(args(save("a.csv", ROWS), FROZEN, *ddp), env=tiny.own_cache("cache"))
+    assert done.returncode == 0, done.stderr
+    alone, shared = custom("a.csv", FROZEN)[1].predict(FRESH), Guard.load("two").predict(FRESH)
+    assert [each.ood_score for each in shared] == pytest.approx([each.ood_score for each in alone], abs=1e-3)
+    assert [each.confidence for each in shared] == pytest.approx([each.confidence for each in alone], abs=0.01)
