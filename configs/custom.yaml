@@ -14,6 +14,8 @@ data:
     batch_size: 16
 ood:
   detectors: [auto, msp, energy, md_pre, md_ft, gnome]
+probe:
+  source: derived
 guard:
   detector: auto
 trainer:

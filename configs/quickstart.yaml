@@ -15,6 +15,8 @@ data:
     batch_size: 16
 ood:
   detectors: [msp, energy, md_pre, md_ft, gnome]
+probe:
+  source: derived
 trainer:
   max_epochs: 4
   gradient_clip_val: 1.0

@@ -6,7 +6,8 @@ import torch
 from pytorch_lightning import Trainer
 from torch import nn
 
-from lightning_ood.callbacks.tracking import passes, rough_tokens
+from lightning_ood.callbacks.rounds import rough_tokens
+from lightning_ood.callbacks.tracking import passes
 from lightning_ood.data import BenchmarkData
 from lightning_ood.modules.base import TextModule
 from lightning_ood.scoring.panel import Panel

@@ -35,7 +35,7 @@ class MetricsFile(Logger):
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        row = {**metrics, "step": step} | ({"epoch": int(metrics["epoch"])} if "epoch" in metrics else {})
+        row = {**metrics, "step": step} | ({"epoch": f"{metrics['epoch']:.10g}"} if "epoch" in metrics else {})
         self._rows.append(row)
         text = io.StringIO()
         if row.keys() <= set(self._columns):
@@ -53,19 +53,19 @@ class MetricsFile(Logger):
         """They are in `config.yaml`."""
 
 
-def default_wandb_logger(folder: Path, name: str, group: str) -> WandbLogger:
+def default_wandb_logger(folder: Path, name: str) -> WandbLogger:
     return WandbLogger(
         name=os.environ.get("WANDB_NAME", name),
         project=os.environ.get("WANDB_PROJECT", "lightning_ood"),
-        group=os.environ.get("WANDB_RUN_GROUP", group),
         save_dir=folder,
     )
 
 
-def start_wandb(logger: WandbLogger, config: Mapping[str, Any]) -> None:
+def start_wandb(logger: WandbLogger, group: str, config: Mapping[str, Any]) -> None:
     """Open the logger's run: offline if it could otherwise only fail, or wait for a key at a prompt."""
     os.environ.setdefault("WANDB_SILENT", "true")  # Its closing summary would push the results off the screen.
     options = logger._wandb_init
+    options["group"] = options.get("group") or os.environ.get("WANDB_RUN_GROUP", group)
     mode = options.get("mode") or ("offline" if logger._offline else wandb.Settings().mode)
     mode = os.environ.get("WANDB_MODE") or mode
     if mode not in ("offline", "dryrun", "disabled") and (obstacle := _obstacle()):
@@ -75,8 +75,8 @@ def start_wandb(logger: WandbLogger, config: Mapping[str, Any]) -> None:
         )
     run = logger.experiment
     run.config.update(dict(config), allow_val_change=True)
-    for group in ("track", "val"):
-        run.define_metric(f"{group}/*", step_metric="epoch")
+    for section in ("track", "probe", "cka", "val"):
+        run.define_metric(f"{section}/*", step_metric="epoch")
     if not run.offline and not run.disabled:
         rank_zero_info(f"wandb: {run.url}")
 

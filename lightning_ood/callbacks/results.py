@@ -5,13 +5,17 @@ from typing import Any, cast
 
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning.loggers import WandbLogger
 
-from lightning_ood.callbacks.tracking import corpus_of, log_everywhere
+from lightning_ood.callbacks.media import upload
+from lightning_ood.callbacks.rounds import corpus_of, log_everywhere
 from lightning_ood.guard.audit import audit
 from lightning_ood.guard.plan import Plan
 from lightning_ood.modules import Classifier
 from lightning_ood.modules.base import TextModule, placement_of, read_checkpoint
+from lightning_ood.report.settings import ReportSettings
 from lightning_ood.report.table import results_table
+from lightning_ood.report.writing import write_own_report
 from lightning_ood.runs.directory import Run, split_digest
 from lightning_ood.scoring.evaluation import (
     log_keys,
@@ -34,10 +38,11 @@ class ResultsWriter(Callback):
         header: What `results.json` says about the run beside what is measured here.
     """
 
-    def __init__(self, run: Run, detectors: dict[str, Spec], plan: Plan | None) -> None:
+    def __init__(self, run: Run, detectors: dict[str, Spec], plan: Plan | None, reporting: ReportSettings) -> None:
         self.run = run
         self.detectors = detectors
         self.plan = plan
+        self.reporting = reporting
         self.header: dict[str, Any] = {}
         self._steps = {"planned": 0, "validated": 0}
 
@@ -104,9 +109,14 @@ class ResultsWriter(Callback):
             "features": {name: store_features(self.run, name, found) for name, found in features.items()},
         }
         log_everywhere(trainer, log_keys("test", test) | log_keys("ood", results["ood"]), epoch)
+        page = write_own_report(self.run, results) if self.reporting.enabled else None
         self.run.write_results(results)
         use = f"\nScore a file with its guard: {self.run.scoring(report['alpha'])}" if report else ""
-        print(f"\n{results_table(results)}\nWritten to {self.run.path}{use}", flush=True)
+        see = f"\nThe report, with pictures: {self.run.report}" if page else ""
+        print(f"\n{results_table(results)}\nWritten to {self.run.path}{see}{use}", flush=True)
+        for logger in trainer.loggers:
+            if page and isinstance(logger, WandbLogger):
+                upload(logger.experiment, page, scores, self.reporting.upload_texts)
 
     def _shortfalls(self, trainer: Trainer) -> list[str]:
         """Where less training stands behind the results than the settings suggest."""

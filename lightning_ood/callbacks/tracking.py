@@ -1,50 +1,40 @@
 """OOD metrics before training and after each epoch."""
 
-from collections.abc import Mapping
 from typing import Any, cast
 
-from pytorch_lightning import Callback, LightningModule, Trainer
+import torch
+from pytorch_lightning import LightningModule, Trainer
 
+from lightning_ood.callbacks.rounds import Rounds, corpus_of, rough_tokens
 from lightning_ood.catalogue import Corpus, Split
 from lightning_ood.catalogue.sampling import stratified_sample
+from lightning_ood.encoding.placement import Placement
+from lightning_ood.encoding.pooling import POOLINGS
 from lightning_ood.errors import UserError
-from lightning_ood.modules.base import TextModule, placement_of
+from lightning_ood.metrics.similarity import linear_cka
+from lightning_ood.modules.base import TextModule
 from lightning_ood.scoring.evaluation import log_keys, measure, score_splits
 from lightning_ood.scoring.panel import Panel
 from lightning_ood.scoring.presets import auto
 from lightning_ood.scoring.specs import Spec, on_pretrained_views, resolve, views_of
-from lightning_ood.scoring.views import Features, encode
+from lightning_ood.scoring.views import LOGITS, Features, View, encode
 
 _TRAIN_SIZE, _SIZE, _SMALLEST = 1000, 200, 16
 
 
-def corpus_of(trainer: Trainer) -> Corpus:
-    return cast(Corpus, trainer.datamodule.corpus)  # type: ignore[attr-defined]
-
-
-def rough_tokens(split: Split, max_length: int) -> int:
-    """About how many tokens a pass over `split` takes, at four characters a token."""
-    return sum(min(len(text) // 4 + 2, max_length) for text in split.texts)
-
-
-def log_everywhere(trainer: Trainer, metrics: Mapping[str, float], epoch: int) -> None:
-    """Straight to the loggers, so that no checkpoint or early stop can come to depend on OOD or test data."""
-    for logger in trainer.loggers:
-        logger.log_metrics({"epoch": epoch, **metrics}, step=max(trainer.global_step - 1, 0))
-        logger.save()
-
-
-class OODTracker(Callback):
+class OODTracker(Rounds):
     """Scores the detectors on a fixed, stratified sample before training and after each epoch.
 
-    It logs `track/<set>/<detector>/<metric>`, and has no effect on training. The sizes that you leave unset shrink
-    until a round takes about as many tokens as one forward pass over the training split, a third of an epoch's work.
+    It logs `track/<set>/<detector>/<metric>` and, of the sampled test texts, `track/accuracy` and `cka/<pooling>`.
+    It has no effect on training. The sizes that you leave unset shrink until a round takes about as many tokens as one
+    forward pass over the training split, a third of an epoch's work.
 
     Args:
         detectors: A list of names or settings of detectors, or names joined by commas.
         track_size: Texts tracked from the validation split, the test split and each OOD set: up to 200 if unset.
             0 turns tracking off. The evaluation after training always uses whole splits.
         track_train_size: Training texts that the tracked detectors are fitted on: up to 1000 if unset.
+        track_every_n_steps: Also track, and probe, after every so many optimiser steps.
     """
 
     def __init__(
@@ -52,7 +42,11 @@ class OODTracker(Callback):
         detectors: list[str | dict[str, Any]] | str = ["msp", "energy", "md_pre", "md_ft", "gnome"],  # noqa: B006
         track_size: int | None = None,
         track_train_size: int | None = None,
+        track_every_n_steps: int | None = None,
     ) -> None:
+        super().__init__(track_every_n_steps)
+        if track_every_n_steps is not None and track_every_n_steps < 1:
+            raise UserError("ood.track_every_n_steps must be at least 1, or null to track by epoch alone.")
         if (track_size or 0) < 0 or (track_train_size is not None and track_train_size < 2):
             raise UserError("ood.track_size must be at least 0, and ood.track_train_size at least 2.")
         self._entries = detectors.replace(",", " ").split() if isinstance(detectors, str) else list(detectors)
@@ -88,6 +82,7 @@ class OODTracker(Callback):
             sample = {
                 name: stratified_sample(split, train_size if name == "train" else size)
                 for name, split in corpus.splits.items()
+                if corpus.ood or name == "test"
             }
             cost = sum(rough_tokens(split, length) * passes(panel, name) for name, split in sample.items())
             if cost <= budget or _TRAIN_SIZE * scale <= _SMALLEST:
@@ -98,30 +93,38 @@ class OODTracker(Callback):
         self._sample, self._pretrained = {}, {}
         if stage == "fit" and trainer.max_epochs != 0 and self.track_size != 0:
             module, corpus = cast(TextModule, pl_module), corpus_of(trainer)
-            if self.usable(module, trains=True) and corpus.ood:
+            if self.usable(module, trains=True) and (corpus.ood or module.main_view == LOGITS):
                 self._sample = self.sample(corpus, module)
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.global_step == 0:
-            self._track(trainer, cast(TextModule, pl_module), epoch=0)
-
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._track(trainer, cast(TextModule, pl_module), epoch=trainer.current_epoch + 1)
-
-    def _track(self, trainer: Trainer, module: TextModule, epoch: int) -> None:
+    def measure(self, module: TextModule, placement: Placement, step: int) -> dict[str, float]:
         if not self._sample:
-            return
-        panel, placement = Panel(self.specs), placement_of(trainer)
+            return {}
+        panel, sources = Panel(self.specs), module.sources()
+        poolings = []
+        if classifies := module.main_view == LOGITS:
+            read = {view.output for view in panel.views("test") if view.source == "ft"}
+            poolings = [name for name in POOLINGS if name in read or name == "last_cls"]
+            if not step:  # The two are still one encoder, so one pass serves both.
+                sources["pre"] = sources["ft"]
+        own = {View(source, name) for source in ("pre", "ft") for name in poolings} | (
+            {LOGITS} if classifies else set()
+        )
+        detects = len(self._sample) > 1
         features = {}
         for name, split in self._sample.items():
             known = self._pretrained.get(name, {})
-            views = panel.views(name) - set(known)
-            features[name] = known | encode(split.texts, views, module.sources(), placement, f"Tracking {name}")
+            views = (panel.views(name) if detects else set()) | (own if name == "test" else set())
+            features[name] = known | encode(split.texts, views - set(known), sources, placement, f"Tracking {name}")
             self._pretrained[name] = {view: values for view, values in features[name].items() if view.source == "pre"}
-        if trainer.is_global_zero:
-            with placement.isolated_random_state():  # A user's detector may draw random numbers.
-                metrics = measure(score_splits(panel, self._sample, features))
-            log_everywhere(trainer, log_keys("track", metrics), epoch)
+        if placement.rank:
+            return {}
+        test, labels = features["test"], self._sample["test"].labels
+        tracked: dict[str, Any] = measure(score_splits(panel, self._sample, features)) if detects else {}
+        metrics = log_keys("track", tracked)
+        if classifies and labels:
+            metrics["track/accuracy"] = module.summarise(test[LOGITS], torch.tensor(labels))["accuracy"]
+        drifts = {name: linear_cka(test[View("pre", name)], test[View("ft", name)]) for name in poolings}
+        return metrics | log_keys("cka", drifts)
 
 
 def passes(panel: Panel, split: str) -> int:

@@ -37,12 +37,14 @@ def _retrieve(download: Download, path: Path) -> None:
     import pooch
     from tqdm import tqdm
 
+    pooch.get_logger().setLevel("WARNING")
     # A folder with a fixed name, so that the next attempt also clears away what a killed process left.
     partial = path.with_name(f".{path.name}.partial")
     try:
         with tqdm(desc=path.name, total=download.megabytes * 1e6, unit="B", unit_scale=True, leave=False) as bar:
             downloader = pooch.HTTPDownloader(progressbar=bar, chunk_size=65536, timeout=TIMEOUT)
-            pooch.retrieve(download.url, f"sha256:{download.sha256}", path.name, partial, downloader=downloader)
+            checksum = download.sha256 and f"sha256:{download.sha256}"
+            pooch.retrieve(download.url, checksum, path.name, partial, downloader=downloader)
         (partial / path.name).replace(path)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
@@ -51,7 +53,7 @@ def _retrieve(download: Download, path: Path) -> None:
 def _intact(download: Download, path: Path) -> bool:
     try:
         with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest() == download.sha256
+            return download.sha256 in (None, hashlib.file_digest(file, "sha256").hexdigest())
     except OSError:
         return False
 

@@ -17,7 +17,7 @@ class Row(NamedTuple):
 @dataclass(frozen=True)
 class Download:
     url: str
-    sha256: str
+    sha256: str | None  # With none, the reader must check what arrives.
     megabytes: float
 
 

@@ -19,6 +19,7 @@ _COMMANDS = {
     "validate": "run a checkpoint over the validation split",
     "test": "run a checkpoint over the test split",
     "evaluate": "add detectors or OOD files to finished runs, or combine runs into an ensemble",
+    "report": "write an HTML report on one run, or on many as means over their seeds",
     "datasets": "list the benchmarks, what is on disk, and how to get the rest",
 }
 

@@ -18,6 +18,8 @@ Train, track OOD scores each epoch, evaluate the best checkpoint and write its g
   --model.lr 2e-5
   --data.caps.train 2000    keep a sample of a split; all data options: --data.help BenchmarkData
   --ood.detectors msp,gnome
+  --ood.track_every_n_steps 50
+  --probe.size 0            no probes
   --trainer.max_epochs 0    train nothing, and score only pre-trained features
   --trainer.logger false    no wandb
   --ckpt_path last          continue a stopped run
@@ -45,7 +47,9 @@ class FitCommand(Command):
             self.model,
             self.datamodule,
             self.config_init.fit.ood,
+            self.config_init.fit.probe,
             self.config_init.fit.guard,
+            self.config_init.fit.report,
             name=self.name or self.datamodule.benchmark.name,
             seed=None if seed is False else seed,
             resources=self.resources,

@@ -13,6 +13,7 @@ from pytorch_lightning.callbacks import ProgressBar, TQDMProgressBar
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 
 from lightning_ood.callbacks import OODTracker
+from lightning_ood.callbacks.probing import ProbeSettings
 from lightning_ood.cli.messages import parser_error, plain_exits
 from lightning_ood.cli.quiet import quieten_libraries
 from lightning_ood.data import BenchmarkData
@@ -20,6 +21,7 @@ from lightning_ood.encoding.pretrained import load_config
 from lightning_ood.errors import UserError
 from lightning_ood.guard.settings import GuardSettings
 from lightning_ood.modules.base import TextModule
+from lightning_ood.report.settings import ReportSettings
 
 
 class _HelpFormatter(DefaultHelpFormatter, RawDescriptionHelpFormatter):
@@ -39,7 +41,7 @@ class _Parser(LightningArgumentParser):
 
 
 class Command(LightningCLI):
-    """The stock Trainer with any of our modules, and the `ood`, `guard` and `run_dir` keys."""
+    """The stock Trainer with any of our modules, and the `ood`, `probe`, `guard`, `report` and `run_dir` keys."""
 
     model: TextModule
     datamodule: BenchmarkData
@@ -69,7 +71,9 @@ class Command(LightningCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument("--run_dir", type=str | None, help="The run's folder.")
         parser.add_class_arguments(OODTracker, "ood")
+        parser.add_class_arguments(ProbeSettings, "probe")
         parser.add_class_arguments(GuardSettings, "guard")
+        parser.add_class_arguments(ReportSettings, "report")
         parser.link_arguments("data.classes", "model.init_args.classes", apply_on="instantiate")
 
     @property

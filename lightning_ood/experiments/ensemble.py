@@ -10,6 +10,7 @@ from lightning_ood.encoding.cache import read_features
 from lightning_ood.errors import UserError
 from lightning_ood.files import digest
 from lightning_ood.metrics.classification import classification_metrics
+from lightning_ood.report.writing import write_own_report
 from lightning_ood.runs.claims import differences, starting
 from lightning_ood.runs.directory import Run
 from lightning_ood.scoring.evaluation import is_scored, measure, score_table
@@ -59,6 +60,8 @@ def combine(runs: Sequence[Run], detectors: Sequence[str], out: Path) -> dict[st
     with starting(out) as run:
         for name, split in splits.items():
             run.write_scores(name, score_table(split, first["classes"], probabilities[name], scores[name]))
+        if any(member.report.is_file() for member in runs):
+            write_own_report(run, results)
         run.write_results(results)
     return results
 

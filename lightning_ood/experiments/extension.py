@@ -14,6 +14,7 @@ from lightning_ood.experiments.sources import RunSources
 from lightning_ood.guard.audit import guard_columns
 from lightning_ood.guard.calibration import Calibration
 from lightning_ood.guard.storage import read_detector
+from lightning_ood.report.writing import write_own_report
 from lightning_ood.runs.claims import writing
 from lightning_ood.runs.directory import Run, split_digest
 from lightning_ood.scoring.evaluation import (
@@ -94,6 +95,8 @@ def extend(
             for detector, row in rows.items():
                 results["ood"].setdefault(name, {}).setdefault(detector, row)
         results["detectors"] = known | specs
+        if run.report.is_file():
+            write_own_report(run, results)
         run.write_results(results)
         return results
 

@@ -17,6 +17,7 @@ from lightning_ood.callbacks import OODTracker
 from lightning_ood.callbacks.checkpoints import ReplacingCheckpointIO, run_checkpoints
 from lightning_ood.callbacks.forecast import cpu_rate, operations
 from lightning_ood.callbacks.loggers import MetricsFile, default_wandb_logger, start_wandb
+from lightning_ood.callbacks.probing import Prober, ProbeSettings
 from lightning_ood.callbacks.recipe import departures_of, recipe_of
 from lightning_ood.callbacks.results import ResultsWriter
 from lightning_ood.data import BenchmarkData
@@ -26,6 +27,7 @@ from lightning_ood.files import digest, write_text
 from lightning_ood.guard.settings import GuardSettings
 from lightning_ood.modules import Classifier
 from lightning_ood.modules.base import TextModule, check_fits
+from lightning_ood.report.settings import ReportSettings
 from lightning_ood.runs.claims import continuing, differences, starting, starting_beside, writing
 from lightning_ood.runs.directory import Run
 from lightning_ood.scoring.panel import Panel
@@ -48,7 +50,9 @@ class Training:
     module: TextModule
     data: BenchmarkData
     tracker: OODTracker
+    probe: ProbeSettings
     guard: GuardSettings
+    report: ReportSettings
     name: str
     seed: int | None
     resources: ExitStack
@@ -75,10 +79,11 @@ class Training:
         self.ckpt_path = ckpt_path
         self.run = self._claim(run_dir)
         self.metrics = MetricsFile(self.run.metrics)
-        self.writer = ResultsWriter(self.run, self.detectors, self.plan)
-        own = [] if settings["fast_dev_run"] else [self.tracker, self.writer, *run_checkpoints(self.run, self.module)]
+        self.writer = ResultsWriter(self.run, self.detectors, self.plan, self.report)
+        self.prober = Prober(self.probe, self.tracker.every_n_steps)
+        own = [self.tracker, self.prober, self.writer, *run_checkpoints(self.run, self.module)]
         settings |= {
-            "callbacks": [*own, *settings["callbacks"]],
+            "callbacks": [*([] if settings["fast_dev_run"] else own), *settings["callbacks"]],
             "logger": [self.metrics, *self._loggers(settings["logger"])],
             "default_root_dir": settings["default_root_dir"] or self.run.path,
         }
@@ -90,7 +95,7 @@ class Training:
     def start(self, config: str) -> None:
         """Train and evaluate. `config` is the text of the run's `config.yaml`."""
         recipe = recipe_of(self.trainer, self.module, self.data, self.detectors)
-        self.writer.header = header = {
+        header: dict[str, Any] = {
             "benchmark": self.data.benchmark.name,
             "backbone": self.module.backbone,
             "seed": self.seed,
@@ -98,6 +103,7 @@ class Training:
             "recipe": digest(recipe),
             "departures": departures_of(recipe, self.module, self.data),
         }
+        self.writer.header = header
         checkpoint = self._checkpoint()
         if _is_writer():
             if self.ckpt_path and self.run.occupants():
@@ -105,14 +111,25 @@ class Training:
             if checkpoint:
                 self.metrics.keep_before(check_fits(self.module, checkpoint)["global_step"])
             self._forecast()
+            header["probes"] = self._probes(continued=bool(checkpoint))
             self.resources.callback(self._after_a_stop, was_empty=not self.run.occupants())
-            self.run.write_recipe({"recipe": header["recipe"], "seed": self.seed, **self.module.origins(), **recipe})
+            self.run.write_recipe(
+                {key: header[key] for key in ("recipe", "seed", "probes")} | self.module.origins() | recipe
+            )
             write_text(self.run.config, config)
             for logger in self.trainer.loggers:
                 if isinstance(logger, WandbLogger):
                     self.resources.push(lambda failure, *_: wandb.finish(exit_code=1 if failure else 0))
-                    start_wandb(logger, header | {key: recipe[key] for key in ("trainer", "ood")})
+                    group = f"{self.name}-{header['recipe'][:6]}"  # All seeds of one experiment.
+                    start_wandb(logger, group, header | {key: recipe[key] for key in ("trainer", "ood")})
         self.trainer.fit(self.module, datamodule=self.data, ckpt_path=checkpoint, weights_only=True)
+
+    def _probes(self, continued: bool) -> dict[str, Any] | None:
+        """A continued run keeps the source that it began with, whatever can be downloaded now."""
+        if self.trainer.max_epochs == 0 or "ft" not in self.module.source_names:
+            return None
+        earlier = (continued and self.run.read_recipe().get("probes")) or {}
+        return self.prober.prepare(self.data.corpus.train, self.module.network.max_length, earlier.get("source"))
 
     def _claim(self, run_dir: str | None) -> Run:
         seed = "unseeded" if self.seed is None else f"seed-{self.seed}"
@@ -139,7 +156,7 @@ class Training:
 
     def _loggers(self, given: Any) -> list[Logger]:
         if given is None or given is True:
-            return [default_wandb_logger(self.run.path, f"{self.name}/{self.run.path.name}", self.name)]
+            return [default_wandb_logger(self.run.path, f"{self.name}/{self.run.path.name}")]
         return [given] if isinstance(given, Logger) else list(given or [])
 
     def _checkpoint(self) -> Path | None:

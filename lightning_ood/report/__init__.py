@@ -1,1 +1,1 @@
-"""Tables from the files in run directories."""
+"""Tables, pictures and HTML from the files in run directories."""

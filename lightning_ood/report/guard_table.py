@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lightning_ood.guard.calibration import CAVEATS, rows_needed
+from lightning_ood.report.words import shown
 
 _SHOWN = 5
 
@@ -35,5 +36,4 @@ def _group_table(kind: str, groups: Mapping[str, Mapping[str, Any]]) -> list[str
 
 
 def _shown(name: str) -> str:
-    """A user's text on one short line, with nothing that a terminal would act on."""
-    return (name if name.isprintable() else repr(name))[:60] or "(blank)"
+    return shown(name) or "(blank)"

@@ -5,15 +5,9 @@ from statistics import fmean
 from typing import Any
 
 from lightning_ood.report.guard_table import guard_lines
+from lightning_ood.report.words import LEGEND, METRICS, NO_OOD
 
-_HEADINGS = {"auroc": "AUROC", "far95": "FAR95", "frr95": "FRR95", "aupr_in": "AUPR-in", "aupr_out": "AUPR-out"}
 _TEST = {"accuracy": "accuracy {:.2%}", "macro_f1": "macro F1 {:.2%}", "loss": "loss {:.3f}"}
-_LEGEND = (
-    "Figures are percentages. Higher AUROC and AUPR are better, and lower FAR95 and FRR95.",
-    "FAR95: OOD texts accepted when 95% of in-distribution texts are.",
-    "FRR95: in-distribution texts rejected when 95% of OOD texts are.",
-)
-_NO_OOD = "No OOD set was scored. To measure detection, use --data.holdout_classes or `evaluate --ood NAME=FILE`."
 
 
 def results_table(results: Mapping[str, Any]) -> str:
@@ -28,15 +22,15 @@ def results_table(results: Mapping[str, Any]) -> str:
     if len(tables) > 2:
         sets = list(tables.values())
         tables[f"mean of the {len(sets)} sets"] = {
-            name: {key: fmean(rows[name][key] for rows in sets) for key in _HEADINGS} for name in sets[0]
+            name: {key: fmean(rows[name][key] for rows in sets) for key in METRICS} for name in sets[0]
         }
     for title, rows in tables.items():
         width = max(len(name) for name in [*tables, *rows])
-        lines += ["", title.ljust(width) + "".join(heading.rjust(10) for heading in _HEADINGS.values())]
+        lines += ["", title.ljust(width) + "".join(heading.rjust(10) for heading in METRICS.values())]
         lines += [
-            name.ljust(width) + "".join(f"{100 * row[key]:10.2f}" for key in _HEADINGS) for name, row in rows.items()
+            name.ljust(width) + "".join(f"{100 * row[key]:10.2f}" for key in METRICS) for name, row in rows.items()
         ]
-    lines += ["", *(_LEGEND if tables else [_NO_OOD])]
+    lines += ["", *(LEGEND if tables else [NO_OOD])]
     if results.get("guard"):
         lines += ["", *guard_lines(results["guard"]), ""]
     if results["departures"]:

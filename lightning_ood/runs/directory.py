@@ -1,8 +1,9 @@
 """The files of one run."""
 
 import json
+import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ _ENTRIES = (
     "scores",
     "texts",
     "guard",
+    "report.html",
 )
 
 
@@ -57,6 +59,10 @@ class Run:
     @property
     def guard(self) -> Path:
         return self.path / "guard"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
 
     def checkpoint(self, name: str) -> Path:
         return self.path / "checkpoints" / f"{name}.ckpt"
@@ -138,6 +144,21 @@ class Run:
     def _write_table(self, folder: str, name: str, columns: Mapping[str, Any]) -> None:
         with replacing(self.path / folder / f"{name}.parquet") as temporary, temporary.open("wb") as file:
             pq.write_table(pa.table(dict(columns), metadata={"format": str(FORMAT)}), file)
+
+
+def find_runs(paths: Iterable[Path]) -> list[Run]:
+    """The runs, finished or not, in and below these folders, each once."""
+    found: dict[Path, Run] = {}
+    for path in map(Path.expanduser, paths):
+        runs = []
+        for folder, below, _ in os.walk(path):
+            run = Run(Path(folder))
+            runs += [run] * (is_run := run.started or run.finished)
+            below[:] = [] if is_run else sorted(name for name in below if not name.startswith("."))
+        if not runs:
+            Run(path).read_results()  # Says that there is none.
+        found |= {run.path.resolve(): run for run in runs}
+    return list(found.values())
 
 
 def _unreadable(path: Path, error: Exception) -> UserError:

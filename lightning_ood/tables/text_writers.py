@@ -33,12 +33,12 @@ class CsvWriter(GridWriter):
     delimiter = ","
 
     def cell(self, number: int, column: str, value: Any) -> str:
-        return _inert(cells.text(value) or "")
+        return inert(cells.text(value) or "")
 
     def write(self, header: list[str], rows: Iterator[list[Any]]) -> None:
         # Without a byte-order mark, Excel reads the file in a legacy encoding.
         writer = csv.writer(codecs.getwriter("utf-8-sig")(self.stream), delimiter=self.delimiter)
-        writer.writerow(map(_inert, header))
+        writer.writerow(map(inert, header))
         writer.writerows(rows)
 
 
@@ -46,6 +46,6 @@ class TsvWriter(CsvWriter):
     delimiter = "\t"
 
 
-def _inert(text: str) -> str:
+def inert(text: str) -> str:
     """Put an apostrophe before what a spreadsheet would run as a formula."""
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text

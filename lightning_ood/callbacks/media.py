@@ -1,0 +1,34 @@
+"""A finished run's tables and pictures, for wandb."""
+
+import io
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import wandb
+
+from lightning_ood.report.document import Picture, Report
+from lightning_ood.report.drawing import rendered
+from lightning_ood.report.export import fields
+from lightning_ood.report.single import TEXT
+from lightning_ood.scoring.evaluation import Scores
+
+
+def upload(run: Any, report: Report, scores: Scores, with_texts: bool) -> None:
+    """Log `plots/<name>`, `tables/<name>` and `scores/<detector>/<set>`."""
+    media: dict[str, Any] = {}
+    for part in report.parts:
+        if isinstance(part, Picture):
+            image = PIL.Image.open(io.BytesIO(rendered(part.figure, "png")))
+            media[f"plots/{part.name}"] = wandb.Image(image, caption=part.caption)
+        else:
+            rows = [{key: cell for key, cell in row.items() if with_texts or key != TEXT} for row in part.rows]
+            header, values = fields(replace(part, rows=rows))
+            media[f"tables/{part.name}"] = wandb.Table(columns=list(header), data=values)
+    for detector in scores["test"]:
+        sets = {name: columns[detector].numpy() for name, columns in scores.items()}
+        edges = np.linspace(min(map(np.min, sets.values())), max(map(np.max, sets.values())), 65)  # The same for all.
+        for name, found in sets.items():
+            media[f"scores/{detector}/{name}"] = wandb.Histogram(np_histogram=np.histogram(found, edges))
+    run.log(media)

@@ -1,0 +1,110 @@
+"""Probes during training: can a sentence's length and word order still be read from the encoder's features?"""
+
+import logging
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from pytorch_lightning import LightningModule, Trainer
+
+from lightning_ood.callbacks.rounds import Rounds, rough_tokens
+from lightning_ood.catalogue import Split, senteval
+from lightning_ood.catalogue.probes import Task, derive, sentences_of
+from lightning_ood.encoding.placement import Placement
+from lightning_ood.errors import UserError
+from lightning_ood.modules.base import TextModule
+from lightning_ood.probing import CLASSIFIERS, chance
+from lightning_ood.scoring.views import View, encode
+
+_VIEW = View("ft", "last_cls")
+_SIZE, _SMALLEST, _FEWEST = 2000, 240, 60
+_SHARE = 0.2  # Of the training split's tokens, for a round of both tasks.
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ProbeSettings:
+    """The probes SentLen and BShift, before training and after each epoch.
+
+    Args:
+        size: Sentences a task, or `all`. If unset, 240 to 2000, so that a round has about a fifth of the training
+            split's tokens. 0 turns probing off.
+        source: `senteval` reads or downloads SentEval's files, and `derived` makes the tasks from the training texts.
+            `auto` takes the first of these that works.
+        classifier: `logistic` regression, or `senteval` for SentEval's grid of 36 networks.
+    """
+
+    size: int | Literal["all"] | None = None
+    source: Literal["auto", "senteval", "derived"] = "auto"
+    classifier: Literal["logistic", "senteval"] = "logistic"
+
+    def __post_init__(self) -> None:
+        if isinstance(self.size, int) and self.size != 0 and self.size < _FEWEST:
+            raise UserError(f"probe.size is {self.size}. Give at least {_FEWEST}, or 0 to turn probing off.")
+
+
+class Prober(Rounds):
+    """Logs `probe/<task>` and `probe/<task>_chance`. It does nothing until rank 0 has called `prepare`."""
+
+    def __init__(self, settings: ProbeSettings, every_n_steps: int | None) -> None:
+        super().__init__(every_n_steps)
+        self.settings = settings
+        self.tasks: dict[str, Task] = {}
+
+    def prepare(self, train: Split, max_length: int, source: str | None = None) -> dict[str, Any] | None:
+        """Choose the sentences, and return what a run records about them. `source` overrides the setting."""
+        if self.settings.size == 0:
+            return None
+        whole = _senteval(source or self.settings.source)
+        sentences = [] if whole else sentences_of(train.texts)
+
+        def tasks(size: int) -> dict[str, Task]:
+            return {name: task.sample(size) for name, task in whole.items()} or derive(sentences, size)
+
+        self.tasks = tasks(10**9 if self.settings.size == "all" else self.settings.size or _SIZE)
+        if not self.tasks:
+            log.info("No probes: the training texts have too few short sentences with spaces between their words.")
+            return None
+        if self.settings.size is None:
+            cost = sum(rough_tokens(split, max_length) for task in self.tasks.values() for split in task)
+            affordable = (
+                max(task.size for task in self.tasks.values()) * _SHARE * rough_tokens(train, max_length) / cost
+            )
+            self.tasks = tasks(min(max(int(affordable), _SMALLEST), _SIZE))
+        return {
+            "source": "senteval" if whole else "derived",
+            "classifier": self.settings.classifier,
+            "sizes": {name: dict(zip(task._fields, map(len, task), strict=True)) for name, task in self.tasks.items()},
+        }
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.tasks = trainer.strategy.broadcast(self.tasks)
+
+    def measure(self, module: TextModule, placement: Placement, step: int) -> dict[str, float]:
+        metrics = {}
+        for name, task in self.tasks.items():
+            texts = [text for split in task for text in split.texts]
+            features = encode(texts, [_VIEW], module.sources(), placement, f"Probing {name}")[_VIEW]
+            if placement.rank == 0:
+                parts = features.to(placement.device).split(list(map(len, task)))
+                labels = [torch.tensor(split.labels, device=placement.device) for split in task]
+                metrics[f"probe/{name}"] = CLASSIFIERS[self.settings.classifier](*zip(parts, labels, strict=True))
+                metrics[f"probe/{name}_chance"] = chance(labels[-1])
+        return metrics
+
+
+def _senteval(source: str) -> dict[str, Task]:
+    """SentEval's tasks, or none if they are to be derived. A damaged file on disk is always an error."""
+    if source == "derived":
+        return {}
+    try:
+        paths = senteval.on_disk() or senteval.download()
+    except UserError as error:
+        if source == "senteval":
+            raise UserError(f"{error} --probe.source derived does without it.") from error
+        log.info(
+            "SentEval's files are not on disk and did not download, so the probes are derived from the training texts."
+        )
+        return {}
+    return {task: senteval.read(task, path) for task, path in paths.items()}

@@ -1,0 +1,102 @@
+"""What a report consists of, whatever it is written as."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from matplotlib.figure import Figure
+
+from lightning_ood.report.words import shown
+
+EXPERIMENT = "Experiment"
+
+
+class Share(NamedTuple):
+    """A fraction, with an interval or a standard deviation."""
+
+    value: float
+    interval: tuple[float, float] | None = None
+    deviation: float | None = None
+
+    @property
+    def percent(self) -> str:
+        return f"{100 * self.value:.2f}"
+
+    @property
+    def spread(self) -> str:
+        if self.interval:
+            return "[{:.1f}, {:.1f}]".format(*(100 * bound for bound in self.interval))
+        return "" if self.deviation is None else f"± {100 * self.deviation:.2f}"
+
+
+Cell = Share | str | int | None
+
+
+def share(value: float | None) -> Share | None:
+    return None if value is None else Share(value)
+
+
+def cell_text(cell: Cell) -> str:
+    if isinstance(cell, Share):
+        return f"{cell.percent} {cell.spread}".strip()
+    return "" if cell is None else shown(str(cell), 300)
+
+
+@dataclass
+class Table:
+    """`name` is safe as a file's name. A column that is empty in every row is left out.
+
+    Attributes:
+        notes: What a reader needs beside the figures.
+        departures: Those of each experiment that the column `EXPERIMENT` names, or under None those of all rows.
+    """
+
+    name: str
+    title: str
+    rows: list[dict[str, Cell]]
+    notes: list[str] = field(default_factory=list)
+    departures: Mapping[Any, Sequence[str]] = field(default_factory=dict)
+
+    @property
+    def columns(self) -> list[str]:
+        keys = dict.fromkeys(key for row in self.rows for key in row)
+        return [key for key in keys if any(row.get(key) not in (None, "") for row in self.rows)]
+
+    @property
+    def numeric(self) -> set[str]:
+        return {key for key in self.columns if not any(isinstance(row.get(key), str) for row in self.rows)}
+
+    @property
+    def all_notes(self) -> list[str]:
+        return self.notes + [
+            f"Departures{'' if number is None else f' of experiment {number}'}: {'; '.join(notes)}."
+            for number, notes in sorted(self.departures.items())
+            if notes
+        ]
+
+    def departures_of(self, row: Mapping[str, Cell]) -> str:
+        numbers = [None, *map(int, re.findall(r"\d+", str(row.get(EXPERIMENT, ""))))]
+        return "; ".join(dict.fromkeys(note for number in numbers for note in self.departures.get(number, ())))
+
+    def block_of(self, row: Mapping[str, Cell]) -> list[Cell]:
+        """Equal for neighbouring rows that belong together."""
+        keys = ["Suite"] if "Suite" in row else [EXPERIMENT, "OOD set"] if "Detector" in row else ["Set"]
+        return [row.get(key) for key in keys]
+
+
+@dataclass
+class Picture:
+    name: str
+    title: str
+    caption: str
+    figure: Figure
+
+
+@dataclass
+class Report:
+    title: str
+    headline: str
+    parts: list[Table | Picture]
+    remarks: list[str] = field(default_factory=list)
+    omissions: list[str] = field(default_factory=list)  # Runs that were named, but are not in it.

@@ -1,0 +1,99 @@
+"""A report's tables as Markdown, CSV and LaTeX, and its pictures as PDF and PNG."""
+
+import csv
+import io
+import re
+from itertools import chain
+from pathlib import Path
+
+from lightning_ood.files import write_bytes, write_text
+from lightning_ood.report.document import Cell, Picture, Report, Share, Table, cell_text
+from lightning_ood.report.drawing import rendered
+from lightning_ood.report.words import shown
+from lightning_ood.tables.text_writers import inert
+
+_LATEX = str.maketrans(
+    {sign: f"\\{sign}" for sign in "&%$#_{}"}
+    | {sign: f"{{{sign}}}" for sign in "[]*-"}  # They would join a line break before them, or each other.
+    | {
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        "`": r"\textasciigrave{}",
+        '"': r"\texttt{\char34}",
+        "±": r"$\pm$",
+        "α": r"$\alpha$",
+    }
+)
+
+
+def export(report: Report, folder: Path) -> None:
+    for part in report.parts:
+        if isinstance(part, Picture):
+            for form in ("pdf", "png"):
+                write_bytes(folder / f"{part.name}.{form}", rendered(part.figure, form))
+        else:
+            write_text(folder / f"{part.name}.md", markdown(part))
+            write_text(folder / f"{part.name}.tex", latex(part))
+            write_bytes(
+                folder / f"{part.name}.csv", comma_separated(part).encode("utf-8-sig")
+            )  # The mark is for Excel.
+
+
+def markdown(table: Table) -> str:
+    def escaped(text: str) -> str:
+        return re.sub(r"[\\`*_\[\]<>|$&~#]", r"\\\g<0>", text)
+
+    columns = table.columns
+    rows = [list(map(escaped, columns)), ["--:" if key in table.numeric else "---" for key in columns]]
+    rows += [[escaped(cell_text(row.get(key))) for key in columns] for row in table.rows]
+    lines = "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return "\n\n".join([lines, *(escaped(shown(note, len(note))) for note in table.all_notes)]) + "\n"
+
+
+def latex(table: Table) -> str:
+    """A `tabular` that needs no package, with the notes as paragraphs below it."""
+    columns = table.columns
+
+    def kind(key: str) -> str:
+        wide = any(len(cell_text(row.get(key))) > 40 for row in table.rows)
+        return "r" if key in table.numeric else r"p{0.3\linewidth}" if wide else "l"
+
+    def line(cells: list[str]) -> str:
+        return " & ".join(cell.translate(_LATEX) for cell in cells) + r" \\"
+
+    lines = [rf"\begin{{tabular}}{{{''.join(map(kind, columns))}}}", r"\hline", line(columns), r"\hline"]
+    lines += [line([cell_text(row.get(key)) for key in columns]) for row in table.rows]
+    lines += [r"\hline", r"\end{tabular}"]
+    lines += [rf"\par{{\footnotesize {shown(note, len(note)).translate(_LATEX)}\par}}" for note in table.all_notes]
+    return "\n".join(lines) + "\n"
+
+
+def fields(table: Table) -> tuple[list[str], list[list[str | float | None]]]:
+    """The header and rows for a program to read: fractions, with columns for intervals, deviations and departures."""
+
+    def parts(key: str, cell: Cell) -> dict[str, str | float | None]:
+        if not isinstance(cell, Share):
+            return {key: cell}
+        bounds = {f"{key} low": cell.interval[0], f"{key} high": cell.interval[1]} if cell.interval else {}
+        return {key: cell.value, **bounds, **({} if cell.deviation is None else {f"{key} deviation": cell.deviation})}
+
+    columns = table.columns
+    header = list(dict.fromkeys(name for key in columns for row in table.rows for name in parts(key, row.get(key))))
+    rows = [{name: value for key in columns for name, value in parts(key, row.get(key)).items()} for row in table.rows]
+    for row, original in zip(rows, table.rows, strict=True):
+        row["Departures"] = table.departures_of(original)
+    header += ["Departures"] * any(row["Departures"] for row in rows)
+    return header, [[row.get(name) for name in header] for row in rows]
+
+
+def comma_separated(table: Table) -> str:
+    header, rows = fields(table)
+    text = io.StringIO()
+    csv.writer(text).writerows(
+        [inert(cell) if isinstance(cell, str) else cell for cell in row] for row in chain([header], rows)
+    )
+    return text.getvalue()

@@ -1,0 +1,120 @@
+"""Pictures of a run's per-text scores, with a small plot for each detector."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from numpy.typing import NDArray
+from sklearn.metrics import roc_curve
+
+from lightning_ood.report.document import Picture
+from lightning_ood.report.drawing import GREY, PALE, facets, legend, line
+from lightning_ood.report.record import Record, Values
+
+GUARD = "the guard"  # No detector's name has a space.
+_BINS, _POINTS = 36, 400
+
+
+def pictures(record: Record) -> Iterator[Picture]:
+    scores = {name: record.scores(name) for name in record.detectors}
+    if record.results.get("guard"):
+        scores = {GUARD: record.scores("ood_score")} | scores
+    yield _histograms(record, scores)
+    if record.ood_sets:
+        yield _roc_curves(record, scores)
+    if {"label", "prediction"} <= set(record.tables["test"]):
+        yield _coverage(record, scores)
+
+
+def threshold(inside: Values) -> float:
+    """The score up to which FAR95 accepts a text."""
+    return float(np.sort(inside)[-(-95 * len(inside) // 100) - 1])
+
+
+def coverage(scores: Values, right: NDArray[np.bool_]) -> tuple[Values, Values]:
+    """At each threshold, the share of texts accepted and the accuracy on them. Equal scores come in together.
+
+    >>> [part.tolist() for part in coverage(np.array([3, 1, 1, 2]), np.array([False, True, False, True]))]
+    [[0.5, 0.75, 1.0], [0.5, 0.6666666666666666, 0.5]]
+    """
+    _, ranks, counts = np.unique(scores, return_inverse=True, return_counts=True)
+    return counts.cumsum() / len(scores), np.bincount(ranks, weights=right).cumsum() / counts.cumsum()
+
+
+def _histograms(record: Record, scores: Mapping[str, Mapping[str, Values]]) -> Picture:
+    figure, plots = facets(list(scores), "score (higher is more unfamiliar)", "share of each set's texts", tall=1.8)
+    caption = "A text to the right of the threshold is rejected. It accepts 95% of the test texts"
+    for (name, sets), axes in zip(scores.items(), plots, strict=True):
+        limit = threshold(sets["test"])
+        if name == GUARD:
+            alpha, p_values = record.results["guard"]["alpha"], record.scores("p_value")
+            everything = np.concatenate(list(sets.values()))
+            accepted = everything[np.concatenate(list(p_values.values())) > alpha]
+            limit = accepted.max() if len(accepted) else everything.min()
+            caption += f", except the guard's, which comes from its calibration texts at α = {alpha:g}"
+        entries = _histogram(axes, sets, limit, record.ood_sets)
+    legend(figure, entries)
+    return Picture("histograms", "Scores", f"{caption}. The axes are squeezed far from the test texts' median.", figure)
+
+
+def _histogram(axes: Axes, sets: Mapping[str, Values], limit: float, order: list[str]) -> dict[str, Artist]:
+    # OOD distances can be a hundred times the test texts', which a linear axis would press into one bar.
+    low, centre, high = np.quantile(sets["test"], [0.1, 0.5, 0.9])
+    unit = (high - low) / 2 or np.ptp(np.concatenate(list(sets.values()))) or 1.0
+    placed = {name: np.arcsinh((values - centre) / unit) for name, values in sets.items()}
+    edges = np.histogram_bin_edges(np.concatenate(list(placed.values())), _BINS)
+    entries: dict[str, Artist] = {}
+    for name, values in placed.items():
+        look = {"fill": True, "color": PALE} if name == "test" else line(order.index(name)) | {"linewidth": 1.4}
+        entries[name] = axes.stairs(np.histogram(values, edges)[0] / len(values), edges, **look)
+    entries["threshold"] = axes.axvline(np.arcsinh((limit - centre) / unit), color="black", linewidth=1)
+    ticks = centre + unit * np.sinh(edges[[3, _BINS // 2, -4]])
+    digits = next((count for count in range(2, 12) if len({f"{tick:.{count}g}" for tick in ticks}) == 3), 12)
+    ticks = np.array([float(f"{tick:.{digits}g}") for tick in ticks])
+    axes.set_xticks(np.arcsinh((ticks - centre) / unit), [f"{tick:.{max(digits, 5)}g}" for tick in ticks], fontsize=9)
+    axes.set_yticks([])
+    axes.grid(False)
+    return entries
+
+
+def _roc_curves(record: Record, scores: Mapping[str, Mapping[str, Values]]) -> Picture:
+    figure, plots = facets(list(scores), "test texts rejected (%)", "OOD texts rejected (%)", sharex=True, sharey=True)
+    entries: dict[str, Artist] = {}
+    for sets, axes in zip(scores.values(), plots, strict=True):
+        [chance] = axes.plot([0, 100], [0, 100], color=PALE, linewidth=1)
+        for number, name in enumerate(record.ood_sets):
+            if name in sets:
+                is_ood = np.repeat([False, True], [len(sets["test"]), len(sets[name])])
+                false, true, _ = roc_curve(is_ood, np.concatenate([sets["test"], sets[name]]))
+                [entries[name]] = axes.plot(*_thinned(false, true), **line(number))
+    legend(figure, entries | {"by chance": chance})
+    return Picture("roc", "ROC curves", "Every threshold's trade. Nearer the top left is better.", figure)
+
+
+def _coverage(record: Record, scores: Mapping[str, Mapping[str, Values]]) -> Picture:
+    test = record.tables["test"]
+    right = np.array([label == prediction for label, prediction in zip(test["label"], test["prediction"], strict=True)])
+    labels = "test texts accepted (%)", "accuracy on them (%)"
+    figure, plots = facets(list(scores), *labels, tall=1.8, sharex=True, sharey=True)
+
+    def curve(values: Values) -> list[Values]:
+        shares, accuracies = coverage(values, right)
+        return _thinned(shares[shares >= 0.05], accuracies[shares >= 0.05])  # Before that, one text sways it.
+
+    confidence = curve(-np.array(test["confidence"]))
+    for sets, axes in zip(scores.values(), plots, strict=True):
+        [reference] = axes.plot(*confidence, color=GREY, linewidth=1, linestyle=":")
+        [own] = axes.plot(*curve(sets["test"]), **line(0))
+        axes.set_xlim(0, 103)
+    legend(figure, {"by this score": own, "by the classifier's confidence": reference})
+    caption = (
+        "The test texts alone, accepted from the most familiar on. A falling line means that rejecting avoids mistakes."
+    )
+    return Picture("coverage", "Accuracy against coverage", caption, figure)
+
+
+def _thinned(x: Values, y: Values) -> list[Values]:
+    """In percent, with no more points than a small plot can show."""
+    kept = np.unique(np.linspace(0, len(x) - 1, _POINTS).round().astype(int))
+    return [100 * x[kept], 100 * y[kept]]

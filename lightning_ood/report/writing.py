@@ -1,0 +1,44 @@
+"""From runs to report files."""
+
+import logging
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from lightning_ood.errors import UserError
+from lightning_ood.report import many, single
+from lightning_ood.report.document import Report
+from lightning_ood.report.export import export
+from lightning_ood.report.page import write_page
+from lightning_ood.report.record import Record
+from lightning_ood.runs.directory import Run
+
+log = logging.getLogger(__name__)
+
+
+def write_report(runs: Sequence[Run], output: Path, folder: Path | None) -> Report:
+    """Unfinished runs are left out, and named, as long as one is finished."""
+    finished = [run for run in runs if run.finished] or runs
+    records = [Record(run, run.read_results()) for run in finished]
+    report = single.report_on(records[0]) if len(records) == 1 else many.report_on(records)
+    report.omissions += [f"{run.path} is left out: it has not finished." for run in runs if run not in finished]
+    for write, path, option in [(write_page, output, "--output"), (export, folder, "--export")]:
+        try:
+            if path:
+                write(report, path)
+        except OSError as error:
+            raise UserError(f"Cannot write to {path}: {error.strerror}. Name another {option}.") from error
+    return report
+
+
+def write_own_report(run: Run, results: Mapping[str, Any]) -> Report | None:
+    """A run's `report.html`. A failure is only logged, since it must not cost the run its results."""
+    try:
+        report = single.report_on(Record(run, results))
+        write_page(report, run.report)
+    except Exception as error:
+        retry = shlex.join(["lightning", "report", str(run.path)])
+        log.warning("The report was not written (%s: %s). Try again with: %s", type(error).__name__, error, retry)
+        return None
+    return report
