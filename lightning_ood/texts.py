@@ -3,12 +3,13 @@
 import hashlib
 import math
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from lightning_ood.errors import UserError
 
 MAX_CHARACTERS = 10_000_000
+_REMEMBERED = 500_000
 
 # Why a value cannot be scored: a verdict's `reason`, and the same in words.
 FAULTS = {
@@ -71,3 +72,22 @@ def unseen_rows(texts: Iterable[str], seen: set[int]) -> list[int]:
             seen.add(key)
             rows.append(row)
     return rows
+
+
+class WithoutCopies:
+    """Values without the texts that came before. Memory is bounded: the frequent texts are among the first."""
+
+    def __init__(self, values: Iterable[Any]) -> None:
+        self._values = values
+        self.copies = 0
+
+    def __iter__(self) -> Iterator[Any]:
+        seen: set[int] = set()
+        for value in self._values:
+            key = None if fault_of(value) else copy_key(value)
+            if key in seen:
+                self.copies += 1
+                continue
+            if key is not None and len(seen) < _REMEMBERED:
+                seen.add(key)
+            yield value

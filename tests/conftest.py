@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from lightning_ood import Guard
+from lightning_ood.catalogue import senteval
 from tests import tiny
 
 _REAL_DATA = Path(os.environ.get("LIGHTNING_OOD_DATA") or Path(__file__).parents[2] / "shared" / "data")
@@ -24,6 +25,7 @@ def _apart_from_the_user(tmp_path_factory):
         patch.setenv("WANDB_MODE", "offline")
         patch.setenv("WANDB_ERROR_REPORTING", "false")
         patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
+        patch.setattr(senteval, "URL", "nowhere")
         patch.setenv("OMP_NUM_THREADS", "1")  # For subprocesses, whose models are tiny.
         yield
 
@@ -70,6 +72,8 @@ def fit_args(backbone):
             "--trainer.logger=false",
             "--trainer.enable_progress_bar=false",
             "--trainer.log_every_n_steps=1",
+            "--probe.size=0",
+            "--report.enabled=false",
             *([f"--run_dir={run_dir}"] if run_dir else []),
             *map(str, more),
         ]

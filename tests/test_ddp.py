@@ -14,7 +14,7 @@ UNEVEN = "--data.caps={train: 33, validation: 17, test: 41, new_intents: 21, oth
 @pytest.mark.parametrize(("kind", "overlays"), [("roberta", ["scl", "lp_ft"]), ("gpt2", ["gpt2"])])
 def test_two_processes_equal_one(fit, fit_args, backbone, tmp_path, kind, overlays):
     options = {"model": backbone(kind, dropout=0.0), "overlays": overlays}
-    settings = [SPY, UNEVEN, "--model.lr=1e-4", "--trainer.max_epochs=1"]
+    settings = [SPY, UNEVEN, "--model.lr=1e-4", "--trainer.max_epochs=1", "--probe.size=60"]
     one, two = tmp_path / "one", tmp_path / "two"
     done = tiny.command(fit_args(two, *settings, "--trainer.devices=2", "--trainer.strategy=ddp", **options))
     assert done.returncode == 0, done.stderr
@@ -34,5 +34,7 @@ def test_two_processes_equal_one(fit, fit_args, backbone, tmp_path, kind, overla
     for split in ("test", "new_intents", "other_style"):
         for name in alone["detectors"]:
             assert tiny.scores(two, split)[name] == pytest.approx(tiny.scores(one, split)[name], rel=1e-3, abs=1e-3)
-    for key in ("train/loss", "val/loss", f"track/new_intents/{name}/auroc"):
+    assert shared["probes"] == alone["probes"]
+    assert len(tiny.logged(two, "probe/bshift")) == (2 if kind == "roberta" else 0)
+    for key in ("train/loss", "val/loss", f"track/new_intents/{name}/auroc", "probe/bshift", "cka/last_cls"):
         torch.testing.assert_close(tiny.logged(two, key), tiny.logged(one, key), atol=1e-4, rtol=0)

@@ -1,9 +1,11 @@
 """Fitting a guard from Python, and its verdicts."""
 
+import copy
 import json
+import pickle
 import random
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import numpy as np
 import pandas as pd
@@ -13,7 +15,7 @@ from sklearn.covariance import ShrunkCovariance
 from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import normalize
-from transformers import pipeline
+from transformers import AutoTokenizer, pipeline
 
 from lightning_ood import Guard, Verdict
 from lightning_ood.encoding.encoder import Encoder
@@ -249,3 +251,62 @@ def test_the_linear_head_is_a_logistic_regression(present):
     standard = (rows - rows.mean(0)) / rows.std(0)
     expected = LogisticRegression(C=1e6).fit(standard, labels).predict_proba(standard)
     assert linear(data[0]).softmax(1)[:, present].detach().numpy() == pytest.approx(expected, abs=0.01)
+
+
+def test_copies_count_once_in_drift(frozen_guard):
+    odd = min(zip((each.p_value for each in frozen_guard.predict(FRESH)), FRESH, strict=True))[1]
+    plain, repeated = frozen_guard.drift(FRESH), frozen_guard.drift([*FRESH, *[odd.upper()] * 300, "", ""])
+    assert repeated == replace(plain, copies=300, unscored=2)
+
+
+def test_many_classes_of_one_text_make_the_guarantee_approximate(backbone):
+    def guarantee(alone):
+        labels = [f"rare {row}" if row < alone else label for row, label in enumerate(LABELS)]
+        return Guard.fit(TEXTS, labels, backbone=backbone(), freeze_encoder=True).guarantee
+
+    assert [guarantee(6), guarantee(7)] == ["exact", "approximate"]  # 1% of 600
+
+
+def test_the_same_texts_do_not_lift_a_doubt(backbone):
+    guard = Guard.fit(TEXTS, backbone=backbone(), groups=[row // 3 for row in range(len(TEXTS))])
+    assert guard.guarantee == "approximate"
+    with pytest.raises(UserError, match="Give fresh texts"):
+        guard.recalibrate(TEXTS)
+    assert guard.recalibrate(FRESH).guarantee == "exact"
+
+
+def test_a_text_that_the_model_cannot_batch_stops_no_other(backbone):
+    guard, texts = Guard.fit(TEXTS[:100], backbone=backbone("bart")), [*FRESH[:4], "price <s>20</s> 10"]
+    alone = [guard.predict([text])[0].ood_score for text in texts]
+    assert [each.ood_score for each in guard.predict(texts)] == pytest.approx(alone, rel=1e-3)
+
+
+def test_an_endless_word_is_read_only_in_part(frozen_guard):
+    verdicts = frozen_guard.predict(["a" * 65_536, "a" * 1_000_000])
+    assert [each.truncated for each in verdicts] == [False, True]
+    [encoder] = set(frozen_guard._scorer.encoders.values())
+    assert len(encoder._kept_part("a" * 1_000_000)) == 65_536
+
+
+def test_a_given_classifier_reads_as_far_as_its_tokenizer_says(backbone, tmp_path):
+    tiny.save_classifier(tmp_path, backbone(), ["a", "b", "c"])
+    AutoTokenizer.from_pretrained(tmp_path, model_max_length=8).save_pretrained(tmp_path)
+    expected = pipeline("text-classification", str(tmp_path), device="cpu")(FRESH, truncation=True)
+    verdicts = Guard.fit(TEXTS, classifier=tmp_path).predict(FRESH)
+    assert [each.prediction for each in verdicts] == [each["label"] for each in expected]
+
+
+def test_warnings_of_unknown_words_in_training_and_unfamiliar_texts_in_calibration(backbone, caplog):
+    guard = Guard.fit(TEXTS, backbone=backbone())
+    guard.recalibrate(FRESH)
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]
+    guard.recalibrate([f"{'order ' * 30}{number}" for number in range(40)])
+    assert "less familiar than the earlier calibration texts" in caplog.text
+    Guard.fit([*TEXTS, *"👍🙏😊🙂👌"], backbone=backbone())
+    assert "The tokenizer knows no part of" in caplog.text
+
+
+def test_copying_and_pickling(frozen_guard):
+    assert copy.deepcopy(frozen_guard) is copy.copy(frozen_guard) is frozen_guard
+    with pytest.raises(TypeError, match=r"Guard\.load"):
+        pickle.dumps(frozen_guard)

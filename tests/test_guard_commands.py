@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 import subprocess
 import sys
 from dataclasses import asdict
@@ -103,3 +104,15 @@ def test_an_endless_pipe_into_head_ends_quietly():
     done = subprocess.run(["bash", "-c", line], capture_output=True, text=True, timeout=300)
     assert (done.returncode, done.stderr) == (0, "")
     assert json.loads(done.stdout)["text"] == "my order"
+
+
+@pytest.mark.parametrize(
+    ("command", "output"), [("score", "guard/guard.json"), ("score", "results.json"), ("recalibrate", "guard")]
+)
+def test_no_output_replaces_a_runs_files(finished, refused, tmp_path, command, output):
+    run = shutil.copytree(finished, tmp_path / "run")
+    (tmp_path / "fresh.txt").write_text("\n".join(tiny.FRESH))
+    before = tiny.snapshot(run)
+    source = run if command == "score" else finished
+    assert "--output" in refused([command, source, tmp_path / "fresh.txt", "--output", run / output])
+    assert tiny.snapshot(run) == before

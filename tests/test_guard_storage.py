@@ -15,6 +15,7 @@ from filelock import FileLock
 from lightning_ood import Guard
 from lightning_ood.detectors import Detector
 from lightning_ood.errors import UserError
+from lightning_ood.files import digest
 from lightning_ood.guard import folder, storage
 from tests import tiny
 from tests.tiny import FRESH, LABELS, TEXTS
@@ -76,7 +77,8 @@ def test_a_loaded_guard_can_be_saved_over_itself(backbone, tmp_path):
     loaded.save(tmp_path)
     expected = guard.predict(FRESH, neighbours=2)
     assert Guard.load(tmp_path).predict(FRESH, neighbours=2) == loaded.predict(FRESH, neighbours=2) == expected
-    assert sorted(entry.name for entry in tmp_path.iterdir()) == ["NOTES.md", "guard.json", "parts-2"]
+    assert sorted(entry.name[:10] for entry in tmp_path.glob("[!p]*")) == ["NOTES.md", "guard.json"]
+    assert len(list(tmp_path.glob("parts-*"))) == 1
 
 
 def test_damage_to_any_file_is_named(saved):
@@ -97,13 +99,66 @@ def test_damage_to_any_file_is_named(saved):
         ({"classes": ["a"]}, "its model has 10 classes"),
         ({"sources": {}}, "damaged"),
         ({"detector": None}, "damaged"),
+        ({"parts": ".."}, "damaged"),
+        ({"files": {}}, "no part of a guard"),
+        ({"tokenizers": {"pre": "another"}}, "does not read .* as it was saved"),
     ],
 )
 def test_a_manifest_that_does_not_fit(saved, change, message):
-    path = saved / "guard.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    rewrite(saved, change)
     with pytest.raises(UserError, match=message):
         Guard.load(saved)
+
+
+def rewrite(path, change, signed=True):
+    manifest = json.loads((path / "guard.json").read_text()) | change
+    if signed:
+        del manifest["digest"]
+        manifest["digest"] = digest(manifest)
+    (path / "guard.json").write_text(json.dumps(manifest))
+
+
+def test_an_edited_setting_is_noticed(saved):
+    rewrite(saved, {"max_length": {"pre": 8}}, signed=False)
+    with pytest.raises(UserError, match="changed after it was saved"):
+        Guard.load(saved)
+
+
+def test_no_further_file_is_read(saved):
+    [parts] = saved.glob("parts-*")
+    (parts / "pre/.DS_Store").touch()
+    Guard.load(saved)
+    (parts / "pre/added_tokens.json").touch()
+    with pytest.raises(UserError, match=r"added_tokens\.json is no part of a guard"):
+        Guard.load(saved)
+    (parts / "pre/added_tokens.json").rename(parts / "pre/adapter_model.bin")
+    rewrite(saved, {"files": {name: folder._sha256(file) for name, file in folder._files(parts).items()}})
+    with pytest.raises(UserError, match=r"adapter_model\.bin is no part of a guard"):
+        Guard.load(saved)
+
+
+def test_a_load_that_a_save_overtakes_gets_the_new_guard(saved, tuned_guard, monkeypatch):
+    read, waiting = folder.read, [tuned_guard]
+
+    def overtaken(path):
+        found = read(path)
+        while waiting:
+            waiting.pop().save(path)
+        return found
+
+    monkeypatch.setattr(folder, "read", overtaken)
+    assert Guard.load(saved).predict(FRESH) == tuned_guard.predict(FRESH)
+
+
+@pytest.mark.parametrize("names", [["parts-1/data.csv"], ["guard.json", "parts-3/data.csv"], ["guard.json"]])
+def test_a_folder_that_only_looks_like_a_guard_is_left_alone(frozen_guard, tmp_path, names):
+    for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("{}")
+    before = tiny.snapshot(tmp_path)
+    with pytest.raises(UserError, match="is no guard"):
+        frozen_guard.save(tmp_path)
+    assert tiny.snapshot(tmp_path) == before
 
 
 @pytest.mark.parametrize("step", [(storage, "save_file"), (folder, "_sha256"), (Path, "replace")])

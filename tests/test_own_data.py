@@ -33,6 +33,7 @@ def save(name, rows, header=("text", "label")):
 @pytest.fixture
 def args(backbone):
     quiet = ["--trainer.logger=false", "--trainer.enable_progress_bar=false", "--trainer.accelerator=cpu"]
+    quiet += ["--report.enabled=false"]
     start = ["fit", "--config=custom", f"--model.backbone={backbone()}", "--run_dir=run", "--trainer.max_epochs=1"]
     return lambda train, *more: [*start, *quiet, f"--data.train={train}", *more]
 
@@ -230,3 +231,10 @@ def test_two_processes_fit_the_guard_of_one(args, custom):
     alone, shared = custom("a.csv", FROZEN)[1].predict(FRESH), Guard.load("two").predict(FRESH)
     assert [each.ood_score for each in shared] == pytest.approx([each.ood_score for each in alone], abs=1e-3)
     assert [each.confidence for each in shared] == pytest.approx([each.confidence for each in alone], abs=0.01)
+
+
+@pytest.mark.parametrize(("thread", "guarantee"), [(0, "approximate"), (1000, "exact")])
+def test_given_calibration_texts_from_the_training_groups(custom, thread, guarantee):
+    train = save("a.csv", [(*row, number) for number, row in enumerate(ROWS)], ("text", "label", "thread"))
+    held = save("b.csv", [(text, thread + number) for number, text in enumerate(FRESH)], ("text", "thread"))
+    assert custom(train, FROZEN, f"--data.calibration={held}", "--data.group_column=thread")[1].guarantee == guarantee

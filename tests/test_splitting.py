@@ -99,3 +99,11 @@ def test_labels_are_never_part_names_and_part_numbers():
     split = Split(["a", "b", "c"], [0, 1, 2])
     corpus = with_classes(Corpus(classes=["0", "1", "2"], train=split, validation=split, test=split), ["1", "2", "3"])
     assert corpus.test.labels == [0, 1, 2]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_frequent_text_is_trained_on(seed):
+    examples = [*rows("ab" * 20), *[Example("", "talk to an agent", "a")] * 5]
+    made = cut(examples, ["validation", "calibration", "test"], seed, "a.csv")
+    assert sum(row.text == "talk to an agent" for row in made["train"]) == 5
+    assert cut(examples[:40] * 9, ["test"], seed, "a.csv")["test"]  # Where all are repeated, none is frequent.

@@ -100,7 +100,7 @@ def weights(run_dir, name="last"):
 def logged(run_dir, key):
     """The (epoch, value) pairs of a column of metrics.csv."""
     with (Path(run_dir) / "metrics.csv").open(newline="") as file:
-        return [(int(row["epoch"]), float(row[key])) for row in csv.DictReader(file) if row.get(key)]
+        return [(float(row["epoch"]), float(row[key])) for row in csv.DictReader(file) if row.get(key)]
 
 
 def snapshot(folder):
@@ -108,11 +108,16 @@ def snapshot(folder):
 
 
 def wandb_history(run_dir):
-    """The rows of an offline run, whose file is a LevelDB log of protocol buffers."""
+    rows = (record.history.item for record in wandb_records(run_dir))
+    return [{".".join(item.nested_key): json.loads(item.value_json) for item in items} for items in rows if items]
+
+
+def wandb_records(run_dir):
+    """Those of an offline run, whose file is a LevelDB log of protocol buffers."""
     from wandb.proto.wandb_internal_pb2 import Record
 
     [path] = Path(run_dir).glob("wandb/offline-run-*/run-*.wandb")
-    data, at, pending, rows = path.read_bytes(), 7, b"", []
+    data, at, pending, records = path.read_bytes(), 7, b"", []
     while at + 7 <= len(data):
         if (room := 32768 - at % 32768) < 7:
             at += room
@@ -121,6 +126,6 @@ def wandb_history(run_dir):
         pending += data[at + 7 : at + 7 + length]
         at += 7 + length
         if kind in (1, 4):  # A whole record, or its last part.
-            items, pending = Record.FromString(pending).history.item, b""
-            rows += [{".".join(item.nested_key): json.loads(item.value_json) for item in items}] if items else []
-    return rows
+            records.append(Record.FromString(pending))
+            pending = b""
+    return records

@@ -36,13 +36,13 @@ class Origin:
     Attributes:
         labels: Each class as the user wrote it, which may be a number.
         calibration_given: The user set the calibration texts apart, so a given classifier has not seen them.
-        calibration_related: Several calibration texts are of one group.
+        calibration_skewed: The calibration texts are not independent draws from the same source as fresh ones.
         tag_column: The column that the test split's `tags` come from.
     """
 
     labels: list[Label] | None = None
     calibration_given: bool = False
-    calibration_related: bool = False
+    calibration_skewed: bool = False
     tag_column: str | None = None
 
 

@@ -2,11 +2,13 @@
 
 import datetime
 import logging
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from decimal import Decimal
 from enum import Enum
 from typing import Any, NamedTuple
+from unicodedata import normalize
 
 from lightning_ood.catalogue.benchmark import Corpus, Label, Split
 from lightning_ood.errors import UserError, unknown
@@ -64,7 +66,9 @@ def classes_of(examples: Sequence[Example]) -> dict[str, Label]:
         if example.label is None or (name := str(example.label)) in classes:
             continue
         classes[name] = example.label
-        if (other := spellings.setdefault(name.casefold(), name)) != name:
+        if (
+            other := spellings.setdefault(re.sub(r"(?<=\d)\.0+$", "", normalize("NFKC", name).casefold()), name)
+        ) != name:
             log.warning("%s: %r and %r are two classes. If they are one, spell them alike.", example.where, name, other)
         if len(classes) > MAX_CLASSES:
             raise UserError(

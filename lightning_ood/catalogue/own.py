@@ -13,6 +13,7 @@ from lightning_ood.texts import copy_key, unseen_rows
 
 HOLDOUT = "holdout"
 _FEW_ROWS = 5
+_TAIL = 0.01
 
 log = logging.getLogger(__name__)
 
@@ -52,12 +53,12 @@ def own_corpus(
     _remark_on_classes(parts["train"])
 
     splits = {name: split_of(rows, [] if name == "calibration" else list(classes)) for name, rows in parts.items()}
-    groups = [row.group for row in parts["calibration"] if row.group]
+    skewed = _related(parts) or ("calibration" in missing and _long_tailed(given["train"], hidden))
     return Corpus(
         classes=list(classes),
         ood={HOLDOUT: Split(hidden_texts).take(unseen_rows(hidden_texts, set()))} if hidden else {},
         departures=departures + [f"hidden from training as {HOLDOUT}: {', '.join(hidden)}"] * bool(hidden),
-        origin=Origin(list(classes.values()), "calibration" in given, len(set(groups)) < len(groups), tag_column),
+        origin=Origin(list(classes.values()), "calibration" in given, skewed, tag_column),
         **{"test": splits["validation"]} | splits,
     )
 
@@ -83,6 +84,20 @@ def _hidden_classes(given: Mapping[str, Sequence[Example]], holdout: Collection[
     for name in set(holdout) - set(known):
         raise unknown("class in data.holdout_classes:", name, known)
     return sorted(set(holdout))
+
+
+def _related(parts: Mapping[str, Sequence[Example]]) -> bool:
+    """Whether a calibration text shares its group with another, or with a text that is trained or validated on."""
+    groups = [row.group for row in parts["calibration"] if row.group]
+    used = {row.group for name in ("train", "validation") for row in parts[name]}
+    return len(set(groups) - used) < len(groups)
+
+
+def _long_tailed(train: Sequence[Example], hidden: Collection[str]) -> bool:
+    """A class's only text must be trained on, so calibration lacks the rarest classes, which fresh texts have."""
+    texts = {(row.class_name, copy_key(row.text)) for row in train if row.class_name not in hidden}
+    alone = sum(count == 1 for count in Counter(name for name, _ in texts).values())
+    return alone > _TAIL * len(texts)
 
 
 def _keys(rows: Sequence[Example]) -> set[int]:
@@ -112,7 +127,9 @@ def _overlaps(parts: Mapping[str, Sequence[Example]]) -> list[str]:
 def _remark_on_classes(train: Sequence[Example]) -> None:
     counts = Counter(row.class_name for row in train if row.class_name is not None)
     if len(counts) == 1:
-        log.warning("There is one class, %r, so every text gets that label and nothing is fine-tuned.", *counts)
+        log.warning(
+            "There is one class, %r, so nothing is fine-tuned. Without a given classifier, every text gets it.", *counts
+        )
     if few := sorted((count, name) for name, count in counts.items() if count < _FEW_ROWS):
         listed = ", ".join(f"{name} ({count})" for count, name in few[:10]) + ", ..." * (len(few) > 10)
         log.warning(

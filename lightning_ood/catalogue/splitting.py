@@ -3,12 +3,14 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from random import Random
+from statistics import median_low
 
 from lightning_ood.catalogue.examples import Example
 from lightning_ood.errors import UserError
 from lightning_ood.texts import copy_key
 
 _FEWEST = 2
+_FREQUENT = 5  # Times as many copies as is usual.
 Bundle = list[int]  # Rows that must stay in one split.
 
 
@@ -30,12 +32,15 @@ def cut(examples: Sequence[Example], wanted: Collection[str], seed: int, source:
     """`train` and each `wanted` split, stratified by class, with the rows in their order.
 
     Copies of a text and rows of a group stay in one split, a held-out split keeps one copy, and every class keeps a
-    training row. Only `Random.random` is used, since Python promises its sequence for all versions.
+    training row. A frequent text is trained on, or the guard might reject it each time that it comes.
+    Only `Random.random` is used, since Python promises its sequence for all versions.
     """
     keys = [copy_key(example.text) for example in examples]
     sizes = held_out_sizes(len(set(keys)))
     left = Counter(example.class_name for example in examples)
     queue = _in_turns(_bundles(examples, keys), examples, Random(seed))
+    copies = Counter(keys)
+    frequent = _FREQUENT * median_low(copies.values())
     rows: dict[str, list[int]] = {}
     for name in (name for name in sizes if name in wanted):
         rows[name], passed = [], []
@@ -45,6 +50,7 @@ def cut(examples: Sequence[Example], wanted: Collection[str], seed: int, source:
             distinct = {keys[row]: row for row in reversed(bundle)}
             # A large group may overfill a split, but only one that would otherwise stay far too small.
             fits = len(distinct) <= 2 * room or (not rows[name] and len(distinct) <= 3 * room)
+            fits &= all(copies[key] < frequent for key in distinct)
             if fits and all(left[label] > count for label, count in classes.items()):
                 left.subtract(classes)
                 rows[name] += distinct.values()

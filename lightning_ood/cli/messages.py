@@ -17,7 +17,7 @@ _HINTS = {
     "model": "`lightning fit --model.help Classifier` lists the model's options. LanguageModel has fewer.",
     "data": (
         "`lightning fit --data.help BenchmarkData` lists the data's options, or `CustomData` those for your own files, "
-        "which need --config custom. A cap is --data.caps.train 100."
+        "which need --config custom. A cap is --data.caps.train 100, and an OOD file --data.ood.NAME FILE."
     ),
     "trainer": "`lightning fit --help` lists the Trainer's options.",
 }

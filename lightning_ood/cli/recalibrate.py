@@ -4,6 +4,7 @@ from pathlib import Path
 
 from lightning_ood.cli.options import guard_parser, load_guard, read_options
 from lightning_ood.errors import UserError
+from lightning_ood.runs.directory import Run
 from lightning_ood.tables import read_texts
 
 
@@ -16,6 +17,10 @@ def run(args: list[str]) -> int:
 
     if output.resolve().is_relative_to(folder.find(options.run).resolve()):
         raise UserError(f"--output {output} would change the guard that is read. Name a new folder.")
+    if output.name == "guard" and Run(output.resolve().parent).finished:
+        raise UserError(
+            f"--output {output} belongs to a run, whose results are about its own guard. Name a new folder."
+        )
     folder.check_free(output)
     guard = load_guard(options).recalibrate(texts)
     guard.save(output)

@@ -127,7 +127,7 @@ class _Files:
                 given[name] = _examples(
                     table,
                     # Calibration texts need labels only so that hidden classes can be taken out.
-                    _label_column(table, label_column) if name != "calibration" or self.holdout else None,
+                    _label_column(table, label_column, name) if name != "calibration" or self.holdout else None,
                     _column(table, self.group_column, required=name == "train"),
                     _column(table, self.report_column, required=name == ("test" if "test" in sources else "train")),
                 )
@@ -156,13 +156,14 @@ def _column(table: Table, name: str | None, required: bool) -> str | None:
     return table.column(name) if name and (required or any(same_name(each, name) for each in table.columns)) else None
 
 
-def _label_column(table: Table, name: str | None) -> str | None:
+def _label_column(table: Table, name: str | None, split: str) -> str | None:
     try:
         return _column(table, name, required=True)
     except UserError as error:
-        raise UserError(
-            f"{error} Name the labels' column with --data.label_column, or set that to null to train on texts alone."
-        ) from None
+        remedy = "Name the labels' column with --data.label_column, or set that to null to train on texts alone."
+        if split == "calibration":
+            remedy = "Hidden classes must be taken out of the calibration texts. Label them, or leave that file out."
+        raise UserError(f"{error} {remedy}") from None
 
 
 def _examples(

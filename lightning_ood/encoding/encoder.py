@@ -51,6 +51,7 @@ class Encoder(Pretrained):
     def of_classifier(cls, name: str, max_length: int) -> "Encoder":
         """A model that is fine-tuned already, with its own head."""
         encoder = cls(name, None, max_length)
+        encoder.max_length = min(encoder.max_length, int(encoder.tokenizer.model_max_length))  # As its pipeline cuts.
         config = encoder.model.config
         if encoder.made_up:
             raise UserError(f"{name} has no trained classification head. Give it as the backbone, not the classifier.")

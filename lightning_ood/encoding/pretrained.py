@@ -22,6 +22,7 @@ _SAMPLE = "Isn't  Café 42 open?"
 # Cutting a text changes only the tokens of its last word, and WordPiece makes at most 100 of one word.
 _SPARE_TOKENS = 128
 _CHARACTERS_A_TOKEN = 6
+_MOST_CHARACTERS_A_TOKEN = 128
 
 
 @contextmanager
@@ -77,7 +78,12 @@ class Pretrained(nn.Module):
         with _loading(backbone):
             self.tokenizer: Any = AutoTokenizer.from_pretrained(backbone, trust_remote_code=False)
             model, report = auto_class.from_pretrained(
-                backbone, config=config, dtype=torch.float32, output_loading_info=True, **options
+                backbone,
+                config=config,
+                dtype=torch.float32,
+                trust_remote_code=False,
+                output_loading_info=True,
+                **options,
             )
         # Transformers makes up a tokenizer, or weights, for what a folder lacks, and raises nothing.
         if len(self.tokenizer) <= len(set(self.tokenizer.all_special_tokens)):
@@ -117,12 +123,20 @@ class Pretrained(nn.Module):
         """Enough of `text` to give the same tokens. A tokenizer would split all of it before it truncates."""
         enough = self.max_length + _SPARE_TOKENS
         size = enough * _CHARACTERS_A_TOKEN
-        while 2 * size < len(text):
-            part = text[:size] if self.tokenizer.truncation_side == "right" else text[-size:]
-            if len(self._ids([part], enough)[0]) == enough:
-                return part
+
+        def part(size: int) -> str:
+            return text[:size] if self.tokenizer.truncation_side == "right" else text[-size:]
+
+        while 2 * size < min(len(text), self.max_characters):
+            if len(self._ids([part(size)], enough)[0]) == enough:
+                return part(size)
             size *= 4
-        return text
+        return part(self.max_characters)
+
+    @property
+    def max_characters(self) -> int:
+        """The most that is read of a text with few tokens, such as one endless word."""
+        return _MOST_CHARACTERS_A_TOKEN * max(self.max_length, 512)
 
     def _longest_input(self) -> int:
         positions = getattr(self.model.config, "max_position_embeddings", None) or self.tokenizer.model_max_length

@@ -98,6 +98,7 @@ class Training:
         header: dict[str, Any] = {
             "benchmark": self.data.benchmark.name,
             "backbone": self.module.backbone,
+            **({"classifier": given} if (given := self.module.hparams.get("classifier")) else {}),
             "seed": self.seed,
             "variant": self.module.variant,
             "recipe": digest(recipe),

@@ -46,7 +46,7 @@ def audit(
         "rejected": {name: float((values <= alpha).mean()) for name, values in p_values.items()},
         "accepted_accuracy": accuracy,
         "column": corpus.origin.tag_column,
-        "by": {name: _rates(keys, rejected, alpha) for name, keys in groupings.items()},
+        "by": {name: _rates(keys, rejected, calibration, alpha) for name, keys in groupings.items()},
     }
     return report, columns
 
@@ -69,14 +69,17 @@ def _length_bands(texts: Sequence[str]) -> list[str]:
     return [names[band] for band in bands]
 
 
-def _rates(keys: Sequence[str], rejected: NDArray[np.bool_], alpha: float) -> dict[str, dict[str, Any]]:
+def _rates(
+    keys: Sequence[str], rejected: NDArray[np.bool_], calibration: Calibration, alpha: float
+) -> dict[str, dict[str, Any]]:
     """Each group's rate, highest first. `high` marks one that chance does not explain, allowing for their number."""
-    from scipy.stats import binom
+    from scipy.stats import betabinom
 
     numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
     groups = [numbers[key] for key in keys]
     sizes, counts = np.bincount(groups), np.bincount(groups, weights=rejected)
-    high = binom.sf(counts - 1, sizes, alpha) <= _LEVEL / len(numbers)
+    ranks = calibration.rejected_ranks(alpha)  # Chance also drew the calibration texts.
+    high = betabinom.sf(counts - 1, sizes, ranks, len(calibration) + 1 - ranks) <= _LEVEL / len(numbers)
     rates = {
         key: {"texts": int(sizes[row]), "rejected": float(counts[row] / sizes[row]), "high": bool(high[row])}
         for key, row in numbers.items()

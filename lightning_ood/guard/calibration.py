@@ -14,7 +14,10 @@ from lightning_ood.guard.verdicts import Drift
 Guarantee = Literal["exact", "approximate", "unverified"]
 CAVEATS: dict[Guarantee, str] = {
     "exact": "",
-    "approximate": "its calibration texts also served for validation, or are related to each other",
+    "approximate": (
+        "its calibration texts also served for validation, share a group with other texts, or lack the classes that "
+        "have only one text"
+    ),
     "unverified": "the given classifier may have been trained on its calibration texts",
 }
 
@@ -70,13 +73,17 @@ class Calibration:
         """(1 + the number of calibration scores that are at least as high) / (n + 1)."""
         return (1 + len(self) - self.ranks(scores)) / (len(self) + 1)
 
+    def rejected_ranks(self, alpha: float) -> int:
+        """⌊α (n + 1)⌋, as `p_values` rounds."""
+        return int((np.arange(1, len(self) + 1) / (len(self) + 1) <= alpha).sum())
+
     def interval(self, alpha: float, level: float = 0.95) -> tuple[float, float]:
         """Where the long-run rejection rate lies: it is Beta(l, n + 1 − l), with l = ⌊α (n + 1)⌋ (Vovk, 2012)."""
         from scipy.special import betaincinv
 
         self.check(alpha)
         check_share("level", level)
-        rejected = int((np.arange(1, len(self) + 1) / (len(self) + 1) <= alpha).sum())  # As `p_values` rounds.
+        rejected = self.rejected_ranks(alpha)
         low, high = betaincinv(rejected, len(self) + 1 - rejected, [(1 - level) / 2, (1 + level) / 2])
         return float(low), float(high)
 

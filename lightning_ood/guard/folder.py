@@ -8,6 +8,7 @@ import hashlib
 import json
 import os
 import re
+import secrets
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,17 +20,19 @@ from safetensors import SafetensorError
 
 from lightning_ood import __version__
 from lightning_ood.errors import UserError
-from lightning_ood.files import write_text
+from lightning_ood.files import digest, write_text
 from lightning_ood.runs.directory import Run
 
 FORMAT = 1
 MANIFEST = "guard.json"
-_PARTS = re.compile(r"parts-([0-9]+)")
+_PARTS = re.compile(r"parts-[0-9a-f]{16}")  # No name that a user would give, since a save deletes the earlier ones.
+_CODE = (".py", ".bin")  # What transformers could run or unpickle.
 
 
 def find(path: str | os.PathLike[str]) -> Path:
     """The guard's folder, given that or its run's."""
     folder = Path(path).expanduser()
+    folder = folder.parent if folder.name == MANIFEST and folder.is_file() else folder
     run = Run(folder)
     for candidate in (folder, run.guard):
         if (candidate / MANIFEST).is_file():
@@ -45,10 +48,10 @@ def find(path: str | os.PathLike[str]) -> Path:
 
 def check_free(folder: Path) -> None:
     """A guard may replace another, but it joins no other files."""
-    if folder.exists() and not (folder / MANIFEST).is_file():
-        entries = [entry.name for entry in folder.iterdir()] if folder.is_dir() else [folder.name]
-        if any(not name.startswith(".") and not _PARTS.fullmatch(name) for name in entries):
-            raise UserError(f"{folder} exists and is no guard, so it was left alone. Name a new or empty folder.")
+    names = [entry.name for entry in folder.iterdir()] if folder.is_dir() else [folder.name] * folder.exists()
+    others = [name for name in names if not name.startswith(".") and not _PARTS.fullmatch(name)]
+    if others and not (MANIFEST in others and any(map(_PARTS.fullmatch, names))):
+        raise UserError(f"{folder} exists and is no guard, so it was left alone. Name a new or empty folder.")
 
 
 def write(folder: Path, fill: Callable[[Path], dict[str, Any]]) -> None:
@@ -72,23 +75,24 @@ def write(folder: Path, fill: Callable[[Path], dict[str, Any]]) -> None:
 
 
 def _replace(folder: Path, fill: Callable[[Path], dict[str, Any]]) -> None:
-    earlier = {int(found[1]): entry for entry in folder.iterdir() if (found := _PARTS.fullmatch(entry.name))}
-    parts = folder / f"parts-{max(earlier, default=0) + 1}"
+    earlier = [entry for entry in folder.iterdir() if _PARTS.fullmatch(entry.name)]
+    parts = folder / f"parts-{secrets.token_hex(8)}"
     parts.mkdir()
     try:
         manifest = {"format": FORMAT, "version": __version__, **fill(parts), "parts": parts.name}
-        files = sorted(file for file in parts.rglob("*") if file.is_file())
-        for file in files:
+        files = _files(parts)
+        for file in files.values():
             # Safetensors keeps its files to their owner, and a server often runs as another user.
             file.chmod(parts.stat().st_mode & 0o666)
             with file.open("rb+") as stream:
                 os.fsync(stream.fileno())
-        manifest["files"] = {file.relative_to(parts).as_posix(): _sha256(file) for file in files}
+        manifest["files"] = {name: _sha256(file) for name, file in files.items()}
+        manifest["digest"] = digest(manifest)
         write_text(folder / MANIFEST, json.dumps(manifest, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
     except Exception:  # An interrupt could come after the manifest is in place. The next save clears up after it.
         shutil.rmtree(parts, ignore_errors=True)
         raise
-    for entry in earlier.values():
+    for entry in earlier:
         shutil.rmtree(entry, ignore_errors=True)
 
 
@@ -99,11 +103,16 @@ def read(folder: Path) -> tuple[dict[str, Any], Path]:
         manifest = json.loads(path.read_bytes())
         if (found := manifest["format"]) > FORMAT:
             raise UserError(f"{path} has format {found}, and this release reads up to {FORMAT}. Upgrade lightning_ood.")
-        parts = folder / Path(manifest["parts"]).name
-        for name, expected in manifest["files"].items():
+        if manifest.pop("digest") != digest(manifest) or not _PARTS.fullmatch(manifest["parts"]):
+            raise damaged(path, "it was changed after it was saved")
+        parts = folder / manifest["parts"]
+        listed, present = manifest["files"], _files(parts)
+        for name in {**listed, **present}:
             path = parts / name
-            if not path.is_file() or _sha256(path) != expected:
-                raise damaged(path, "it is cut short or changed" if path.exists() else "it is missing")
+            if name not in listed or path.suffix in _CODE:
+                raise UserError(f"{path} is no part of a guard, and could change what it does. Remove that file.")
+            if name not in present or _sha256(path) != listed[name]:
+                raise damaged(path, "it is cut short or changed" if name in present else "it is missing")
     except UserError:
         raise
     except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
@@ -111,8 +120,20 @@ def read(folder: Path) -> tuple[dict[str, Any], Path]:
     return manifest, parts
 
 
+def stamp(folder: Path) -> bytes | None:
+    """Changes with each save."""
+    with suppress(OSError):
+        return (folder / MANIFEST).read_bytes()
+    return None
+
+
 def damaged(path: Path, cause: str) -> UserError:
     return UserError(f"Cannot load the guard, because {path} is damaged: {cause}. Copy the whole folder again.")
+
+
+def _files(parts: Path) -> dict[str, Path]:
+    """Without the hidden ones that file managers leave."""
+    return {file.relative_to(parts).as_posix(): file for file in sorted(parts.rglob("[!.]*")) if file.is_file()}
 
 
 def _sha256(path: Path) -> str:

@@ -1,12 +1,12 @@
 """A classifier that knows when to refuse."""
 
 import logging
-import operator
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from lightning_ood.catalogue.benchmark import Label
 from lightning_ood.encoding.placement import find_device
@@ -16,7 +16,7 @@ from lightning_ood.guard.calibration import CAVEATS, Calibration, Guarantee, row
 from lightning_ood.guard.scorer import Scorer
 from lightning_ood.guard.settings import GuardSettings
 from lightning_ood.guard.verdicts import Drift, Verdict
-from lightning_ood.texts import fault_of, one_a_row, unseen_rows
+from lightning_ood.texts import WithoutCopies, fault_of, one_a_row, unseen_rows
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +84,9 @@ class Guard:
             "lr": lr,
             "max_length": max_length,
         }
-        seed = operator.index(seed)
+        if not isinstance(seed, Integral):
+            raise UserError(f"seed is {seed!r}. Give a whole number.")
+        seed = int(seed)
         guard = fit_guard(corpus_of(texts, labels, groups, calibration, seed), settings, model, epochs, seed, place)
         guard._scorer.serve_on(place)
         guard._warn()
@@ -117,43 +119,54 @@ class Guard:
             neighbours: How many of the nearest training texts to add, from a guard that was fitted with `store_texts`.
         """
         self._calibration.check(alpha)
-        if not isinstance(neighbours, int) or neighbours < 0:
+        if not isinstance(neighbours, Integral) or neighbours < 0:
             raise UserError(f"neighbours is {neighbours!r}. Give a whole number of texts, such as 3.")
         if neighbours and not self._scorer.training_texts:
             raise UserError(
                 "This guard keeps no training texts, so it cannot show neighbours. Fit it with --guard.store_texts "
                 "true, or Guard.fit(..., store_texts=True)."
             )
-        chunks = self._scorer.assess(one_a_row(texts, "texts"), neighbours)
+        chunks = self._scorer.assess(one_a_row(texts, "texts"), int(neighbours))
         return [self._decide(verdict, alpha) for chunk in chunks for verdict in chunk]
 
     def drift(self, texts: Iterable[str | None], alpha: float = 0.05, *, min_effect: float = 0.05) -> Drift:
         """Test whether a batch, of any size, is less familiar as a whole than the calibration texts.
 
+        Copies count once, as they do in calibration.
+
         Args:
             alpha: How often a batch that has not moved may raise the alarm.
             min_effect: The smallest effect size that raises it, so that a huge batch does not alarm on a trifle.
         """
-        chunks = self._scorer.assess(one_a_row(texts, "texts"))
-        return self._calibration.drift(([each.ood_score for each in chunk] for chunk in chunks), alpha, min_effect)
+        distinct = WithoutCopies(one_a_row(texts, "texts"))
+        scores = ([each.ood_score for each in chunk] for chunk in self._scorer.assess(distinct))
+        drift = self._calibration.drift(scores, alpha, min_effect)
+        return replace(drift, copies=distinct.copies)
 
     def recalibrate(self, texts: Iterable[str | None]) -> "Guard":
         """A new guard with the same models, calibrated on fresh familiar `texts` alone. Nothing is trained.
 
-        Copies count once. Texts that this guard was trained or validated on are left out, as are empty ones.
+        Copies count once. Texts that this guard was trained or validated on are left out, as are empty ones and, if its
+        guarantee was in doubt, those that it was calibrated and tested on.
         """
         given = list(one_a_row(texts, "texts"))
         valid = [str(text) for text in given if not fault_of(text)]
         fresh = [valid[row] for row in unseen_rows(valid, set(self._scorer.seen.tolist()))]
         verdicts = (verdict for chunk in self._scorer.assess(fresh) for verdict in chunk)
         scores = [verdict.ood_score for verdict in verdicts if verdict.ood_score is not None]
-        left_out = "copies, empty, or texts that the guard was trained or validated on"
+        left_out = "copies, empty, or texts that the guard was made with"
         if not scores:
             raise UserError(
                 f"There is nothing to calibrate on: all {len(given)} rows are {left_out}. Give fresh texts."
             )
         if len(scores) < len(given):
             log.warning("%d of %d rows are left out: they are %s.", len(given) - len(scores), len(given), left_out)
+        if (moved := self._calibration.drift([scores], alpha=0.01, min_effect=0.1)).alarm:
+            log.warning(
+                "These texts are less familiar than the earlier calibration texts (effect size %.2f). If some are out "
+                "of scope, the new guard will accept their like. Make sure that all of them are texts to accept.",
+                moved.effect_size,
+            )
         guard = type(self)(self._scorer, Calibration(scores, "exact"))
         guard._warn()
         return guard
@@ -181,6 +194,15 @@ class Guard:
             f"<Guard: {len(self.classes or [])} classes, detector {self._scorer.detector}, "
             f"{self.calibration_size} calibration texts, guarantee {self.guarantee}>"
         )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Guard":
+        return self  # It never changes.
+
+    def __copy__(self) -> "Guard":
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A guard cannot be pickled. Write it with save(), and call Guard.load() in each process.")
 
     def _decide(self, verdict: Verdict, alpha: float) -> Verdict:
         if verdict.ood_score is None:

@@ -21,7 +21,7 @@ from lightning_ood.scoring.evaluation import needs_predictions, training_classes
 from lightning_ood.scoring.panel import Panel
 from lightning_ood.scoring.specs import Spec, name_of, resolve, views_of
 from lightning_ood.scoring.views import LOGITS, Features, View
-from lightning_ood.texts import unseen_rows
+from lightning_ood.texts import copy_key, unseen_rows
 
 log = logging.getLogger(__name__)
 
@@ -65,8 +65,12 @@ class Plan:
         self._guarantee: Guarantee = "exact"
         if given and not corpus.origin.calibration_given:
             self._guarantee = "unverified"
-        elif not corpus.calibration or corpus.origin.calibration_related:
+        elif not corpus.calibration or corpus.origin.calibration_skewed:
             self._guarantee = "approximate"
+        if (
+            self._guarantee == "unverified" or corpus.origin.calibration_skewed
+        ):  # The same file must not lift the doubt.
+            self._seen.update(map(copy_key, [*corpus.splits[self._held_out].texts, *corpus.test.texts]))
 
     def views(self, split: str) -> set[View]:
         """Those that building the guard reads on a split, or that its verdicts on it do."""
@@ -88,6 +92,7 @@ class Plan:
             train = corpus.train.take(self._distinct)
             labels: list[Label | None] = [classes[label] for label in train.labels or []] or [None] * len(train)
             kept = TrainingTexts(train.texts, labels, normalize(features["train"][neighbours.VIEW][self._distinct]))
+        _remark_on_unknown_words(encoders["pre"], corpus.train.take(self._distinct).texts)
         used = sorted({view.source for split in ("train", "test") for view in self.views(split)})
         held_out = {view: values[self._rows] for view, values in features[self._held_out].items()}
         [scores] = self.panel.score(held_out).values()
@@ -116,3 +121,14 @@ class Plan:
         if not torch.allclose(again, scores):
             raise UserError(f"The guard's detector would give other scores once it is saved and loaded. {remedy}")
         return panel
+
+
+def _remark_on_unknown_words(encoder: Encoder, texts: list[str]) -> None:
+    """Texts in which the tokenizer knows nothing all look alike, so a few of them make all the others familiar."""
+    special = set(encoder.tokenizer.all_special_ids)
+    if (count := sum(set(row) <= special for row in encoder.tokenize(texts))) > 1:
+        log.warning(
+            "The tokenizer knows no part of %d training texts, such as lone emoji. The guard may therefore accept any "
+            "text in a script that it does not know. Remove those rows, or choose a multilingual backbone.",
+            count,
+        )

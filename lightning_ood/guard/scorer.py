@@ -32,7 +32,8 @@ class Scorer:
         panel: Holds the one fitted detector.
         part_names: What a `reason` calls each of the panel's parts.
         classes: None if the guard only detects.
-        seen: The `copy_key` of each text that was trained or validated on.
+        seen: The `copy_key` of each text that may not calibrate it: those that it was trained or validated on and, if
+            its own calibration texts were in doubt, all that it was given.
     """
 
     encoders: dict[str, Encoder]
@@ -72,12 +73,21 @@ class Scorer:
     def _assess(self, texts: Sequence[str], nearest: int) -> list[Verdict]:
         views = self.panel.views("test") | ({LOGITS} if self.classes else set())
         views |= {neighbours.VIEW} if nearest else set()
+        try:
+            with self._lock:
+                features = encode(texts, views, self.encoders, self.placement, finite=False)
+        except ValueError:  # A model can refuse a batch for one text, as BART does for a literal end-of-text token.
+            if not (half := len(texts) // 2):
+                return [Verdict(reason="model_failure")]
+            return self._assess(texts[:half], nearest) + self._assess(texts[half:], nearest)
         with self._lock:
-            features = encode(texts, views, self.encoders, self.placement, finite=False)
             lengths = {encoder: torch.tensor(encoder.lengths(texts)) for encoder in set(self.encoders.values())}
             # Invisible characters, which a tokenizer drops, are as empty as spaces.
             empty = _any(count <= encoder.tokenizer.num_special_tokens_to_add() for encoder, count in lengths.items())
-        cut = _any(count > encoder.max_length for encoder, count in lengths.items())
+        sizes = torch.tensor(list(map(len, texts)))
+        cut = _any(
+            (count > encoder.max_length) | (sizes > encoder.max_characters) for encoder, count in lengths.items()
+        )
         failed = _any(~values.isfinite().all(1) for values in features.values())
         scored = self._from_features(
             {view: values.masked_fill(failed[:, None], 0) for view, values in features.items()}, nearest

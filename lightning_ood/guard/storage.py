@@ -13,9 +13,11 @@ from torch import Tensor, nn
 
 from lightning_ood.encoding.encoder import Encoder
 from lightning_ood.encoding.placement import Placement
+from lightning_ood.encoding.pooling import HEAD_POOLING
 from lightning_ood.encoding.pretrained import quietly
 from lightning_ood.errors import UserError
 from lightning_ood.guard import folder as folders
+from lightning_ood.guard import neighbours
 from lightning_ood.guard.calibration import Calibration
 from lightning_ood.guard.neighbours import TrainingTexts
 from lightning_ood.guard.scorer import Scorer
@@ -54,13 +56,22 @@ def _fill(scorer: Scorer, calibration: Calibration, parts: Path) -> dict[str, An
         "detector": {"name": scorer.detector, "parts": scorer.part_names, "spec": scorer.panel.specs[scorer.detector]},
         "sources": {name: homes[encoder] for name, encoder in scorer.encoders.items()},
         "max_length": {name: encoder.max_length for encoder, name in homes.items()},
+        "tokenizers": {name: encoder.content["tokenizer"] for encoder, name in homes.items()},
+        "poolings": {"linear": HEAD_POOLING, "texts": neighbours.VIEW.output},
     }
 
 
 def read(folder: Path, allow_user_classes: bool) -> tuple[Scorer, Calibration]:
-    with _opened(folder) as (manifest, parts, tensors):
-        panel, calibration = _detector(manifest, tensors, folder, allow_user_classes)
-        return _scorer(manifest, parts, tensors, panel), calibration
+    """A save deletes the files that it replaces, so a load that it overtakes starts again."""
+    while True:
+        before = folders.stamp(folder)
+        try:
+            with _opened(folder) as (manifest, parts, tensors):
+                panel, calibration = _detector(manifest, tensors, folder, allow_user_classes)
+                return _scorer(manifest, parts, tensors, panel), calibration
+        except Exception:
+            if folders.stamp(folder) == before:
+                raise
 
 
 def read_detector(folder: Path, allow_user_classes: bool) -> tuple[Panel, Calibration]:
@@ -88,7 +99,9 @@ def _detector(
 
 def _scorer(manifest: Mapping[str, Any], parts: Path, tensors: Mapping[str, Tensor], panel: Panel) -> Scorer:
     classes = manifest["classes"]
-    stored = {name: _encoder(parts, name, length, tensors) for name, length in manifest["max_length"].items()}
+    stored = {
+        name: _encoder(parts, name, manifest, tensors) for name in ("pre", "ft") if name in manifest["max_length"]
+    }
     encoders = {source: stored[name] for source, name in manifest["sources"].items()}
     if classes and len(classes) != encoders["ft"].num_classes:
         raise folders.damaged(parts.parent / folders.MANIFEST, f"its model has {encoders['ft'].num_classes} classes")
@@ -103,9 +116,14 @@ def _under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
 
 
-def _encoder(parts: Path, name: str, max_length: int, tensors: Mapping[str, Tensor]) -> Encoder:
-    folder = (parts / Path(name).name).resolve(strict=True)  # Anything but a folder would be looked for on the Hub.
-    encoder = Encoder(str(folder), None, max_length, use_safetensors=True)
+def _encoder(parts: Path, name: str, manifest: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Encoder:
+    folder = (parts / name).resolve(strict=True)  # Anything but a folder would be looked for on the Hub.
+    encoder = Encoder(str(folder), None, manifest["max_length"][name], use_safetensors=True)
+    if encoder.made_up or encoder.content["tokenizer"] != manifest["tokenizers"][name]:
+        raise UserError(
+            f"This version of transformers does not read {folder} as it was saved. Install the version that its "
+            "config.json names, or fit the guard again."
+        )
     if head := _under(f"linear.{name}.", tensors):
         encoder.linear = nn.Linear(head["weight"].shape[1], head["weight"].shape[0], device="meta")
         encoder.linear.load_state_dict(head, assign=True)

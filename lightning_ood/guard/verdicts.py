@@ -51,6 +51,7 @@ class Drift:
         p_value: The chance of so large an effect if the batch and the calibration texts come from one source.
         scored: The number of texts in the test.
         unscored: The number of texts left out because they could not be scored.
+        copies: The number left out because they repeat another.
     """
 
     alarm: bool
@@ -61,3 +62,4 @@ class Drift:
     scored: int
     unscored: int
     calibration_size: int
+    copies: int = 0

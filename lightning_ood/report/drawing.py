@@ -17,7 +17,7 @@ from lightning_ood.report.words import shown
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 GREY, PALE = "#555555", "#C8C8C8"
 MARKERS = ("o", "s", "^", "D", "v", "P", "X")
-_DASHES = ("-", (0, (5, 1.5)), (0, (1.5, 1)), (0, (5, 1, 1, 1)), (0, (9, 2)))
+_DASHES = ("-", (0, (5, 1.5)), (0, (5, 1, 1, 1)), (0, (2.5, 1)), (0, (9, 2)))
 WIDTH = 10.0  # inches
 
 _STYLE: Any = {

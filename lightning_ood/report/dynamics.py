@@ -59,7 +59,7 @@ def _course(record: Record) -> Picture:
     caption = "Epoch 0 is the model before training."
     if probes := record.results.get("probes"):
         origin = "SentEval's" if probes["source"] == "senteval" else "derived from the training texts"
-        sizes = " and ".join(f"{splits['test']:,}" for splits in probes["sizes"].values())
+        sizes = " and ".join(dict.fromkeys(f"{splits['test']:,}" for splits in probes["sizes"].values()))
         caption += (
             " A probe's accuracy shows how well a sentence's length (SentLen) or a swap of two words (BShift) can be "
             f"read from the features. The tasks are {origin}, with {sizes} test sentences. Thin dots mark chance."

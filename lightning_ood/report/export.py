@@ -3,7 +3,6 @@
 import csv
 import io
 import re
-from itertools import chain
 from pathlib import Path
 
 from lightning_ood.files import write_bytes, write_text
@@ -93,7 +92,7 @@ def fields(table: Table) -> tuple[list[str], list[list[str | float | None]]]:
 def comma_separated(table: Table) -> str:
     header, rows = fields(table)
     text = io.StringIO()
-    csv.writer(text).writerows(
-        [inert(cell) if isinstance(cell, str) else cell for cell in row] for row in chain([header], rows)
-    )
+    writer = csv.writer(text)
+    writer.writerow(header)
+    writer.writerows([inert(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
     return text.getvalue()

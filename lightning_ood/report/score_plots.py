@@ -63,13 +63,14 @@ def _histogram(axes: Axes, sets: Mapping[str, Values], limit: float, order: list
     low, centre, high = np.quantile(sets["test"], [0.1, 0.5, 0.9])
     unit = (high - low) / 2 or np.ptp(np.concatenate(list(sets.values()))) or 1.0
     placed = {name: np.arcsinh((values - centre) / unit) for name, values in sets.items()}
-    edges = np.histogram_bin_edges(np.concatenate(list(placed.values())), _BINS)
+    bins = int(np.clip(1.2 * np.sqrt(len(sets["test"])), 10, _BINS))
+    edges = np.histogram_bin_edges(np.concatenate(list(placed.values())), bins)
     entries: dict[str, Artist] = {}
     for name, values in placed.items():
         look = {"fill": True, "color": PALE} if name == "test" else line(order.index(name)) | {"linewidth": 1.4}
         entries[name] = axes.stairs(np.histogram(values, edges)[0] / len(values), edges, **look)
     entries["threshold"] = axes.axvline(np.arcsinh((limit - centre) / unit), color="black", linewidth=1)
-    ticks = centre + unit * np.sinh(edges[[3, _BINS // 2, -4]])
+    ticks = centre + unit * np.sinh(edges[0] + np.ptp(edges) * np.array([0.13, 0.5, 0.87]))
     digits = next((count for count in range(2, 12) if len({f"{tick:.{count}g}" for tick in ticks}) == 3), 12)
     ticks = np.array([float(f"{tick:.{digits}g}") for tick in ticks])
     axes.set_xticks(np.arcsinh((ticks - centre) / unit), [f"{tick:.{max(digits, 5)}g}" for tick in ticks], fontsize=9)

@@ -12,7 +12,7 @@ from lightning_ood.report import dynamics, embedding, published, score_plots
 from lightning_ood.report.document import Cell, Picture, Report, Share, Table, share
 from lightning_ood.report.drawing import style
 from lightning_ood.report.record import Record
-from lightning_ood.report.words import LEGEND, METRICS, NO_OOD, counted
+from lightning_ood.report.words import LEGEND, METRICS, NO_OOD, counted, model_of
 
 TEXT = "Text"  # The only column that holds texts of the data.
 _MISTAKES, _GROUPS = 15, 10
@@ -26,7 +26,7 @@ def report_on(record: Record) -> Report:
         for step in steps:
             parts += step(record)
             bar.update()
-    facts = [results["backbone"], results["variant"]]
+    facts = [model_of(results), results["variant"]]
     facts += [f"seed {results['seed']}"] * (results["seed"] is not None)
     facts += [f"epoch {results.get('epoch')}"] * bool(results.get("epoch"))
     sizes = ", ".join(f"{name} {size:,}" for name, size in results["sizes"].items() if size)

@@ -120,14 +120,14 @@ def _trade_off(pairs: Sequence[tuple[Average, Average]]) -> Picture:
     several = len({pair[0].experiments[0].training for pair in pairs}) > 1
     for number, pair in enumerate(pairs):
         ours = [100 * average.figure("far95").value for average in pair]
-        look: dict[str, Any] = {"marker": MARKERS[number % len(MARKERS)], "linestyle": "", "markersize": 8}
+        look: dict[str, Any] = {"marker": MARKERS[number % len(MARKERS)], "linestyle": ""}
         theirs = [100 * value for average in pair if (value := average.theirs("far95")) is not None]
         if len(theirs) == 2:
             axes.plot(*zip(ours, theirs, strict=True), color=PALE, linewidth=0.8, zorder=1)
-            axes.plot(*theirs, **dict(look, markersize=5), color=GREY, alpha=0.6, zorder=1)
+            axes.plot(*theirs, **look, markersize=5, color=GREY, alpha=0.6, zorder=1)
         colour, incomplete = COLOURS[number % len(COLOURS)], any(average.missing for average in pair)
         [point] = axes.plot(
-            *ours, **look, color=colour, markeredgewidth=1.6, fillstyle="none" if incomplete else "full"
+            *ours, **look, color=colour, markersize=8, markeredgewidth=1.6, fillstyle="none" if incomplete else "full"
         )
         first = pair[0].experiments[0]
         origin = f" ({shown(first.model, 30)}; exp. {first.number})" * several

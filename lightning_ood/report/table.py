@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import Any
 
 from lightning_ood.report.guard_table import guard_lines
-from lightning_ood.report.words import LEGEND, METRICS, NO_OOD
+from lightning_ood.report.words import LEGEND, METRICS, NO_OOD, model_of
 
 _TEST = {"accuracy": "accuracy {:.2%}", "macro_f1": "macro F1 {:.2%}", "loss": "loss {:.3f}"}
 
@@ -15,7 +15,7 @@ def results_table(results: Mapping[str, Any]) -> str:
     epoch = f", epoch {results['epoch']}" if results.get("epoch") else ""
     test = [form.format(value) for name, form in _TEST.items() if (value := results["test"].get(name)) is not None]
     lines = [
-        f"{results['benchmark']}: {results['backbone']}, {results['variant']}{seed}{epoch}",
+        f"{results['benchmark']}: {model_of(results)}, {results['variant']}{seed}{epoch}",
         f"Test ({results['sizes']['test']} texts): {', '.join(test) or 'no classifier or no labels, so no accuracy'}",
     ]
     tables = {f"{name} ({results['sizes'][name]} texts)": rows for name, rows in results["ood"].items() if rows}

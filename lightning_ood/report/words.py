@@ -1,6 +1,8 @@
 """Headings that all tables share, and users' text made fit to show."""
 
 import unicodedata
+from collections.abc import Mapping
+from typing import Any
 
 METRICS = {"auroc": "AUROC", "far95": "FAR95", "frr95": "FRR95", "aupr_in": "AUPR-in", "aupr_out": "AUPR-out"}
 LEGEND = (
@@ -29,3 +31,8 @@ def _acts(sign: str) -> bool:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def model_of(results: Mapping[str, Any]) -> str:
+    given = results.get("classifier")
+    return f"{given} with {results['backbone']}" if given not in (None, results["backbone"]) else results["backbone"]
