@@ -65,6 +65,8 @@ def start_wandb(logger: WandbLogger, group: str, config: Mapping[str, Any]) -> N
     """Open the logger's run: offline if it could otherwise only fail, or wait for a key at a prompt."""
     os.environ.setdefault("WANDB_SILENT", "true")  # Its closing summary would push the results off the screen.
     options = logger._wandb_init
+    if options.get("anonymous") is None:  # Lightning always passes it, and wandb then warns that it has no effect.
+        options.pop("anonymous", None)
     options["group"] = options.get("group") or os.environ.get("WANDB_RUN_GROUP", group)
     mode = options.get("mode") or ("offline" if logger._offline else wandb.Settings().mode)
     mode = os.environ.get("WANDB_MODE") or mode
