@@ -85,13 +85,20 @@ def test_results_are_those_of_the_best_checkpoint_by_plain_transformers_and_scik
 
 
 def test_the_earliest_best_epoch_is_evaluated_and_the_last_is_kept(fit, tmp_path, monkeypatch):
-    accuracies = iter([0.1, 0.5, 0.5, 0.2, 0.0])
-    monkeypatch.setattr(Classifier, "summarise", lambda *_: {"accuracy": next(accuracies)})
+    accuracies = [0, 0.1, 0.5, 0.5, 0.2]  # by epoch
+    monkeypatch.setattr(Classifier, "summarise", lambda self, *_: {"accuracy": accuracies[self.epochs_done]})
     results = fit(tmp_path, "--trainer.max_epochs=4", "--ood.track_size=1000")
     assert results["epoch"] == 2
     assert torch.load(tmp_path / "checkpoints/last.ckpt", weights_only=True)["epoch"] == 3
     tracked = dict(tiny.logged(tmp_path, "track/new_intents/energy/aupr_in"))
     assert results["ood"]["new_intents"]["energy"]["aupr_in"] == tracked[2] != tracked[4]
+
+
+def test_weights_from_within_an_epoch_have_a_fractional_one(fit, tmp_path, monkeypatch):
+    monkeypatch.setattr(Classifier, "summarise", lambda self, *_: {"accuracy": -abs(self.epochs_done - 0.4)})
+    results = fit(tmp_path, "--data.batch_size=20", "--trainer.max_steps=3", "--trainer.val_check_interval=1")
+    assert [epoch for epoch, _ in tiny.logged(tmp_path, "val/accuracy")] == [0.2, 0.4, 0.6]
+    assert results["epoch"] == 0.4
 
 
 def test_dropout_is_on_in_every_step_and_tracking_changes_no_weight(fit, tmp_path):
@@ -226,8 +233,8 @@ def test_settings_held_in_submodules_and_tensors_are_described():
 def test_a_run_that_was_moved_continues_from_its_own_config_and_keeps_its_best_epoch(
     fit, tmp_path, monkeypatch, caplog
 ):
-    accuracies = iter([0.9, 0.2, 0.0])
-    monkeypatch.setattr(Classifier, "summarise", lambda *_: {"accuracy": next(accuracies)})
+    accuracies = [0, 0.9, 0.2]  # by epoch
+    monkeypatch.setattr(Classifier, "summarise", lambda self, *_: {"accuracy": accuracies[self.epochs_done]})
     with monkeypatch.context() as patch, pytest.raises(InterruptedError):
         patch.setenv("SPY_STOPS_AT", "8")
         fit(tmp_path / "here", SPY)

@@ -10,7 +10,6 @@ from random import Random
 import numpy as np
 import pytest
 import torch
-from sklearn.preprocessing import KernelCenterer
 
 from lightning_ood import probing
 from lightning_ood.callbacks.probing import Prober, ProbeSettings
@@ -52,9 +51,15 @@ def test_the_test_labels_choose_nothing():
 def test_cka_equals_its_kernel_form_and_ignores_rotation_shift_and_scale():
     x, y = np.random.default_rng(0).normal(size=(2, 30, 50))
     y = y[:, :7] + x[:, :7]
-    k, m = (KernelCenterer().fit_transform(each @ each.T) for each in (x, y))
+
+    def hsic(first, second, n=30):  # Equation 5 of Song et al. (2012).
+        k, m = (each @ each.T - np.diag(np.diag(each @ each.T)) for each in (first, second))
+        return np.trace(k @ m) + k.sum() * m.sum() / ((n - 1) * (n - 2)) - 2 * (k @ m).sum() / (n - 2)
+
+    expected = hsic(x, y) / np.sqrt(hsic(x, x) * hsic(y, y))
     x, y = torch.from_numpy(x), torch.from_numpy(y)
-    assert linear_cka(x, y) == pytest.approx(np.trace(k @ m) / np.sqrt(np.trace(k @ k) * np.trace(m @ m)))
+    assert linear_cka(x, y) == pytest.approx(expected)
+    assert abs(linear_cka(*torch.from_numpy(np.random.default_rng(1).normal(size=(2, 50, 384))))) < 0.1
     assert linear_cka(x, 3 * x @ torch.linalg.qr(x.T @ x + torch.eye(50)).Q + 9) == pytest.approx(1)
     assert linear_cka(x, torch.ones(30, 2)) is None
 
@@ -171,6 +176,8 @@ def test_any_logger_gets_the_scalars(fit, tmp_path):
         assert tiny.logged(tmp_path / "version_0", key) == tiny.logged(tmp_path / "run", key) != []
 
 
-@pytest.mark.parametrize("option", ["--probe.size=5", "--probe.source=mine", "--ood.track_every_n_steps=0"])
+@pytest.mark.parametrize(
+    "option", ["--probe.size=5", "--probe.source=mine", "--ood.track_every_n_steps=0", "--ood.detectors=[]"]
+)
 def test_wrong_settings(fit_args, refused, tmp_path, option):
     assert option[2:].partition("=")[0] in refused(fit_args(tmp_path / "run", option))

@@ -13,6 +13,8 @@ from lightning_ood.cli import main
 from lightning_ood.metrics import bootstrap
 from lightning_ood.metrics.functional import OOD_METRICS
 from lightning_ood.report import score_plots, single
+from lightning_ood.report.document import Table
+from lightning_ood.report.export import _GLYPHS, latex
 from tests import tiny
 from tests.pages import Page, rows
 from tests.tiny import LABELS, TEXTS
@@ -78,6 +80,7 @@ def test_markup_stays_text(odd):
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not installed")
 def test_the_latex_compiles(odd, tmp_path):
     body = "".join(path.read_text() + "\\newpage\n" for path in odd.glob("out/*.tex"))
+    body += latex(Table("signs", "Signs", [{"Text": f"{_GLYPHS} ≥ 😀 注文"}]))
     (tmp_path / "all.tex").write_text(rf"\documentclass{{article}}\begin{{document}}{body}\end{{document}}")
     done = subprocess.run(["pdflatex", "-interaction=nonstopmode", "all"], cwd=tmp_path, capture_output=True)
     assert done.returncode == 0, done.stdout.decode(errors="replace")[-2000:]

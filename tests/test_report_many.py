@@ -9,6 +9,8 @@ from lightning_ood.catalogue.registry import BENCHMARKS
 from lightning_ood.cli import main
 from lightning_ood.files import digest
 from lightning_ood.report import published
+from lightning_ood.report.dynamics import across_seeds
+from lightning_ood.report.record import Record
 from lightning_ood.runs.directory import Run
 from tests import tiny
 from tests.pages import Page, rows
@@ -101,7 +103,7 @@ def test_suites(invent, table, tmp_path):
         ("NSS and SS", "incomplete, 5 of 8", "1–3", 0.3, "", five),
         ("cross-task", "incomplete, 1 of 2", 1, 0.05, "", theirs.figure("cross_task_sst2", "far95")),
     ]
-    assert {"md_ft", "published"} <= Page(tmp_path / "report.html").picture_texts
+    assert {"md_ft (seeds: 1–3)", "published, for roberta-base"} <= Page(tmp_path / "report.html").picture_texts
     assert (tmp_path / "out/trade_off.pdf").is_file()
 
 
@@ -133,3 +135,20 @@ def test_a_damaged_run_is_named(invent, refused):
     invent("sst2", 0, 0.1)
     (invent("sst2", 1, 0.1, name="bad").path / "results.json").write_text(json.dumps({"format": 2}))
     assert "bad/results.json has format 2" in refused(["report", "runs"])
+
+
+def test_ensembles_that_share_a_member_count_once(invent, table, capsys):
+    for name, seeds in {"a": (0, 1), "b": (1, 2), "c": (2, 3)}.items():
+        invent("sst2", None, 0.1, name=name, members=[{"recipe": "one", "seed": seed} for seed in seeds])
+    assert table("runs", "Folder") == [("runs/a",), ("runs/c",)]
+    assert "runs/b is left out: it shares a member with runs/a" in capsys.readouterr().out
+
+
+def test_curves_are_averaged_over_the_seeds_that_tracked_alike(invent):
+    runs = [invent("sst2", seed, 0.1) for seed in range(4)]
+    for run, (size, accuracy) in zip(runs[1:], [(16, 0.1), (40, 0.6), (40, 0.8)], strict=True):
+        run.metrics.write_text(f"epoch,track/texts,track/accuracy,track/imdb/md_ft/auroc\n1,{size},{accuracy},0.5\n")
+    [picture] = across_seeds({"sst2": [Record(run, run.read_results()) for run in runs]})
+    [axes] = picture.figure.axes
+    assert axes.get_title() == "sst2, 2 seeds"
+    assert [line.get_ydata()[0] for line in axes.lines] == pytest.approx([70, 50])

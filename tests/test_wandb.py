@@ -36,8 +36,9 @@ def test_scalars_are_on_an_epoch_axis(runs):
     history = tiny.wandb_history(runs / "private")
     for key in ("probe/sentlen", "probe/bshift_chance", "cka/last_cls", "track/new_intents/gnome/auroc"):
         assert [(row["epoch"], row[key]) for row in history if key in row] == tiny.logged(runs / "private", key) != []
-    axes = {each.metric.glob_name: each.metric.step_metric for each in tiny.wandb_records(runs / "private")}
-    assert [axes[f"{section}/*"] for section in ("track", "probe", "cka", "val")] == ["epoch"] * 4
+    axes = {each.metric.name: each.metric.step_metric for each in tiny.wandb_records(runs / "private")}
+    curves = {key for row in history for key in row if key.startswith(("track/", "probe/", "cka/", "val/"))}
+    assert {axes.get(key) for key in curves} == {"epoch"}
 
 
 def test_tables_pictures_and_histograms(runs):

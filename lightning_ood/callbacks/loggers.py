@@ -3,7 +3,7 @@
 import csv
 import io
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +35,7 @@ class MetricsFile(Logger):
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        row = {**metrics, "step": step} | ({"epoch": f"{metrics['epoch']:.10g}"} if "epoch" in metrics else {})
+        row = {**metrics, "step": step} | ({"epoch": f"{metrics['epoch']:.7g}"} if "epoch" in metrics else {})
         self._rows.append(row)
         text = io.StringIO()
         if row.keys() <= set(self._columns):
@@ -77,10 +77,16 @@ def start_wandb(logger: WandbLogger, group: str, config: Mapping[str, Any]) -> N
         )
     run = logger.experiment
     run.config.update(dict(config), allow_val_change=True)
-    for section in ("track", "probe", "cka", "val"):
-        run.define_metric(f"{section}/*", step_metric="epoch")
+    plot_by_epoch(logger, ["val/accuracy", "val/macro_f1", "val/auroc", "val/loss"])
     if not run.offline and not run.disabled:
         rank_zero_info(f"wandb: {run.url}")
+
+
+def plot_by_epoch(logger: Logger, keys: Iterable[str]) -> None:
+    """Key by key: Lightning has put `*` on the step axis, and among patterns that match, wandb takes any."""
+    if isinstance(logger, WandbLogger):
+        for key in keys:
+            logger.experiment.define_metric(key, step_metric="epoch")
 
 
 def _obstacle() -> str | None:

@@ -1,6 +1,7 @@
 """A finished run's tables and pictures, for wandb."""
 
 import io
+import logging
 from dataclasses import replace
 from typing import Any
 
@@ -14,9 +15,18 @@ from lightning_ood.report.export import fields
 from lightning_ood.report.single import TEXT
 from lightning_ood.scoring.evaluation import Scores
 
+log = logging.getLogger(__name__)
+
 
 def upload(run: Any, report: Report, scores: Scores, with_texts: bool) -> None:
-    """Log `plots/<name>`, `tables/<name>` and `scores/<detector>/<set>`."""
+    """Log `plots/<name>`, `tables/<name>` and `scores/<detector>/<set>`. A failure does not fail a finished run."""
+    try:
+        run.log(_media(report, scores, with_texts))
+    except Exception as error:
+        log.warning("wandb did not get the report's tables and pictures (%s: %s).", type(error).__name__, error)
+
+
+def _media(report: Report, scores: Scores, with_texts: bool) -> dict[str, Any]:
     media: dict[str, Any] = {}
     for part in report.parts:
         if isinstance(part, Picture):
@@ -26,9 +36,9 @@ def upload(run: Any, report: Report, scores: Scores, with_texts: bool) -> None:
             rows = [{key: cell for key, cell in row.items() if with_texts or key != TEXT} for row in part.rows]
             header, values = fields(replace(part, rows=rows))
             media[f"tables/{part.name}"] = wandb.Table(columns=list(header), data=values)
-    for detector in scores["test"]:
+    for detector in scores.get("test", {}):
         sets = {name: columns[detector].numpy() for name, columns in scores.items()}
         edges = np.linspace(min(map(np.min, sets.values())), max(map(np.max, sets.values())), 65)  # The same for all.
         for name, found in sets.items():
             media[f"scores/{detector}/{name}"] = wandb.Histogram(np_histogram=np.histogram(found, edges))
-    run.log(media)
+    return media

@@ -56,7 +56,7 @@ class Prober(Rounds):
         """Choose the sentences, and return what a run records about them. `source` overrides the setting."""
         if self.settings.size == 0:
             return None
-        whole = _senteval(source or self.settings.source)
+        whole = _senteval(source or self.settings.source, "--probe.size 0" if source else "--probe.source derived")
         sentences = [] if whole else sentences_of(train.texts)
 
         def tasks(size: int) -> dict[str, Task]:
@@ -94,7 +94,7 @@ class Prober(Rounds):
         return metrics
 
 
-def _senteval(source: str) -> dict[str, Task]:
+def _senteval(source: str, remedy: str) -> dict[str, Task]:
     """SentEval's tasks, or none if they are to be derived. A damaged file on disk is always an error."""
     if source == "derived":
         return {}
@@ -102,7 +102,7 @@ def _senteval(source: str) -> dict[str, Task]:
         paths = senteval.on_disk() or senteval.download()
     except UserError as error:
         if source == "senteval":
-            raise UserError(f"{error} --probe.source derived does without it.") from error
+            raise UserError(f"{error} {remedy} does without it.") from error
         log.info(
             "SentEval's files are not on disk and did not download, so the probes are derived from the training texts."
         )

@@ -132,13 +132,13 @@ class ResultsWriter(Callback):
             )
         return notes
 
-    def _restore_best(self, trainer: Trainer, module: TextModule) -> int:
+    def _restore_best(self, trainer: Trainer, module: TextModule) -> float:
         """Load the selected weights, and return the epoch that they are from."""
         best = self.run.checkpoint("best")
         trainer.strategy.barrier()
         if not trainer.strategy.broadcast(best.is_file()):
             trainer.save_checkpoint(best, weights_only=True)
-            return trainer.current_epoch
+            return module.epochs_done
         checkpoint = read_checkpoint(best)
         module.load_state_dict(checkpoint["state_dict"])
-        return int(checkpoint["epoch"]) + 1
+        return cast(float, checkpoint["lightning_ood"]["epochs"])

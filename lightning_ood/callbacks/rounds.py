@@ -6,6 +6,7 @@ from typing import Any, cast
 
 from pytorch_lightning import Callback, LightningModule, Trainer
 
+from lightning_ood.callbacks.loggers import plot_by_epoch
 from lightning_ood.catalogue import Corpus, Split
 from lightning_ood.encoding.placement import Placement
 from lightning_ood.modules.base import TextModule, placement_of
@@ -23,6 +24,7 @@ def rough_tokens(split: Split, max_length: int) -> int:
 def log_everywhere(trainer: Trainer, metrics: Mapping[str, float], epoch: float) -> None:
     """Straight to the loggers, so that no checkpoint or early stop can come to depend on OOD or test data."""
     for logger in trainer.loggers:
+        plot_by_epoch(logger, metrics)
         logger.log_metrics({"epoch": epoch, **metrics}, step=max(trainer.global_step - 1, 0))
         logger.save()
 
@@ -33,7 +35,6 @@ class Rounds(Callback, ABC):
     def __init__(self, every_n_steps: int | None) -> None:
         self.every_n_steps = every_n_steps
         self._measured = -1  # The step of the latest round.
-        self._batches = 0  # Of this epoch.
 
     @abstractmethod
     def measure(self, module: TextModule, placement: Placement, step: int) -> dict[str, float]:
@@ -41,27 +42,21 @@ class Rounds(Callback, ABC):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._measured = trainer.global_step or -1
-        self._round(trainer, pl_module, batches=0)
+        self._round(trainer, pl_module)
 
-    def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
-        self._batches = batch_idx + 1
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
         if self.every_n_steps and trainer.global_step % self.every_n_steps == 0:
-            self._round(trainer, pl_module, self._batches)
+            self._round(trainer, pl_module)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._round(trainer, pl_module, self._batches)
+        self._round(trainer, pl_module)
 
-    def _round(self, trainer: Trainer, module: LightningModule, batches: int) -> None:
+    def _round(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.global_step == self._measured:
             return
         self._measured = trainer.global_step
-        placement = placement_of(trainer)
+        module, placement = cast(TextModule, pl_module), placement_of(trainer)
         with placement.isolated_random_state():  # A probe or a user's detector may draw random numbers.
-            metrics = self.measure(cast(TextModule, module), placement, trainer.global_step)
+            metrics = self.measure(module, placement, trainer.global_step)
         if metrics and trainer.is_global_zero:
-            whole, part = divmod(batches, trainer.num_training_batches)
-            log_everywhere(
-                trainer, metrics, trainer.current_epoch + whole + (part and part / trainer.num_training_batches)
-            )
+            log_everywhere(trainer, metrics, module.epochs_done)

@@ -50,6 +50,8 @@ class OODTracker(Rounds):
         if (track_size or 0) < 0 or (track_train_size is not None and track_train_size < 2):
             raise UserError("ood.track_size must be at least 0, and ood.track_train_size at least 2.")
         self._entries = detectors.replace(",", " ").split() if isinstance(detectors, str) else list(detectors)
+        if not self._entries:
+            raise UserError("ood.detectors is empty. Name at least one, such as msp, which costs nothing.")
         self.specs = resolve(self._entries, auto(fine_tuned=True))
         self.track_size = track_size
         self.track_train_size = track_train_size
@@ -123,6 +125,7 @@ class OODTracker(Rounds):
         metrics = log_keys("track", tracked)
         if classifies and labels:
             metrics["track/accuracy"] = module.summarise(test[LOGITS], torch.tensor(labels))["accuracy"]
+        metrics["track/texts"] = sum(map(len, self._sample.values()))
         drifts = {name: linear_cka(test[View("pre", name)], test[View("ft", name)]) for name in poolings}
         return metrics | log_keys("cka", drifts)
 

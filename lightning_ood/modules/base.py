@@ -48,6 +48,7 @@ class TextModule(LightningModule, ABC):
         monitor: The validation metric that selects the best checkpoint, and whether its `min` or `max` is best.
         fine_tunes: Whether the Trainer has anything to do.
         ready: Whether the module has its main view without a step of the Trainer.
+        epochs_done: With a fraction in the middle of an epoch.
     """
 
     source_names: ClassVar[tuple[str, ...]]
@@ -58,6 +59,7 @@ class TextModule(LightningModule, ABC):
     network: Pretrained
     fine_tunes = True
     ready = False
+    epochs_done: float = 0
 
     def __init__(self, backbone: str, lr: float) -> None:
         super().__init__()
@@ -122,7 +124,10 @@ class TextModule(LightningModule, ABC):
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         loss = self.batch_loss(batch)
         self.log("train/loss", loss, prog_bar=True, batch_size=1)
-        self._log_epoch()
+        # Epochs count from 1 in the logs, which leaves 0 for the model before training.
+        self.log("epoch", float(self.current_epoch + 1), batch_size=1)
+        done = round(self.current_epoch + (batch_idx + 1) / self.trainer.num_training_batches, 6)
+        self.epochs_done = int(done) if done.is_integer() else done
         return loss
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
@@ -135,17 +140,16 @@ class TextModule(LightningModule, ABC):
     def on_validation_epoch_end(self) -> None:
         self._log_summary("val")
         if self.trainer.state.fn == "fit":
-            self._log_epoch()
+            self.log("epoch", float(self.epochs_done), batch_size=1)
 
     def on_test_epoch_end(self) -> None:
         self._log_summary("test")
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["lightning_ood"] = {"format": FORMAT}
+        checkpoint["lightning_ood"] = {"format": FORMAT, "epochs": self.epochs_done}
 
-    def _log_epoch(self) -> None:
-        # Epochs count from 1 in the logs, which leaves 0 for the model before training.
-        self.log("epoch", float(self.current_epoch + 1), batch_size=1)
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.epochs_done = checkpoint["lightning_ood"]["epochs"]
 
     def _log_summary(self, stage: str) -> None:
         # Ranks meet once, here, and every rank gets the same figures.

@@ -1,5 +1,6 @@
 """Pictures of the course of training."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 
@@ -12,6 +13,7 @@ from matplotlib.ticker import MaxNLocator
 from lightning_ood.report.document import Picture
 from lightning_ood.report.drawing import COLOURS, GREY, WIDTH, dotted_line, facets, legend
 from lightning_ood.report.record import Curve, Record
+from lightning_ood.report.words import counted
 
 _PROBES = {"sentlen": "SentLen", "bshift": "BShift"}
 _SAMPLED = "All come from fixed samples, and so are noisier than the final figures."
@@ -34,7 +36,9 @@ def pictures(record: Record) -> Iterator[Picture]:
 
 def across_seeds(groups: Mapping[str, Sequence[Record]]) -> Iterator[Picture]:
     """Figure 3 for each named group of runs."""
-    groups = {name: runs for name, runs in groups.items() if any("track/accuracy" in run.history for run in runs)}
+    groups = {
+        f"{name}, {counted(len(alike), 'seed')}": alike for name, runs in groups.items() if (alike := _alike(runs))
+    }
     if not groups:
         return
     figure, plots = facets(list(groups), "epoch", "%", sharey=True)
@@ -42,8 +46,20 @@ def across_seeds(groups: Mapping[str, Sequence[Record]]) -> Iterator[Picture]:
     for runs, axes in zip(groups.values(), plots, strict=True):
         entries |= _figure_3(axes, runs)
     legend(figure, entries)
-    caption = f"Means over the seeds that tracked alike, with a band of one standard deviation. {_SAMPLED}"
+    caption = (
+        "Means over each experiment's seeds that tracked and probed alike, with a band of one standard deviation. "
+        f"Derived probes have hollow marks. {_SAMPLED}"
+    )
     yield Picture("dynamics", "The course of training", caption, figure)
+
+
+def _alike(runs: Sequence[Record]) -> list[Record]:
+    """The most runs that have samples and probes of one kind, which are no part of the recipe."""
+    kinds: dict[str, list[Record]] = defaultdict(list)
+    for run in runs:
+        if "track/accuracy" in run.history:
+            kinds[str([set(run.history["track/texts"].values()), run.results.get("probes")])].append(run)
+    return max(kinds.values(), key=len, default=[])
 
 
 def _course(record: Record) -> Picture:
@@ -67,7 +83,9 @@ def _course(record: Record) -> Picture:
     for part in right:
         axes = part.subplots()
         handles = [_plot(axes, [curve], number, scale=1) for number, curve in enumerate(drifts.values())]
-        axes.set(xlabel="epoch", ylabel="CKA with the pre-trained features", ylim=(-0.03, 1.03))
+        axes.set(
+            xlabel="epoch", ylabel="CKA with the pre-trained features", ylim=(min(axes.get_ylim()[0], -0.03), 1.03)
+        )
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
         part.legend(handles, list(drifts), loc="outside upper center", ncols=2, handlelength=3)
         caption += " CKA is 1 while the features of the test texts keep their pre-trained geometry."
@@ -75,8 +93,8 @@ def _course(record: Record) -> Picture:
 
 
 def _figure_3(axes: Axes, runs: Sequence[Record]) -> dict[str, Artist]:
-    def curves(key: str, among: Sequence[Record] = runs) -> list[Curve]:
-        return [run.history[key] for run in among if key in run.history]
+    def curves(key: str) -> list[Curve]:
+        return [run.history[key] for run in runs if key in run.history]
 
     entries: dict[str, Artist] = {}
     if accuracy := curves("track/accuracy") or curves("val/accuracy"):
@@ -85,13 +103,12 @@ def _figure_3(axes: Axes, runs: Sequence[Record]) -> dict[str, Artist]:
         found = [list(sets.values()) for run in runs if (sets := _aurocs(run, detector))]
         means = [{epoch: fmean(curve[epoch] for curve in sets) for epoch in sets[0]} for sets in found]
         entries[f"AUROC of {detector}" + " (mean of the OOD sets)" * (len(found[0]) > 1)] = _plot(axes, means, 1)
-    probed = [run for run in runs if run.results.get("probes")]
-    alike = [run for run in probed if run.results["probes"] == probed[0].results["probes"]]
     for number, (task, title) in enumerate(_PROBES.items(), start=2):
-        if accuracies := curves(f"probe/{task}", alike):
-            derived = " (derived)" * (alike[0].results["probes"]["source"] == "derived")
-            entries[f"{title} probe{derived}"] = _plot(axes, accuracies, number)
-            level = fmean(curves(f"probe/{task}_chance", alike)[0].values())
+        if accuracies := curves(f"probe/{task}"):
+            derived = (runs[0].results.get("probes") or {}).get("source") == "derived"
+            line = entries[f"{title} probe{' (derived)' * derived}"] = _plot(axes, accuracies, number)
+            line.set(markerfacecolor="white" if derived else COLOURS[number], markersize=5)
+            level = fmean(curves(f"probe/{task}_chance")[0].values())
             axes.axhline(100 * level, color=COLOURS[number], linewidth=1, linestyle=":")
     _percent_by_epoch(axes)
     return entries

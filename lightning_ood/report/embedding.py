@@ -79,7 +79,7 @@ def _scatter(axes: Axes, record: Record, rows: Mapping[str, Any], points: Mappin
     entries: dict[str, Artist] = {}
     x, y = points["test"].T
     for look in np.unique(numbers % looks):
-        marker = MARKERS[look % len(MARKERS)]
+        marker = MARKERS[look % 5]  # The later ones look like those of OOD texts.
         dots = axes.scatter(
             x[numbers % looks == look],
             y[numbers % looks == look],

@@ -89,16 +89,20 @@ def _flat(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def experiments_of(records: Iterable[Record]) -> tuple[list[Experiment], list[str]]:
     """The experiments, and a remark on each run that only repeats another's seed."""
-    recipes: dict[str, dict[str, Record]] = defaultdict(dict)
+    recipes: dict[str, list[Record]] = defaultdict(list)
+    counted: dict[str, Record] = {}
     remarks = []
     for record in records:
         results = record.results
-        members = sorted(map(digest, results.get("members", [])))
-        unseeded = None in [each["seed"] for each in results.get("members", [results])]
-        draw = str(record.run.path) if unseeded else digest([results["seed"], members])
-        if (first := recipes[results["recipe"]].setdefault(draw, record)) is not record:
-            remarks.append(f"{record.run.path} is left out: it has the recipe and seed of {first.run.path}.")
-    experiments = [Experiment(list(runs.values())) for runs in recipes.values()]
+        models = [each for each in results.get("members", [results]) if each["seed"] is not None]
+        draws = [digest([results["recipe"], each["recipe"], each["seed"]]) for each in models]
+        if first := next((counted[draw] for draw in draws if draw in counted), None):
+            shared = "shares a member with" if "members" in results else "has the recipe and seed of"
+            remarks.append(f"{record.run.path} is left out: it {shared} {first.run.path}.")
+        else:
+            counted |= dict.fromkeys(draws, record)
+            recipes[results["recipe"]].append(record)
+    experiments = [Experiment(runs) for runs in recipes.values()]
     experiments.sort(key=lambda each: (each.results["benchmark"], each.model))
     for number, experiment in enumerate(experiments, start=1):
         experiment.number = number

@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from pathlib import Path
+from unicodedata import normalize
 
 from lightning_ood.files import write_bytes, write_text
 from lightning_ood.report.document import Cell, Picture, Report, Share, Table, cell_text
@@ -27,6 +28,7 @@ _LATEX = str.maketrans(
         "α": r"$\alpha$",
     }
 )
+_GLYPHS = "ÀÁÂÃÄÅÆÇÈÉÊËÌÍÎÏÑÒÓÔÕÖØÙÚÛÜÝßàáâãäåæçèéêëìíîïñòóôõöøùúûüýÿĆćČčĞğİıŁłŃńŒœŘřŚśŞşŠšŹźŻżŽž¡¿£€§°×–—‘’“”…"
 
 
 def export(report: Report, folder: Path) -> None:
@@ -62,13 +64,25 @@ def latex(table: Table) -> str:
         return "r" if key in table.numeric else r"p{0.3\linewidth}" if wide else "l"
 
     def line(cells: list[str]) -> str:
-        return " & ".join(cell.translate(_LATEX) for cell in cells) + r" \\"
+        return " & ".join(_typeset(shown(cell, 120)) for cell in cells) + r" \\"
 
     lines = [rf"\begin{{tabular}}{{{''.join(map(kind, columns))}}}", r"\hline", line(columns), r"\hline"]
     lines += [line([cell_text(row.get(key)) for key in columns]) for row in table.rows]
     lines += [r"\hline", r"\end{tabular}"]
-    lines += [rf"\par{{\footnotesize {shown(note, len(note)).translate(_LATEX)}\par}}" for note in table.all_notes]
+    lines += [rf"\par{{\footnotesize {_typeset(shown(note, len(note)))}\par}}" for note in table.all_notes]
     return "\n".join(lines) + "\n"
+
+
+def _typeset(text: str) -> str:
+    r"""What plain pdfLaTeX has no glyph for becomes its code.
+
+    >>> print(_typeset("café_1 ≥ 😀"))
+    café\_1 (U+2265) (U+1F600)
+    """
+    return "".join(
+        sign.translate(_LATEX) if sign.isascii() or ord(sign) in _LATEX or sign in _GLYPHS else f"(U+{ord(sign):04X})"
+        for sign in normalize("NFC", text)
+    )
 
 
 def fields(table: Table) -> tuple[list[str], list[list[str | float | None]]]:

@@ -16,10 +16,7 @@ _TEST = {"accuracy": "Accuracy", "macro_f1": "Macro F1"}
 
 def report_on(records: Sequence[Record]) -> Report:
     experiments, omissions = experiments_of(records)
-    curves = {
-        f"{each.number}: {each.results['benchmark']} ({counted(len(each.runs), 'seed')})": each.runs
-        for each in experiments
-    }
+    curves = {f"{each.number}: {each.results['benchmark']}": each.runs for each in experiments}
     with style():
         parts = [*suites.parts(experiments), *_benchmarks(experiments), *dynamics.across_seeds(curves)]
     runs = sum(len(each.runs) for each in experiments)

@@ -73,6 +73,7 @@ def _histogram(axes: Axes, sets: Mapping[str, Values], limit: float, order: list
     ticks = centre + unit * np.sinh(edges[0] + np.ptp(edges) * np.array([0.13, 0.5, 0.87]))
     digits = next((count for count in range(2, 12) if len({f"{tick:.{count}g}" for tick in ticks}) == 3), 12)
     ticks = np.array([float(f"{tick:.{digits}g}") for tick in ticks])
+    ticks = ticks[::2] if max(len(f"{tick:.{max(digits, 5)}g}") for tick in ticks) > 6 else ticks
     axes.set_xticks(np.arcsinh((ticks - centre) / unit), [f"{tick:.{max(digits, 5)}g}" for tick in ticks], fontsize=9)
     axes.set_yticks([])
     axes.grid(False)

@@ -96,8 +96,12 @@ def parts(experiments: Sequence[Experiment]) -> Iterator[Table | Picture]:
         yield _trade_off(both)
 
 
+def _seeds(*chosen: Average) -> str:
+    counts = sorted(len(measured.runs) for average in chosen for _, measured in average.parts.values())
+    return "–".join(map(str, dict.fromkeys([counts[0], counts[-1]])))
+
+
 def _row(average: Average) -> dict[str, Cell]:
-    seeds = sorted({len(measured.runs) for _, measured in average.parts.values()})
     theirs = {f"Published {METRICS[key]}": share(average.theirs(key)) for key in ("auroc", "far95")}
     covered = f"{len(average.parts)} of {len(average.parts) + len(average.missing)}"
     return {
@@ -106,7 +110,7 @@ def _row(average: Average) -> dict[str, Cell]:
         "Model": average.experiments[0].model,
         EXPERIMENT: ", ".join(map(str, sorted(each.number for each in average.experiments))),
         "Detector": average.detector,
-        "Seeds": "–".join(map(str, dict.fromkeys([seeds[0], seeds[-1]]))),
+        "Seeds": _seeds(average),
         **{METRICS[key]: average.figure(key) for key in ("auroc", "far95")},
         **theirs,
         published.BACKBONE: average.method.backbone if any(theirs.values()) else None,
@@ -130,10 +134,14 @@ def _trade_off(pairs: Sequence[tuple[Average, Average]]) -> Picture:
             *ours, **look, color=colour, markersize=8, markeredgewidth=1.6, fillstyle="none" if incomplete else "full"
         )
         first = pair[0].experiments[0]
-        origin = f" ({shown(first.model, 30)}; exp. {first.number})" * several
-        entries.append((point, f"{shown(pair[0].detector, 30)}{origin}"))
-    if any(average.theirs("far95") is not None for pair in pairs for average in pair):
-        entries.append((Line2D([], [], color=GREY, alpha=0.6, marker="o", linewidth=0.8), "published"))
+        origin = f"{shown(first.model, 30)}; exp. {first.number}; " * several
+        departs = " *" * any(each.departures for average in pair for each in average.experiments)
+        entries.append((point, f"{shown(pair[0].detector, 30)} ({origin}seeds: {_seeds(*pair)}){departs}"))
+    if theirs_for := {each.method.backbone for pair in pairs for each in pair if each.theirs("far95") is not None}:
+        sample = Line2D([], [], color=GREY, alpha=0.6, marker="o", linewidth=0.8)
+        entries.append((sample, f"published, for {' or '.join(sorted(theirs_for))}"))
+    if any(label.endswith("*") for _, label in entries):
+        entries.append((Line2D([], [], linestyle=""), "* departs from the paper's recipe"))
     axes.set(xlabel="FAR95 under non-semantic shift (%)", ylabel="FAR95 under semantic shift (%)", aspect=1)
     axes.set(xlim=(-3, 103), ylim=(-3, 103))
     axes.legend(*zip(*entries, strict=True), loc="upper left", bbox_to_anchor=(1.03, 1))
