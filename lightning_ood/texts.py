@@ -8,6 +8,8 @@ from typing import Any
 
 from lightning_ood.errors import UserError
 
+Pair = tuple[str, str]
+
 MAX_CHARACTERS = 10_000_000
 _REMEMBERED = 500_000
 

@@ -16,12 +16,16 @@ from lightning_ood.catalogue import Corpus, Split, get_benchmark
 from lightning_ood.cli import main
 from lightning_ood.cli.configs import shipped_configs
 from lightning_ood.data import BenchmarkData
-from lightning_ood.experiments import training
+from lightning_ood.experiments import ood_training
 from lightning_ood.runs.claims import writing
 from lightning_ood.runs.directory import Run
 from tests import tiny
 
-CONFIGS = {name: yaml.safe_load(path.read_text()) for name, path in shipped_configs().items()}
+CONFIGS = {
+    name: yaml.safe_load(path.read_text())
+    for name, path in shipped_configs().items()
+    if not name.startswith(("pairs-", "paraphrase-"))  # Those are in test_paraphrase_commands.py.
+}
 
 
 @pytest.fixture(autouse=True)
@@ -197,7 +201,7 @@ def test_departures_from_the_paper_are_recorded_and_printed(small_sst2, backbone
 
 @pytest.mark.parametrize(("rate", "warned"), [(1e3, True), (1e11, False)])
 def test_a_run_of_hours_says_so_before_it_starts(small_sst2, backbone, monkeypatch, caplog, rate, warned):
-    monkeypatch.setattr(training, "cpu_rate", lambda: rate)
+    monkeypatch.setattr(ood_training, "cpu_rate", lambda: rate)
     assert (
         main(
             [
@@ -251,7 +255,7 @@ def test_the_wheel_runs_alone_with_its_configs_and_sample(fit_args):
         "print(json.dumps([size, 'torch' in sys.modules, [str(path) for path in shipped_configs().values()]]))"
     )
     output = subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"PYTHONPATH": "site"}, text=True)
-    expected = [str(Path.cwd() / "site/lightning_ood/configs" / f"{name}.yaml") for name in CONFIGS]
+    expected = [str(Path.cwd() / "site/lightning_ood/configs" / f"{name}.yaml") for name in shipped_configs()]
     assert json.loads(output.splitlines()[-1]) == [600, False, expected]
 
 

@@ -16,7 +16,8 @@ from lightning_ood import Guard
 from lightning_ood.detectors import Detector
 from lightning_ood.errors import UserError
 from lightning_ood.files import digest
-from lightning_ood.guard import folder, storage
+from lightning_ood.guard import storage
+from lightning_ood.runs import saved as folder
 from tests import tiny
 from tests.tiny import FRESH, LABELS, TEXTS
 
@@ -140,8 +141,8 @@ def test_no_further_file_is_read(saved):
 def test_a_load_that_a_save_overtakes_gets_the_new_guard(saved, tuned_guard, monkeypatch):
     read, waiting = folder.read, [tuned_guard]
 
-    def overtaken(path):
-        found = read(path)
+    def overtaken(path, kind):
+        found = read(path, kind)
         while waiting:
             waiting.pop().save(path)
         return found

@@ -1,5 +1,6 @@
 """OOD scores during and after training."""
 
 from lightning_ood.callbacks.tracking import OODTracker
+from lightning_ood.callbacks.transfer import TransferTracker
 
-__all__ = ["OODTracker"]
+__all__ = ["OODTracker", "TransferTracker"]

@@ -8,7 +8,7 @@ from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 
 from lightning_ood.files import replacing
-from lightning_ood.modules.base import TextModule
+from lightning_ood.modules.base import BaseModule
 from lightning_ood.runs.directory import Run
 
 
@@ -39,11 +39,11 @@ class _RunCheckpoint(ModelCheckpoint):
         super().load_state_dict(state_dict | paths | {"dirpath": self.dirpath, "best_k_models": scores})
 
 
-def run_checkpoints(run: Run, module: TextModule) -> list[ModelCheckpoint]:
+def run_checkpoints(run: Run, module: BaseModule) -> list[ModelCheckpoint]:
     """Two callbacks, because `save_last` beside a monitor writes only when the metric improves."""
-    monitor, mode = module.monitor
     place: dict[str, Any] = {"dirpath": run.checkpoint("best").parent, "enable_version_counter": False}
-    return [
-        _RunCheckpoint(filename="best", monitor=monitor, mode=mode, save_weights_only=True, **place),
-        _RunCheckpoint(filename="last", save_on_train_epoch_end=True, **place),
-    ]
+    last = _RunCheckpoint(filename="last", save_on_train_epoch_end=True, **place)
+    if not module.monitor:
+        return [last]
+    best: dict[str, Any] = {"monitor": module.monitor[0], "mode": module.monitor[1], "save_on_train_epoch_end": False}
+    return [_RunCheckpoint(filename="best", save_weights_only=True, **best, **place), last]

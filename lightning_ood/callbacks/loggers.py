@@ -3,7 +3,8 @@
 import csv
 import io
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -53,15 +54,26 @@ class MetricsFile(Logger):
         """They are in `config.yaml`."""
 
 
-def default_wandb_logger(folder: Path, name: str) -> WandbLogger:
-    return WandbLogger(
-        name=os.environ.get("WANDB_NAME", name),
-        project=os.environ.get("WANDB_PROJECT", "lightning_ood"),
-        save_dir=folder,
-    )
+def chosen_loggers(given: Any, folder: Path, name: str) -> list[Logger]:
+    """Those that `trainer.logger` names, or by default wandb."""
+    if given is None or given is True:
+        name, project = os.environ.get("WANDB_NAME", name), os.environ.get("WANDB_PROJECT", "lightning_ood")
+        return [WandbLogger(name=name, project=project, save_dir=folder)]
+    return [given] if isinstance(given, Logger) else list(given or [])
 
 
-def start_wandb(logger: WandbLogger, group: str, config: Mapping[str, Any]) -> None:
+@contextmanager
+def wandb_running(loggers: Iterable[Logger], name: str, config: Mapping[str, Any]) -> Iterator[None]:
+    """Open any wandb run, in the group of all seeds of this experiment, and close it, which Lightning does not."""
+    with ExitStack() as stack:
+        for logger in loggers:
+            if isinstance(logger, WandbLogger):
+                stack.push(lambda failure, *_: wandb.finish(exit_code=1 if failure else 0))
+                _start_wandb(logger, f"{name}-{config['recipe'][:6]}", config)
+        yield
+
+
+def _start_wandb(logger: WandbLogger, group: str, config: Mapping[str, Any]) -> None:
     """Open the logger's run: offline if it could otherwise only fail, or wait for a key at a prompt."""
     os.environ.setdefault("WANDB_SILENT", "true")  # Its closing summary would push the results off the screen.
     options = logger._wandb_init

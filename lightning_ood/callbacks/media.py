@@ -2,12 +2,14 @@
 
 import io
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import PIL.Image
 import wandb
+from pytorch_lightning.loggers import Logger, WandbLogger
 
 from lightning_ood.report.document import Picture, Report
 from lightning_ood.report.drawing import rendered
@@ -18,12 +20,14 @@ from lightning_ood.scoring.evaluation import Scores
 log = logging.getLogger(__name__)
 
 
-def upload(run: Any, report: Report, scores: Scores, with_texts: bool) -> None:
+def upload(loggers: Sequence[Logger], report: Report | None, scores: Scores, with_texts: bool) -> None:
     """Log `plots/<name>`, `tables/<name>` and `scores/<detector>/<set>`. A failure does not fail a finished run."""
-    try:
-        run.log(_media(report, scores, with_texts))
-    except Exception as error:
-        log.warning("wandb did not get the report's tables and pictures (%s: %s).", type(error).__name__, error)
+    for logger in loggers:
+        try:
+            if report and isinstance(logger, WandbLogger):
+                logger.experiment.log(_media(report, scores, with_texts))
+        except Exception as error:
+            log.warning("wandb did not get the report's tables and pictures (%s: %s).", type(error).__name__, error)
 
 
 def _media(report: Report, scores: Scores, with_texts: bool) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What a run was asked to do, and how that differs from the GNOME paper."""
+"""What a run was asked to do, and how that differs from its paper."""
 
 import json
 from typing import Any
@@ -6,9 +6,9 @@ from typing import Any
 from pytorch_lightning import Trainer, callbacks
 
 from lightning_ood.data import BenchmarkData
+from lightning_ood.data.base import BaseData
 from lightning_ood.identity import describe
-from lightning_ood.modules.base import TextModule
-from lightning_ood.scoring.specs import Spec
+from lightning_ood.modules.base import BaseModule
 
 # The Trainer's settings that shape a result, each with the paper's value. `max_epochs` is the module's to say.
 _TRAINER: dict[str, tuple[Any, ...]] = {
@@ -36,7 +36,7 @@ _ONLOOKERS = (
 )
 
 
-def _trainer_settings(trainer: Trainer) -> dict[str, Any]:
+def trainer_settings(trainer: Trainer) -> dict[str, Any]:
     settings = {name: getattr(trainer, name) for name in _TRAINER}
     for name in ("limit_train_batches", "limit_val_batches", "val_check_interval"):
         if isinstance(settings[name], int):  # 1 batch, where 1.0 would be all of them
@@ -49,27 +49,29 @@ def _trainer_settings(trainer: Trainer) -> dict[str, Any]:
     return settings | {"callbacks": acting}
 
 
-def recipe_of(trainer: Trainer, module: TextModule, data: BenchmarkData, detectors: dict[str, Spec]) -> dict[str, Any]:
-    """All that shapes the accuracy and the OOD metrics except the seed: no paths, devices, logging or guard.
+def recipe_of(trainer: Trainer, data: BaseData, **parts: Any) -> dict[str, Any]:
+    """All that shapes the measured figures except the seed: no paths, devices, logging or guard.
 
     Stored runs are compared by its hash, so a setting that a later release adds must stay out while it has its default.
     """
-    recipe = {"model": module.recipe(), "data": data.recipe(), "trainer": _trainer_settings(trainer), "ood": detectors}
+    recipe = {**parts, "data": data.recipe(), "trainer": trainer_settings(trainer)}
     return dict(json.loads(json.dumps(recipe, default=str)))
 
 
-def departures_of(recipe: dict[str, Any], module: TextModule, data: BenchmarkData) -> list[str]:
+def departures_of(recipe: dict[str, Any], module: BaseModule, data: BaseData) -> list[str]:
     """The data's own departures and, on a benchmark of the paper, each setting that is not the paper's."""
     departures = list(data.corpus.departures)
-    if not data.benchmark.published:
+    if not data.published:
         return departures
     used = recipe["model"] | recipe["trainer"] | {"batch_size": data.batch_size, "backbone": module.backbone}
     published = _TRAINER | module.published
-    if "select_by" in used:
+    if epochs := data.default_epochs():
+        published["max_epochs"] = (epochs,)
+    if "select_by" in used and isinstance(data, BenchmarkData):
         published["select_by"] = (data.benchmark.metric,)
     if used["max_epochs"] == 0:
         departures.append("nothing was trained (max_epochs=0)" if module.fine_tunes else "nothing was fine-tuned")
-        published = {name: published[name] for name in ("backbone", "max_length", "precision")}
+        published = {name: published[name] for name in ("backbone", "max_length", "precision") if name in published}
     for name, values in published.items():
         compared = used[name].rpartition("/")[2] if name == "backbone" else used[name]
         if compared not in values:

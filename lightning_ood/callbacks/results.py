@@ -1,18 +1,17 @@
 """The end of `fit`: evaluate the best checkpoint on whole splits and write the run directory."""
 
-import math
 from typing import Any, cast
 
 import torch
-from pytorch_lightning import Callback, LightningModule, Trainer
-from pytorch_lightning.loggers import WandbLogger
+from pytorch_lightning import LightningModule, Trainer
 
+from lightning_ood.callbacks.finishing import Finisher
 from lightning_ood.callbacks.media import upload
 from lightning_ood.callbacks.rounds import corpus_of, log_everywhere
 from lightning_ood.guard.audit import audit
 from lightning_ood.guard.plan import Plan
 from lightning_ood.modules import Classifier
-from lightning_ood.modules.base import TextModule, placement_of, read_checkpoint
+from lightning_ood.modules.base import TextModule, placement_of
 from lightning_ood.report.settings import ReportSettings
 from lightning_ood.report.table import results_table
 from lightning_ood.report.writing import write_own_report
@@ -31,42 +30,17 @@ from lightning_ood.scoring.specs import Spec, on_pretrained_views
 from lightning_ood.scoring.views import LOGITS, Features, encode
 
 
-class ResultsWriter(Callback):
-    """All ranks share the encoding; rank 0 alone scores, writes and prints.
-
-    Attributes:
-        header: What `results.json` says about the run beside what is measured here.
-    """
-
+class ResultsWriter(Finisher):
     def __init__(self, run: Run, detectors: dict[str, Spec], plan: Plan | None, reporting: ReportSettings) -> None:
-        self.run = run
+        super().__init__(run, reporting)
         self.detectors = detectors
         self.plan = plan
-        self.reporting = reporting
-        self.header: dict[str, Any] = {}
-        self._steps = {"planned": 0, "validated": 0}
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._steps
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._steps = state_dict
-
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        planned = trainer.estimated_stepping_batches
-        self._steps["planned"] = int(planned) if math.isfinite(planned) else 0
-
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._steps["validated"] = trainer.global_step
-
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self.run = trainer.strategy.broadcast(self.run)  # Only rank 0 knows which folder it found free.
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         module, corpus, placement = cast(TextModule, pl_module), corpus_of(trainer), placement_of(trainer)
         trained = trainer.global_step > 0
         predicts = trained or module.ready
-        epoch = self._restore_best(trainer, module) if predicts else 0
+        epoch = self.restore_best(trainer, module) if predicts else 0
         panel = Panel(self.detectors if predicts else on_pretrained_views(self.detectors))
         plan = self.plan if self.plan and self.plan.classifies == predicts else None  # Not if stopped before a step.
         features: dict[str, Features] = {}
@@ -96,7 +70,7 @@ class ResultsWriter(Callback):
             name: len(split) for name, split in corpus.splits.items()
         }
         results: dict[str, Any] = self.header | {
-            "departures": self.header["departures"] + self._shortfalls(trainer),
+            "departures": self.header["departures"] + self.shortfalls(trainer, module),
             "sizes": sizes,
             "test": test,
             "ood": measure(scores),
@@ -114,31 +88,4 @@ class ResultsWriter(Callback):
         use = f"\nScore a file with its guard: {self.run.scoring(report['alpha'])}" if report else ""
         see = f"\nThe report, with pictures: {self.run.report}" if page else ""
         print(f"\n{results_table(results)}\nWritten to {self.run.path}{see}{use}", flush=True)
-        for logger in trainer.loggers:
-            if page and isinstance(logger, WandbLogger):
-                upload(logger.experiment, page, scores, self.reporting.upload_texts)
-
-    def _shortfalls(self, trainer: Trainer) -> list[str]:
-        """Where less training stands behind the results than the settings suggest."""
-        steps, planned, validated = trainer.global_step, self._steps["planned"], self._steps["validated"]
-        if not steps:
-            return [] if trainer.max_epochs == 0 else ["training stopped before its first step"]
-        notes = [f"training stopped after {steps} of {planned} steps"] if steps < planned else []
-        if not validated:
-            notes.append("no validation chose the final weights")
-        elif validated < steps:
-            notes.append(
-                f"the last {steps - validated} of {steps} steps came after the last validation, and are not used"
-            )
-        return notes
-
-    def _restore_best(self, trainer: Trainer, module: TextModule) -> float:
-        """Load the selected weights, and return the epoch that they are from."""
-        best = self.run.checkpoint("best")
-        trainer.strategy.barrier()
-        if not trainer.strategy.broadcast(best.is_file()):
-            trainer.save_checkpoint(best, weights_only=True)
-            return module.epochs_done
-        checkpoint = read_checkpoint(best)
-        module.load_state_dict(checkpoint["state_dict"])
-        return cast(float, checkpoint["lightning_ood"]["epochs"])
+        upload(trainer.loggers, page, scores, self.reporting.upload_texts)

@@ -9,7 +9,7 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 from lightning_ood.callbacks.loggers import plot_by_epoch
 from lightning_ood.catalogue import Corpus, Split
 from lightning_ood.encoding.placement import Placement
-from lightning_ood.modules.base import TextModule, placement_of
+from lightning_ood.modules.base import BaseModule, placement_of
 
 
 def corpus_of(trainer: Trainer) -> Corpus:
@@ -37,7 +37,7 @@ class Rounds(Callback, ABC):
         self._measured = -1  # The step of the latest round.
 
     @abstractmethod
-    def measure(self, module: TextModule, placement: Placement, step: int) -> dict[str, float]:
+    def measure(self, module: Any, placement: Placement, step: int) -> dict[str, float]:
         """Called on all ranks, which share the encoding. Rank 0's figures are logged."""
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -55,7 +55,7 @@ class Rounds(Callback, ABC):
         if trainer.global_step == self._measured:
             return
         self._measured = trainer.global_step
-        module, placement = cast(TextModule, pl_module), placement_of(trainer)
+        module, placement = cast(BaseModule, pl_module), placement_of(trainer)
         with placement.isolated_random_state():  # A probe or a user's detector may draw random numbers.
             metrics = self.measure(module, placement, trainer.global_step)
         if metrics and trainer.is_global_zero:

@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 ID_SPLITS = ("train", "validation", "calibration", "test")
 
@@ -23,10 +24,15 @@ class Split:
     def __len__(self) -> int:
         return len(self.texts)
 
-    def take(self, rows: Sequence[int]) -> "Split":
+    @property
+    def content(self) -> list[object]:
+        """What a hash of it covers."""
+        return [self.texts, self.labels]
+
+    def take(self, rows: Sequence[int]) -> Self:
         labels = None if self.labels is None else [self.labels[row] for row in rows]
         tags = None if self.tags is None else [self.tags[row] for row in rows]
-        return Split([self.texts[row] for row in rows], labels, tags)
+        return replace(self, texts=[self.texts[row] for row in rows], labels=labels, tags=tags)
 
 
 @dataclass(frozen=True)

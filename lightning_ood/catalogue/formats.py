@@ -31,6 +31,7 @@ class Tabs:
 
     fields: int
     text: tuple[int, ...]
+    second: int | None = None
     label: int | None = None
     header: bool = False
     strip: bool = False
@@ -45,7 +46,8 @@ class Tabs:
                 raise damaged(place, f"expected {self.fields} tab-separated fields, found {len(values)}")
             text = " ".join(values[position] for position in self.text)
             label = None if self.label is None else values[self.label].strip()
-            yield Row(place, text.strip() if self.strip else text, label)
+            second = "" if self.second is None else values[self.second]
+            yield Row(place, text.strip() if self.strip else text, label, second)
 
 
 def csv_records(
@@ -75,13 +77,16 @@ class Csv:
     """CSV with the usual quoting. Several text columns are joined by a space."""
 
     text: tuple[str, ...] = ("text",)
+    second: str | None = None
     label: str = "label"
     columns: tuple[str, ...] | None = None
     delimiter: str = ","
 
     def __call__(self, source: Source) -> Iterator[Row]:
-        for place, record in csv_records(source, [*self.text, self.label], self.columns, self.delimiter):
-            yield Row(place, " ".join(record[name] for name in self.text), record[self.label].strip())
+        needed = [*self.text, *filter(None, [self.second]), self.label]
+        for place, record in csv_records(source, needed, self.columns, self.delimiter):
+            text = " ".join(record[name] for name in self.text)
+            yield Row(place, text, record[self.label].strip(), record[self.second] if self.second else "")
 
 
 def parse_json(text: str, source: Source, place: str | None = None) -> Any:
@@ -106,9 +111,10 @@ class JsonLines:
     """One JSON object a line. Several text fields are joined by a space."""
 
     text: tuple[str, ...] = ("text",)
+    second: str | None = None
     label: str = "label"
 
     def __call__(self, source: Source) -> Iterator[Row]:
-        for place, record in json_records(source, self.text):
-            label = record.get(self.label)
-            yield Row(place, " ".join(record[name] for name in self.text), None if label is None else str(label))
+        for place, record in json_records(source, [*self.text, *filter(None, [self.second])]):
+            text, label = " ".join(record[name] for name in self.text), record.get(self.label)
+            yield Row(place, text, None if label is None else str(label), record[self.second] if self.second else "")

@@ -12,6 +12,7 @@ class Row(NamedTuple):
     place: str
     text: str
     label: str | None = None
+    second: str = ""  # Of a sentence pair.
 
 
 @dataclass(frozen=True)
@@ -88,3 +89,4 @@ class DataSet:
     layouts: Sequence[Layout]
     classes: Sequence[str] = ()
     sizes: Mapping[str, int] = field(default_factory=dict)
+    unit: str = "texts"

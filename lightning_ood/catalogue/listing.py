@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 
 from lightning_ood.catalogue.locate import Location, Need, data_folders
-from lightning_ood.catalogue.registry import BENCHMARKS, get_benchmark
+from lightning_ood.catalogue.pair_registry import PAIR_SETS, whole
+from lightning_ood.catalogue.registry import BENCHMARKS
+from lightning_ood.errors import unknown
 
 
 def describe(names: Sequence[str] = ()) -> str:
@@ -11,9 +13,13 @@ def describe(names: Sequence[str] = ()) -> str:
     *own, cache = data_folders()
     paragraphs = [[f"LIGHTNING_OOD_DATA: {own[0] if own else 'not set'}", f"Downloads go to:    {cache}"]]
     manual: dict[str, Need] = {}
-    for benchmark in map(get_benchmark, names or BENCHMARKS):
-        found = [(need, need.locate()) for need in benchmark.needs]
-        lines = [f"{benchmark.name}: {_state([location for _, location in found])} (OOD: {', '.join(benchmark.ood)})"]
+    for name in names or [*BENCHMARKS, *PAIR_SETS]:
+        if name not in (known := [*BENCHMARKS, *PAIR_SETS]):
+            raise unknown("benchmark", name, known)
+        needs = [whole(name)] if name in PAIR_SETS else BENCHMARKS[name].needs
+        kind = "sentence pairs" if name in PAIR_SETS else f"OOD: {', '.join(BENCHMARKS[name].ood)}"
+        found = [(need, need.locate()) for need in needs]
+        lines = [f"{name}: {_state([location for _, location in found])} ({kind})"]
         for need, location in found:
             name = need.data_set.name
             first, *further = _details(need, location)

@@ -7,6 +7,24 @@ from lightning_ood.catalogue.download import fetch
 from lightning_ood.catalogue.layout import Reader, Row
 from lightning_ood.catalogue.locate import Location, Need, download_folder
 from lightning_ood.catalogue.source import Source, damaged
+from lightning_ood.errors import UserError
+
+
+def read_all(needs: Sequence[Need], who: str, way_out: str = "") -> tuple[dict[str, dict[str, list[Row]]], list[str]]:
+    """The rows by data set and split, and their departures. All that needs a manual download is reported first."""
+    found = [(need, need.locate()) for need in needs]
+    lines = []
+    for need, location in found:
+        if location is None:
+            lines.append(f"{need.data_set.name} ({', '.join(need.splits)}). Do one of these:")
+            lines += [f"  - {remedy}" for remedy in [*need.remedies(), *filter(None, [way_out])]]
+    if lines:
+        raise UserError("\n".join([f"{who} lacks data that needs a manual download.", *lines]))
+    located = [(need, location) for need, location in found if location]
+    for need, location in located:
+        complete(need, location)
+    rows = {need.data_set.name: read_rows(need, location) for need, location in located}
+    return rows, [note for need, at in located for note in departures(need, at, rows[need.data_set.name])]
 
 
 def complete(need: Need, location: Location) -> None:
@@ -52,5 +70,5 @@ def departures(need: Need, location: Location, rows: dict[str, list[Row]]) -> li
     if odd := [split for split in rows if split in paper and len(rows[split]) != paper[split]]:
         found = " / ".join(str(len(rows[split])) for split in odd)
         published = " / ".join(str(paper[split]) for split in odd)
-        phrases.append(f"{name} {' / '.join(odd)} has {found} texts, not the paper's {published}")
+        phrases.append(f"{name} {' / '.join(odd)} has {found} {need.data_set.unit}, not the paper's {published}")
     return phrases

@@ -11,8 +11,8 @@ from lightning_ood.catalogue.entries.news import AGNEWS, NEWS_CATEGORY
 from lightning_ood.catalogue.entries.sentiment import IMDB, SST2
 from lightning_ood.catalogue.entries.toxicity import JIGSAW, TWITTER
 from lightning_ood.catalogue.layout import DataSet
-from lightning_ood.catalogue.locate import Location, Need
-from lightning_ood.errors import UserError, unknown
+from lightning_ood.catalogue.locate import Need
+from lightning_ood.errors import unknown
 
 
 class Listed(Benchmark):
@@ -42,13 +42,7 @@ class Listed(Benchmark):
         return [Need(each, [split for owner, split in used if owner is each]) for each in data_sets.values()]
 
     def load(self) -> Corpus:
-        located = self._locate()
-        for need, location in located:
-            reading.complete(need, location)
-        rows, departures = {}, []
-        for need, location in located:
-            rows[need.data_set.name] = reading.read_rows(need, location)
-            departures += reading.departures(need, location, rows[need.data_set.name])
+        rows, departures = reading.read_all(self.needs, f"The benchmark {self.name!r}")
         own = rows[self.data_set.name]
         classes = list(self.data_set.classes) or sorted({row.label for row in own["train"] if row.label})
         ood = {
@@ -57,20 +51,6 @@ class Listed(Benchmark):
         }
         splits: dict[str, Any] = {split: reading.labelled(own[split], classes) for split in self.splits}
         return Corpus(classes=classes, ood=ood, departures=departures, **splits)
-
-    def _locate(self) -> list[tuple[Need, Location]]:
-        """Report all that needs a manual download at once, before any download or parsing."""
-        found = [(need, need.locate()) for need in self.needs]
-        lines = []
-        for need, location in found:
-            if location is None:
-                lines.append(f"{need.data_set.name} ({', '.join(need.splits)}). Do one of these:")
-                lines += [f"  - {remedy}" for remedy in need.remedies()]
-        if lines:
-            raise UserError(
-                "\n".join([f"The benchmark {self.name!r} lacks data that needs a manual download.", *lines])
-            )
-        return [(need, location) for need, location in found if location]
 
 
 def _tests(*data_sets: DataSet) -> dict[str, tuple[DataSet, str]]:

@@ -4,12 +4,15 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from random import Random
+from typing import TypeVar
 
 from lightning_ood.catalogue.benchmark import ID_SPLITS, Corpus, Split
 from lightning_ood.errors import UserError, unknown
 
+S = TypeVar("S", bound=Split)
 
-def stratified_sample(split: Split, size: int, seed: int = 0) -> Split:
+
+def stratified_sample(split: S, size: int, seed: int = 0) -> S:
     """At most `size` rows, in their order. Every class is present if there is room, and smaller samples nest.
 
     Only `Random.random` is used, since Python promises its sequence for all versions.

@@ -5,6 +5,7 @@ import os
 import sys
 from importlib import import_module
 from pathlib import Path
+from textwrap import fill
 
 from lightning_ood import __version__
 from lightning_ood.cli.configs import is_overlay, shipped_configs
@@ -20,6 +21,7 @@ _COMMANDS = {
     "test": "run a checkpoint over the test split",
     "evaluate": "add detectors or OOD files to finished runs, or combine runs into an ensemble",
     "report": "write an HTML report on one run, or on many as means over their seeds",
+    "paraphrase": "GAPX, for sentence pairs: fit, evaluate, score, rca",
     "datasets": "list the benchmarks, what is on disk, and how to get the rest",
 }
 
@@ -30,9 +32,10 @@ def _usage() -> str:
         ", ".join(name for name, path in shipped_configs().items() if is_overlay(path) == kind)
         for kind in (False, True)
     )
+    configs = fill(f"configs: {configs}", 118, subsequent_indent="  ", break_on_hyphens=False)
     return (
         "usage: lightning COMMAND [options]\n\nTrain text classifiers and tell when not to trust them.\n\n"
-        f"commands:\n{commands}\n\nconfigs: {configs}\noverlays, as a further --config: {overlays}\n\n"
+        f"commands:\n{commands}\n\n{configs}\noverlays, as a further --config: {overlays}\n\n"
         "Start with `lightning fit --config quickstart`, or `lightning fit --config custom --data.train FILE`.\n"
         "`lightning COMMAND --help` lists a command's options."
     )
@@ -58,6 +61,6 @@ def main(argv: list[str] | None = None) -> int:
         return 2
     except BrokenPipeError:  # The reader has seen enough, as `head` does. Python would complain again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0 if command == "score" else 141
+        return 0 if "score" in (command, *args[:1]) else 141
     except KeyboardInterrupt:
         return 130

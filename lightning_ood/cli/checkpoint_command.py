@@ -7,7 +7,7 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import Checkpoint
 
 from lightning_ood.cli.configs import named_run, peek, with_config_paths
-from lightning_ood.cli.lightning import Command
+from lightning_ood.cli.lightning import Command, trainer_settings, trains_on_pairs
 from lightning_ood.errors import UserError
 from lightning_ood.modules.base import check_fits
 
@@ -30,14 +30,15 @@ def run_on_checkpoint(command: str, args: list[str]) -> int:
             recipe = run.read_recipe()
             models = [f"--model.{key}={recipe[key]['location']}" for key in ("backbone", "classifier") if key in recipe]
             args = [f"--config={run.config}", *models, *args]
-    _CheckpointCommand(command, args, _ABOUT.format(command=command))
+            configs.insert(0, run.config)
+    _CheckpointCommand(command, args, _ABOUT.format(command=command), trains_on_pairs(args, configs))
     return 0
 
 
 class _CheckpointCommand(Command):
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         check_fits(self.model, Path(self.options.ckpt_path))
-        settings = self.trainer_settings()
+        settings = trainer_settings(self.config_init[self.command].trainer)
         settings["callbacks"] = [each for each in settings["callbacks"] if not isinstance(each, Checkpoint)]
         settings.update(logger=settings["logger"] or False, enable_checkpointing=False)
         return Trainer(**settings)

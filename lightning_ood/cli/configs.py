@@ -1,5 +1,6 @@
 """Finding config files, by path or by the name of a shipped one."""
 
+import re
 from argparse import ArgumentParser
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +12,9 @@ from lightning_ood.errors import UserError, unknown
 
 if TYPE_CHECKING:
     from lightning_ood.runs.directory import Run
+
+
+PAIRS = "paraphrase-"  # With it, `cpu`, `custom` and `quickstart` name the configs for sentence pairs.
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -34,8 +38,11 @@ def read_yaml(path: Path) -> Any:
         raise UserError(f"Cannot read {path} as YAML in UTF-8: {error}") from error
 
 
-def find_config(name: str) -> Path:
-    """An existing file, or else the shipped config that `sst2`, `sst2.yaml` or `configs/sst2.yaml` names."""
+def find_config(name: str, prefix: str = "") -> Path:
+    """An existing file, or else the shipped config that `sst2`, `sst2.yaml` or `configs/sst2.yaml` names.
+
+    A shipped config whose name also has `prefix` comes first.
+    """
     path, shipped = Path(name).expanduser(), shipped_configs()
     if path.exists() and not path.is_dir():
         # The parser's own messages would not name the file. A pipe is left to it, since it can be read only once.
@@ -43,12 +50,13 @@ def find_config(name: str) -> Path:
             raise UserError(f"{path} holds no settings. A config has keys such as `model`, `data` and `trainer`.")
         return path
     stem = path.name.removesuffix(".yaml")
+    stem = prefix + stem if prefix + stem in shipped else stem
     if stem in shipped and path.parent in (Path(), Path("configs")):
         return shipped[stem]
     raise UserError(f"There is no file {name}. {unknown('shipped config', stem, shipped)}")
 
 
-def with_config_paths(args: list[str]) -> tuple[list[str], list[Path]]:
+def with_config_paths(args: list[str], prefix: str = "") -> tuple[list[str], list[Path]]:
     """`args` with the value of each `--config` replaced by a path, and those paths."""
     found: list[Path] = []
     rewritten = []
@@ -56,7 +64,7 @@ def with_config_paths(args: list[str]) -> tuple[list[str], list[Path]]:
     for arg in rest:
         flag, _, value = arg.partition("=")
         if flag in ("--config", "-c") and (value := value or next(rest, "")):
-            found.append(find_config(value))
+            found.append(find_config(value, prefix))
             arg = f"--config={found[-1]}"
         rewritten.append(arg)
     return rewritten, found
@@ -78,3 +86,17 @@ def named_run(args: list[str], configs: list[Path]) -> "Run | None":
         return Run(Path(run_dir).expanduser())
     holders = [*Path(peek(args, "--ckpt_path") or "").parents[1:2], *(path.parent for path in configs[:1])]
     return next((run for run in map(Run, holders) if run.started), None)
+
+
+def run_name(configs: list[Path]) -> str | None:
+    """The first config's name with the shipped overlays', such as `sst2+cpu`. A run's `config.yaml` names nothing."""
+    if not configs or configs[0].stem == "config":
+        return None
+    return "+".join([configs[0].stem, *(path.stem.removeprefix(PAIRS) for path in configs if is_overlay(path))])
+
+
+def with_data_prefix(args: list[str]) -> list[str]:
+    """The options for reading files also go by the names that they have in the other commands and in messages."""
+    return [
+        re.sub(r"^--(?=(text[12]?_column|label_column|sheet|encoding|format)(=|$))", "--data.", arg) for arg in args
+    ]

@@ -42,6 +42,8 @@ def run(args: list[str]) -> int:
         parser.error("add --ood and --lm_run to the runs first, then combine them with --ensemble")
     runs = [Run(path) for path in options.runs]
     finished = [each.read_results() for each in runs]
+    if paired := [each.path for each, found in zip(runs, finished, strict=True) if "transfer" in found]:
+        raise UserError(f"{paired[0]} is a run on sentence pairs. Use `lightning paraphrase evaluate`.")
     if options.ensemble:
         from lightning_ood.experiments.ensemble import DEFAULT_DETECTORS, combine
 

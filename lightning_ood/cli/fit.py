@@ -1,9 +1,15 @@
 """`lightning fit`."""
 
-import re
-from pathlib import Path
-
-from lightning_ood.cli.configs import is_overlay, named_run, peek, with_config_paths
+from lightning_ood.cli.configs import (
+    PAIRS,
+    is_overlay,
+    named_run,
+    peek,
+    read_yaml,
+    run_name,
+    with_config_paths,
+    with_data_prefix,
+)
 from lightning_ood.errors import UserError
 
 
@@ -11,26 +17,21 @@ def run(args: list[str]) -> int:
     if not args or not args[0].startswith("-"):
         example = args[0] if args else "quickstart"
         raise UserError(f"Name a config, as in `lightning fit --config {example}`. `lightning --help` lists them.")
-    args = _with_data_prefix(args)
-    args, configs = with_config_paths(args)  # Before the slow imports, so that a misspelt name shows at once.
+    args = with_data_prefix(args)
+    _, configs = with_config_paths(args)  # Before the slow imports, so that a misspelt name shows at once.
     if configs and is_overlay(configs[0]):
         name = configs[0].stem
         raise UserError(f"{name} is an overlay. Put it after a benchmark's config: --config sst2 --config {name}.")
     if peek(args, "--ckpt_path") and (continued := named_run(args, configs)):
         args.append(f"--run_dir={continued.path}")
+    if configs and configs[0].is_file() and "generator" in read_yaml(configs[0]):
+        from lightning_ood.cli.paraphrase import fit
+
+        return fit.run(args)
     from lightning_ood.cli.fit_command import FitCommand
+    from lightning_ood.cli.lightning import trains_on_pairs
 
-    FitCommand(args, _run_name(configs))
+    pairs = trains_on_pairs(args, configs)
+    args, configs = with_config_paths(args, PAIRS * pairs)
+    FitCommand(args, run_name(configs), pairs)
     return 0
-
-
-def _with_data_prefix(args: list[str]) -> list[str]:
-    """The options for reading files also go by the names that they have in the other commands and in messages."""
-    return [re.sub(r"^--(?=(text_column|label_column|sheet|encoding|format)(=|$))", "--data.", arg) for arg in args]
-
-
-def _run_name(configs: list[Path]) -> str | None:
-    """The first config's name with the shipped overlays', such as `sst2+cpu`. A run's `config.yaml` names nothing."""
-    if not configs or configs[0].stem == "config":
-        return None
-    return "+".join([configs[0].stem, *(path.stem for path in configs if is_overlay(path))])

@@ -5,7 +5,9 @@ from typing import Any
 
 from pytorch_lightning import Trainer
 
-from lightning_ood.cli.lightning import Command
+from lightning_ood.cli.lightning import Command, trainer_settings
+from lightning_ood.experiments.ood_training import OODTraining
+from lightning_ood.experiments.pair_training import PairTraining
 from lightning_ood.experiments.training import Training
 
 _ABOUT = """\
@@ -32,29 +34,41 @@ With --config custom, for your own data (all options: --data.help CustomData):
   --data.holdout_classes a,b    hide these classes from training, and measure detection on them
   --model.freeze_encoder true   train a head only
   --model.classifier NAME       guard a fine-tuned Hugging Face classifier as it is
-  --guard.store_texts true      keep the training texts in the guard, to show the nearest ones"""
+  --guard.store_texts true      keep the training texts in the guard, to show the nearest ones
+
+For sentence pairs, see `lightning paraphrase --help` and `lightning fit --config pairs-roberta --help`."""
+_ABOUT_PAIRS = """\
+Train one model of sentence pairs, and test it on each target. `lightning paraphrase fit` trains all of GAPX.
+
+  --config pairs-NAME       positive, negative, distribution, roberta, bert, bart, bow or bilstm
+  --config cpu              after it, for a reduced run
+  --data.benchmark paws     or --data.train FILE, with the columns `text1`, `text2` and `label`
+  --data.targets pit,mine=FILE
+  --model.backbone NAME     all model options: --model.help Generator, PairClassifier, BagOfWords or BiLSTM"""
 
 
 class FitCommand(Command):
-    def __init__(self, args: list[str], name: str | None) -> None:
+    def __init__(self, args: list[str], name: str | None, pairs: bool) -> None:
         self.name = name
         with ExitStack() as self.resources:
-            super().__init__("fit", args, _ABOUT)
+            super().__init__("fit", args, _ABOUT_PAIRS if pairs else _ABOUT, pairs)
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
-        options, seed = self.options, self.options.seed_everything
-        self.training = Training(
-            self.model,
-            self.datamodule,
-            self.config_init.fit.ood,
-            self.config_init.fit.probe,
-            self.config_init.fit.guard,
-            self.config_init.fit.report,
-            name=self.name or self.datamodule.benchmark.name,
-            seed=None if seed is False else seed,
-            resources=self.resources,
+        options, made, seed = self.options, self.config_init.fit, self.options.seed_everything
+        shared: dict[str, Any] = {
+            "module": self.model,
+            "data": self.datamodule,
+            "report": made.report,
+            "name": self.name or self.datamodule.name,
+            "seed": None if seed is False else seed,
+            "resources": self.resources,
+        }
+        self.training: Training = (
+            PairTraining(tracker=made.track, **shared)
+            if self.pairs
+            else OODTraining(tracker=made.ood, probe=made.probe, guard=made.guard, **shared)
         )
-        return self.training.prepare(self.trainer_settings(), options.run_dir, options.ckpt_path)
+        return self.training.prepare(trainer_settings(made.trainer), options.run_dir, options.ckpt_path)
 
     def fit(self, **arguments: Any) -> None:
         config = self.options.clone()

@@ -6,29 +6,39 @@ and `--trainer.limit_train_batches=1` is read as 1.0, which means every batch.
 
 import sys
 from argparse import RawDescriptionHelpFormatter
+from contextlib import suppress
+from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, NoReturn
 
 from jsonargparse import DefaultHelpFormatter
 from pytorch_lightning.callbacks import ProgressBar, TQDMProgressBar
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 
-from lightning_ood.callbacks import OODTracker
+from lightning_ood import modules
+from lightning_ood.callbacks import OODTracker, TransferTracker
 from lightning_ood.callbacks.probing import ProbeSettings
+from lightning_ood.cli.configs import peek, read_yaml
 from lightning_ood.cli.messages import parser_error, plain_exits
 from lightning_ood.cli.quiet import quieten_libraries
-from lightning_ood.data import BenchmarkData
+from lightning_ood.data import BenchmarkData, PairData
 from lightning_ood.encoding.pretrained import load_config
 from lightning_ood.errors import UserError
 from lightning_ood.guard.settings import GuardSettings
 from lightning_ood.modules.base import TextModule
+from lightning_ood.modules.pairs import PairModule
 from lightning_ood.report.settings import ReportSettings
 
+TRAINER_DEFAULTS = {"enable_model_summary": False, "num_sanity_val_steps": 0}
 
-class _HelpFormatter(DefaultHelpFormatter, RawDescriptionHelpFormatter):
+
+class HelpFormatter(DefaultHelpFormatter, RawDescriptionHelpFormatter):
     """Keeps the line breaks of a command's description."""
 
 
-class _Parser(LightningArgumentParser):
+class Parser(LightningArgumentParser):
+    pairs = False
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         # An abbreviation that works today would stop working when a later release adds an option.
         kwargs["allow_abbrev"] = False
@@ -37,32 +47,34 @@ class _Parser(LightningArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         if not self.exit_on_error:
             super().error(message, ex)
-        raise parser_error(message) from ex
+        raise parser_error(message, self.pairs) from ex
+
+
+class PairParser(Parser):
+    pairs = True
 
 
 class Command(LightningCLI):
-    """The stock Trainer with any of our modules, and the `ood`, `probe`, `guard`, `report` and `run_dir` keys."""
+    """The stock Trainer with one of our modules, the sections of its task, and the `report` and `run_dir` keys."""
 
-    model: TextModule
-    datamodule: BenchmarkData
-
-    def __init__(self, command: str, args: list[str], about: str) -> None:
+    def __init__(self, command: str, args: list[str], about: str, pairs: bool) -> None:
         quieten_libraries()
         self.command = command
+        self.pairs = pairs
         help_page = {"description": about, "usage": f"lightning {command} [options]"}
         with plain_exits():
             super().__init__(
-                TextModule,
-                BenchmarkData,
+                PairModule if pairs else TextModule,
+                PairData if pairs else BenchmarkData,
                 subclass_mode_model=True,
-                subclass_mode_data=True,
+                subclass_mode_data=not pairs,
                 save_config_callback=None,
                 auto_configure_optimizers=False,
                 seed_everything_default=0,
-                trainer_defaults={"enable_model_summary": False, "num_sanity_val_steps": 0},
-                parser_class=_Parser,
-                parser_kwargs={"prog": "lightning", "formatter_class": _HelpFormatter, command: help_page},
-                args=[command, "--model=lightning_ood.modules.Classifier", *args],
+                trainer_defaults=TRAINER_DEFAULTS,
+                parser_class=PairParser if pairs else Parser,
+                parser_kwargs={"prog": "lightning", "formatter_class": HelpFormatter, command: help_page},
+                args=[command, *["--model=lightning_ood.modules.Classifier"] * (not pairs), *args],
             )
 
     def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
@@ -70,10 +82,14 @@ class Command(LightningCLI):
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument("--run_dir", type=str | None, help="The run's folder.")
+        parser.add_class_arguments(ReportSettings, "report")
+        if self.pairs:
+            parser.add_class_arguments(TransferTracker, "track")
+            parser.link_arguments("data.vocabulary", "model.init_args.vocabulary", apply_on="instantiate")
+            return
         parser.add_class_arguments(OODTracker, "ood")
         parser.add_class_arguments(ProbeSettings, "probe")
         parser.add_class_arguments(GuardSettings, "guard")
-        parser.add_class_arguments(ReportSettings, "report")
         parser.link_arguments("data.classes", "model.init_args.classes", apply_on="instantiate")
 
     @property
@@ -89,11 +105,22 @@ class Command(LightningCLI):
         if backbone := self.options.model.get("init_args.backbone"):
             load_config(backbone)  # An unknown model should not have to wait for the data to download.
 
-    def trainer_settings(self) -> dict[str, Any]:
-        """Those of the config, with a progress bar that also shows in a log file."""
-        settings = self.config_init[self.command].trainer
-        given = settings.callbacks or []
-        callbacks = list(given) if isinstance(given, list) else [given]
-        if settings.enable_progress_bar is not False and not any(isinstance(each, ProgressBar) for each in callbacks):
-            callbacks.append(TQDMProgressBar(refresh_rate=1 if sys.stdout.isatty() else 10))
-        return {**settings, "callbacks": callbacks}
+
+def trainer_settings(settings: Any) -> dict[str, Any]:
+    """Those of a config, with a progress bar that also shows in a log file."""
+    given = settings.callbacks or []
+    callbacks = list(given) if isinstance(given, list) else [given]
+    if settings.enable_progress_bar is not False and not any(isinstance(each, ProgressBar) for each in callbacks):
+        callbacks.append(TQDMProgressBar(refresh_rate=1 if sys.stdout.isatty() else 10))
+    return {**settings, "callbacks": callbacks}
+
+
+def trains_on_pairs(args: list[str], configs: list[Path]) -> bool:
+    """Whether the last model that is named is one of sentence pairs, whose runs have other options."""
+    models = [read_yaml(path).get("model") for path in configs if path.is_file()]
+    named = [model.get("class_path") if isinstance(model, dict) else model for model in models]
+    named += [peek(args, flag) for flag in ("--model", "--model.class_path", "--model.help")]
+    name = str(next(filter(None, reversed(named)), ""))
+    with suppress(ImportError, AttributeError, ValueError, TypeError):  # The parser will say what is wrong.
+        return issubclass(getattr(modules, name, None) or resolve_name(name), PairModule)
+    return False

@@ -23,12 +23,13 @@ _HINTS = {
 }
 
 
-def parser_error(message: str) -> UserError:
+def parser_error(message: str, pairs: bool) -> UserError:
     """jsonargparse's message without its account of union types, and with a pointer to the right help."""
     lines = [line.strip() for line in message.splitlines()]
     kept = list(dict.fromkeys(line for line in lines if line and not _INTERNALS.match(line)))
     section = re.search(r"\b(model|data|trainer)\b", message)
     hint = _HINTS[section[1]] if section else "`lightning fit --help` starts with the common options."
+    hint = "The same command with --help lists the options for sentence pairs." if pairs else hint
     return UserError("\n  ".join(kept) + f"\n{hint}")
 
 

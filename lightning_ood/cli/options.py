@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,16 +11,17 @@ if TYPE_CHECKING:
     from lightning_ood.guard import Guard
 
 
-def add_reading_options(parser: ArgumentParser) -> None:
+def add_reading_options(parser: ArgumentParser, columns: Sequence[str] = ("text",)) -> None:
     files = parser.add_argument_group("reading files")
-    files.add_argument("--text_column", default="text", help="the column of texts (default: text)")
+    for name in columns:
+        files.add_argument(f"--{name}_column", default=name, help=f"that column's name (default: {name})")
     files.add_argument("--sheet", help="the sheet of a workbook")
     files.add_argument("--encoding", help="the encoding, if it is not UTF-8, UTF-16 or Windows-1252")
     files.add_argument("--format", choices=FORMATS, help="the format, if the suffix does not tell it")
 
 
-def read_options(options: Namespace) -> ReadOptions:
-    return ReadOptions(options.text_column, options.sheet, options.encoding, options.format)
+def read_options(options: Namespace, column: str = "text") -> ReadOptions:
+    return ReadOptions(getattr(options, f"{column}_column"), options.sheet, options.encoding, options.format)
 
 
 def guard_parser(command: str, description: str) -> ArgumentParser:

@@ -17,6 +17,7 @@ _SILENCED = (
     ".*Be aware that when using `ckpt_path`",
     ".*is smaller than the logging interval",
     ".*LeafSpec",
+    ".*The `srun` command is available",
 )
 
 

@@ -1,11 +1,9 @@
 """`lightning score`."""
 
 import sys
-from pathlib import Path
 
 from lightning_ood.cli.options import guard_parser, load_guard, read_options
-from lightning_ood.errors import UserError
-from lightning_ood.runs.directory import Run
+from lightning_ood.runs import saved
 from lightning_ood.tables import open_table
 
 
@@ -18,17 +16,10 @@ def run(args: list[str]) -> int:
     parser.add_argument("--neighbours", type=int, default=0, metavar="K", help="add the K nearest training texts")
     options = parser.parse_args(args)
     with open_table(options.file, read_options(options), lenient=True) as table:
-        from lightning_ood.guard import folder
         from lightning_ood.guard.files import score_table
 
         if options.output:
-            output, home = Path(options.output).expanduser().resolve(), folder.find(options.run).resolve()
-            run = Run(home.parent)
-            own = [home, *(run.path / name for name in run.occupants() if run.finished)]
-            if any(map(output.is_relative_to, own)):
-                raise UserError(
-                    f"--output {options.output} lies among the guard's or its run's own files. Name another."
-                )
+            saved.check_outside(options.output, saved.find(options.run, "guard"))
         outcomes = score_table(load_guard(options), table, options.output, options.alpha, options.neighbours)
     if options.output or sys.stdout.isatty():
         rows = outcomes.total()

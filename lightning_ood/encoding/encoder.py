@@ -16,6 +16,13 @@ from lightning_ood.encoding.pretrained import Pretrained, load_config
 from lightning_ood.errors import UserError
 
 
+def is_causal(config: Any) -> bool:
+    """Whether a model reads from left to right only."""
+    kind = config.model_type
+    causal = kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and kind not in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    return causal or (kind in HEADS and getattr(config, "is_decoder", False))
+
+
 class Encoder(Pretrained):
     """Any Hugging Face text encoder, under the head that `AutoModelForSequenceClassification` gives it.
 
@@ -31,8 +38,7 @@ class Encoder(Pretrained):
     def __init__(self, backbone: str, num_classes: int | None = 2, max_length: int = 512, **options: Any) -> None:
         config = load_config(backbone)
         kind = config.model_type
-        causal = kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and kind not in MODEL_FOR_MASKED_LM_MAPPING_NAMES
-        if causal or (kind in HEADS and getattr(config, "is_decoder", False)):
+        if is_causal(config):
             raise UserError(
                 f"{backbone} is a language model, not a text encoder: its first token says nothing about the text. "
                 "Choose an encoder such as FacebookAI/roberta-base, or train it with the overlay --config gpt2."

@@ -42,7 +42,7 @@ def borrowed(model: nn.Module, placement: Placement, dropout: bool = False) -> I
             layer.training = mode
 
 
-def _batches(rows: list[int], tokens: Tokens, budget: int) -> Iterator[list[int]]:
+def batches_by_length(rows: list[int], tokens: Tokens, budget: int) -> Iterator[list[int]]:
     """Cut rows, longest first, into batches that stay within the budget even when padded."""
     start = 0
     while start < len(rows):
@@ -67,7 +67,7 @@ def run_pass(
     done = 0
     total = sum(len(distinct[row]) for row in mine)
     with progress(label if placement.rank == 0 else "", "tokens", total) as bar:
-        for batch in _batches(mine, distinct, budget):
+        for batch in batches_by_length(mine, distinct, budget):
             texts = [distinct[row] for row in batch]
             for name, value in compute(texts).items():
                 if name not in values:

@@ -105,6 +105,19 @@ class Pretrained(nn.Module):
         }
         self.fingerprint = self._fingerprint()
 
+    def save(self, folder: Path) -> None:
+        with quietly():
+            self.model.save_pretrained(folder)
+            self.tokenizer.save_pretrained(folder)
+
+    def check_as_saved(self, folder: Path, tokenizer: str, unused: str | None = None) -> None:
+        """`tokenizer` is the hash that was saved. Weights whose name holds `unused` need not have been."""
+        if any(not unused or unused not in key for key in self.made_up) or self.content["tokenizer"] != tokenizer:
+            raise UserError(
+                f"This version of transformers does not read {folder} as it was saved. Install the version that its "
+                "config.json names, or fit it again."
+            )
+
     def tokenize(self, texts: Sequence[str]) -> list[list[int]]:
         return self._ids([self._kept_part(text) for text in texts], self.max_length)
 

@@ -1,15 +1,11 @@
 """`Guard.fit`: training in memory, with no run directory, logger or lasting change to the process."""
 
-import logging
-import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.plugins.environments import LightningEnvironment
-from pytorch_lightning.utilities.warnings import PossibleUserWarning
 
 from lightning_ood.catalogue import Corpus
 from lightning_ood.catalogue.examples import Example, cell_text, checked_label, checked_text
@@ -18,6 +14,7 @@ from lightning_ood.data import BenchmarkData
 from lightning_ood.data.custom import Own, epochs_for
 from lightning_ood.encoding.placement import Placement
 from lightning_ood.errors import UserError
+from lightning_ood.experiments.quiet import quiet_lightning
 from lightning_ood.guard import Guard
 from lightning_ood.guard.plan import Plan
 from lightning_ood.guard.settings import GuardSettings
@@ -120,7 +117,7 @@ class _BestEpoch(Callback):
 
 def _fine_tune(module: Classifier, data: BenchmarkData, epochs: int, device: torch.device) -> None:
     steps = epochs * -(-len(data.corpus.train) // data.batch_size)
-    with _quiet_lightning(), progress("Fine-tuning", "steps", steps) as bar:
+    with quiet_lightning(), progress("Fine-tuning", "steps", steps) as bar:
         best = _BestEpoch(bar)
         Trainer(
             accelerator=device.type,
@@ -139,17 +136,3 @@ def _fine_tune(module: Classifier, data: BenchmarkData, epochs: int, device: tor
         raise UserError(f"Fine-tuning gave NaN at the rate {module.lr:g}. Give a lower `lr`.")
     module.load_state_dict(best.weights)
     module.zero_grad()
-
-
-@contextmanager
-def _quiet_lightning() -> Iterator[None]:
-    """Its notices are about a Trainer that the caller never sees."""
-    logger = logging.getLogger("pytorch_lightning")
-    level = logger.level
-    logger.setLevel(logging.WARNING)
-    try:
-        with warnings.catch_warnings(action="ignore", category=PossibleUserWarning):
-            warnings.filterwarnings("ignore", message=".*LeafSpec")
-            yield
-    finally:
-        logger.setLevel(level)

@@ -2,44 +2,48 @@
 
 import os
 import tempfile
+from abc import ABC, abstractmethod
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import wandb
-from pytorch_lightning import Trainer
-from pytorch_lightning.loggers import Logger, WandbLogger
+from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 from pytorch_lightning.utilities import rank_zero_info, rank_zero_only
 
-from lightning_ood.callbacks import OODTracker
 from lightning_ood.callbacks.checkpoints import ReplacingCheckpointIO, run_checkpoints
-from lightning_ood.callbacks.forecast import cpu_rate, operations
-from lightning_ood.callbacks.loggers import MetricsFile, default_wandb_logger, start_wandb
-from lightning_ood.callbacks.probing import Prober, ProbeSettings
+from lightning_ood.callbacks.finishing import Finisher
+from lightning_ood.callbacks.loggers import MetricsFile, chosen_loggers, wandb_running
 from lightning_ood.callbacks.recipe import departures_of, recipe_of
-from lightning_ood.callbacks.results import ResultsWriter
-from lightning_ood.data import BenchmarkData
+from lightning_ood.data.base import BaseData
 from lightning_ood.errors import UserError
-from lightning_ood.experiments.guarding import plan_for
 from lightning_ood.files import digest, write_text
-from lightning_ood.guard.settings import GuardSettings
-from lightning_ood.modules import Classifier
-from lightning_ood.modules.base import TextModule, check_fits
+from lightning_ood.modules.base import BaseModule, check_fits
 from lightning_ood.report.settings import ReportSettings
-from lightning_ood.runs.claims import continuing, differences, starting, starting_beside, writing
+from lightning_ood.runs.claims import continuing, default_path, differences, starting, starting_beside, writing
 from lightning_ood.runs.directory import Run
-from lightning_ood.scoring.panel import Panel
 
 
-def _is_writer() -> bool:
+def is_writer() -> bool:
     """Whether this will be rank 0. The other ranks learn the folder from it, once they are connected."""
     return getattr(rank_zero_only, "rank", 0) == 0 and not int(os.environ.get("NODE_RANK", 0))
 
 
-@dataclass
-class Training:
+def settle(settings: dict[str, Any], module: BaseModule, data: BaseData) -> None:
+    """Give the Trainer's settings a number of epochs, and refuse those that a run cannot work with."""
+    if settings["max_epochs"] is None and settings["max_steps"] == -1:  # Lightning would take 1000.
+        settings["max_epochs"] = data.default_epochs() or module.published["max_epochs"][0]
+    if 0 in (settings["max_steps"], settings["limit_train_batches"]) or not module.fine_tunes:
+        settings["max_epochs"] = 0
+    if settings["enable_checkpointing"] is False:
+        raise UserError("A run is evaluated from its best checkpoint. Remove trainer.enable_checkpointing=false.")
+    if settings["overfit_batches"]:
+        raise UserError("trainer.overfit_batches is not supported. Use --data.caps.train to train on a few texts.")
+
+
+@dataclass(kw_only=True)
+class Training(ABC):
     """`prepare` takes the folder and builds the Trainer, and `start` checks, records and trains.
 
     Attributes:
@@ -47,44 +51,40 @@ class Training:
         resources: Holds the folder's lock and the wandb run until the caller closes it.
     """
 
-    module: TextModule
-    data: BenchmarkData
-    tracker: OODTracker
-    probe: ProbeSettings
-    guard: GuardSettings
+    module: BaseModule
+    data: BaseData
     report: ReportSettings
     name: str
     seed: int | None
     resources: ExitStack
 
+    @abstractmethod
+    def _plan(self, trains: bool) -> dict[str, Any]:
+        """Check the task's settings, before anything is written. Returns the task's own parts of the recipe."""
+
+    @abstractmethod
+    def _callbacks(self) -> tuple[list[Callback], Finisher]:
+        """Those that look on, and the one that writes the results."""
+
+    @abstractmethod
+    def _begin(self, continued: bool) -> dict[str, Any]:
+        """On rank 0, just before training. Returns what the run records beside its recipe."""
+
     def prepare(self, settings: dict[str, Any], run_dir: str | None, ckpt_path: str | Path | None) -> Trainer:
         """The stock Trainer with `settings`, plus the run's callbacks and loggers."""
-        if settings["max_epochs"] is None and settings["max_steps"] == -1:
-            # Lightning would take 1000.
-            settings["max_epochs"] = self.data.default_epochs() or self.module.published["max_epochs"][0]
-        if 0 in (settings["max_steps"], settings["limit_train_batches"]) or not self.module.fine_tunes:
-            settings["max_epochs"] = 0
-        if settings["enable_checkpointing"] is False:
-            raise UserError("A run is evaluated from its best checkpoint. Remove trainer.enable_checkpointing=false.")
-        if settings["overfit_batches"]:
-            raise UserError("trainer.overfit_batches is not supported. Use --data.caps.train to train on a few texts.")
-        trains = settings["max_epochs"] != 0
-        self.detectors = self.tracker.usable(self.module, trains)
-        self.module.align(self.data)
-        self.plan = None
-        if isinstance(self.module, Classifier) and self.guard.detector is not None:
-            self.plan = plan_for(self.module, self.data, self.guard, trains, self.detectors)
+        settle(settings, self.module, self.data)
+        self._parts = self._plan(trains=settings["max_epochs"] != 0)
         if settings["fast_dev_run"]:  # A trial leaves nothing behind.
             run_dir, ckpt_path = self.resources.enter_context(tempfile.TemporaryDirectory()), None
         self.ckpt_path = ckpt_path
         self.run = self._claim(run_dir)
         self.metrics = MetricsFile(self.run.metrics)
-        self.writer = ResultsWriter(self.run, self.detectors, self.plan, self.report)
-        self.prober = Prober(self.probe, self.tracker.every_n_steps)
-        own = [self.tracker, self.prober, self.writer, *run_checkpoints(self.run, self.module)]
+        onlookers, self.writer = self._callbacks()
+        own = [*onlookers, self.writer, *run_checkpoints(self.run, self.module)]
+        title = f"{self.name}/{default_path(self.name, self.seed).name if run_dir else self.run.path.name}"
         settings |= {
             "callbacks": [*([] if settings["fast_dev_run"] else own), *settings["callbacks"]],
-            "logger": [self.metrics, *self._loggers(settings["logger"])],
+            "logger": [self.metrics, *chosen_loggers(settings["logger"], self.run.path, title)],
             "default_root_dir": settings["default_root_dir"] or self.run.path,
         }
         self.trainer = Trainer(**settings)
@@ -94,9 +94,9 @@ class Training:
 
     def start(self, config: str) -> None:
         """Train and evaluate. `config` is the text of the run's `config.yaml`."""
-        recipe = recipe_of(self.trainer, self.module, self.data, self.detectors)
+        recipe = recipe_of(self.trainer, self.data, model=self.module.recipe(), **self._parts)
         header: dict[str, Any] = {
-            "benchmark": self.data.benchmark.name,
+            "benchmark": self.data.name,
             "backbone": self.module.backbone,
             **({"classifier": given} if (given := self.module.hparams.get("classifier")) else {}),
             "seed": self.seed,
@@ -106,38 +106,25 @@ class Training:
         }
         self.writer.header = header
         checkpoint = self._checkpoint()
-        if _is_writer():
+        if is_writer():
             if self.ckpt_path and self.run.occupants():
                 self._check_continues(recipe)
             if checkpoint:
                 self.metrics.keep_before(check_fits(self.module, checkpoint)["global_step"])
-            self._forecast()
-            header["probes"] = self._probes(continued=bool(checkpoint))
+            header |= (records := self._begin(continued=bool(checkpoint)))
             self.resources.callback(self._after_a_stop, was_empty=not self.run.occupants())
-            self.run.write_recipe(
-                {key: header[key] for key in ("recipe", "seed", "probes")} | self.module.origins() | recipe
-            )
+            identity = {key: header[key] for key in ("recipe", "seed")}
+            self.run.write_recipe(identity | records | self.module.origins() | recipe)
             write_text(self.run.config, config)
-            for logger in self.trainer.loggers:
-                if isinstance(logger, WandbLogger):
-                    self.resources.push(lambda failure, *_: wandb.finish(exit_code=1 if failure else 0))
-                    group = f"{self.name}-{header['recipe'][:6]}"  # All seeds of one experiment.
-                    start_wandb(logger, group, header | {key: recipe[key] for key in ("trainer", "ood")})
+            described = header | {key: recipe[key] for key in ("trainer", *self._parts)}
+            self.resources.enter_context(wandb_running(self.trainer.loggers, self.name, described))
         self.trainer.fit(self.module, datamodule=self.data, ckpt_path=checkpoint, weights_only=True)
 
-    def _probes(self, continued: bool) -> dict[str, Any] | None:
-        """A continued run keeps the source that it began with, whatever can be downloaded now."""
-        if self.trainer.max_epochs == 0 or "ft" not in self.module.source_names:
-            return None
-        earlier = (continued and self.run.read_recipe().get("probes")) or {}
-        return self.prober.prepare(self.data.corpus.train, self.module.network.max_length, earlier.get("source"))
-
     def _claim(self, run_dir: str | None) -> Run:
-        seed = "unseeded" if self.seed is None else f"seed-{self.seed}"
-        path = Path(run_dir).expanduser() if run_dir else Path("runs", self.name, seed)
+        path = Path(run_dir).expanduser() if run_dir else default_path(self.name, self.seed)
         if self.ckpt_path and not run_dir:
             path = continuing(path)
-        if not _is_writer():
+        if not is_writer():
             return Run(path)
         claim = writing(Run(path)) if self.ckpt_path else starting(path) if run_dir else starting_beside(path)
         run = self.resources.enter_context(claim)
@@ -154,11 +141,6 @@ class Training:
                 (self.run.path / name).unlink()
         else:
             rank_zero_info(f"The run has not finished. Continue it: {self.run.continuation}")
-
-    def _loggers(self, given: Any) -> list[Logger]:
-        if given is None or given is True:
-            return [default_wandb_logger(self.run.path, f"{self.name}/{self.run.path.name}")]
-        return [given] if isinstance(given, Logger) else list(given or [])
 
     def _checkpoint(self) -> Path | None:
         """What to continue from. `last` in a run that has no checkpoint yet starts that run again."""
@@ -189,13 +171,3 @@ class Training:
                 f"The run in {self.run.path} has another recipe: {'; '.join(changes)}. "
                 f"Start a new run in another --run_dir, or continue that one as it was: {self.run.continuation}"
             )
-
-    def _forecast(self) -> None:
-        if self.trainer.strategy.root_device.type != "cpu":
-            return
-        panel = Panel(self.detectors | (self.plan.specs if self.plan else {}))
-        work = operations(self.trainer, self.module, self.data, panel)
-        if (hours := work / cpu_rate() / self.trainer.num_nodes / 3600) > 1.5:
-            reduced = any("capped" in departure for departure in self.data.corpus.departures)
-            remedy = "lower --data.caps" if reduced else "add the overlay `--config cpu` for a reduced run"
-            rank_zero_info(f"On this CPU the run will take hours (roughly {hours:.0f}). Use a GPU, or {remedy}.")

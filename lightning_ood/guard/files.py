@@ -1,6 +1,5 @@
 """A guard applied to a file of any size."""
 
-import logging
 import sys
 from collections import Counter
 from collections.abc import Iterator
@@ -9,12 +8,9 @@ from dataclasses import asdict
 from lightning_ood.guard.guard import Guard
 from lightning_ood.guard.verdicts import Verdict
 from lightning_ood.progress import progress
-from lightning_ood.tables import Row, Table, annotating, chunks
+from lightning_ood.tables import Table, annotating, chunks
+from lightning_ood.tables.annotation import reporting_faults
 from lightning_ood.tables.table import no_texts
-
-_FAULTS_SHOWN = 10
-
-log = logging.getLogger(__name__)
 
 
 def score_table(guard: Guard, table: Table, output: str | None, alpha: float, neighbours: int) -> Counter[str]:
@@ -27,7 +23,7 @@ def score_table(guard: Guard, table: Table, output: str | None, alpha: float, ne
     outcomes: Counter[str] = Counter()
     shown = output or not sys.stdout.isatty()  # A bar would break into the printed lines.
     with annotating(table, output, fields) as write, progress("Scoring" if shown else "", "rows") as bar:
-        for rows in chunks(_reported(table)):
+        for rows in chunks(reporting_faults(table, table.source)):
             scored = guard.predict([row.text for row in rows], alpha, neighbours=neighbours)
             verdicts = [
                 Verdict(reason="unreadable") if row.fault else each for row, each in zip(rows, scored, strict=True)
@@ -40,20 +36,7 @@ def score_table(guard: Guard, table: Table, output: str | None, alpha: float, ne
 
 def texts_of(table: Table) -> Iterator[str | None]:
     row = None
-    for row in _reported(table):
+    for row in reporting_faults(table, table.source):
         yield row.text
     if row is None:
         raise no_texts(table.source)
-
-
-def _reported(table: Table) -> Iterator[Row]:
-    faults = 0
-    for row in table:
-        faults += bool(row.fault)
-        if row.fault and faults <= _FAULTS_SHOWN:
-            log.warning("Not scored: %s", row.fault)
-        yield row
-    if faults > _FAULTS_SHOWN:
-        log.warning(
-            "%d rows of %s could not be read. Only the first %d are named.", faults, table.source, _FAULTS_SHOWN
-        )

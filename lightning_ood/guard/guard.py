@@ -11,11 +11,12 @@ from typing import Any, NoReturn
 from lightning_ood.catalogue.benchmark import Label
 from lightning_ood.encoding.placement import find_device
 from lightning_ood.errors import UserError
-from lightning_ood.guard import folder, storage
+from lightning_ood.guard import storage
 from lightning_ood.guard.calibration import CAVEATS, Calibration, Guarantee, rows_needed
 from lightning_ood.guard.scorer import Scorer
 from lightning_ood.guard.settings import GuardSettings
 from lightning_ood.guard.verdicts import Drift, Verdict
+from lightning_ood.runs import saved
 from lightning_ood.texts import WithoutCopies, fault_of, one_a_row, unseen_rows
 
 log = logging.getLogger(__name__)
@@ -103,7 +104,7 @@ class Guard:
             allow_user_classes: Import the detector classes from outside this package that the guard names.
         """
         place = find_device(device)
-        scorer, calibration = storage.read(folder.find(path), allow_user_classes)
+        scorer, calibration = storage.read(saved.find(path, storage.KIND), allow_user_classes)
         scorer.serve_on(place)
         return cls(scorer, calibration)
 

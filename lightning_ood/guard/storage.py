@@ -2,8 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,24 +13,24 @@ from torch import Tensor, nn
 from lightning_ood.encoding.encoder import Encoder
 from lightning_ood.encoding.placement import Placement
 from lightning_ood.encoding.pooling import HEAD_POOLING
-from lightning_ood.encoding.pretrained import quietly
 from lightning_ood.errors import UserError
-from lightning_ood.guard import folder as folders
 from lightning_ood.guard import neighbours
 from lightning_ood.guard.calibration import Calibration
 from lightning_ood.guard.neighbours import TrainingTexts
 from lightning_ood.guard.scorer import Scorer
 from lightning_ood.identity import describe_class
+from lightning_ood.runs import saved
 from lightning_ood.scoring.panel import Panel
 from lightning_ood.scoring.specs import Spec
 
+KIND = "guard"
 _TENSORS, _TEXTS = "tensors.safetensors", "texts.json"
 
 log = logging.getLogger(__name__)
 
 
 def save(scorer: Scorer, calibration: Calibration, folder: Path) -> None:
-    folders.write(folder, lambda parts: _fill(scorer, calibration, parts))
+    saved.write(folder, KIND, lambda parts: _fill(scorer, calibration, parts))
 
 
 def _fill(scorer: Scorer, calibration: Calibration, parts: Path) -> dict[str, Any]:
@@ -39,9 +38,7 @@ def _fill(scorer: Scorer, calibration: Calibration, parts: Path) -> dict[str, An
     tensors |= scorer.panel.detectors.state_dict(prefix="detectors.")
     homes = {encoder: name for name, encoder in sorted(scorer.encoders.items())}
     for encoder, name in homes.items():
-        with quietly():
-            encoder.model.save_pretrained(parts / name)
-            encoder.tokenizer.save_pretrained(parts / name)
+        encoder.save(parts / name)
         if encoder.linear is not None:
             tensors |= encoder.linear.state_dict(prefix=f"linear.{name}.")
     if kept := scorer.training_texts:
@@ -62,31 +59,21 @@ def _fill(scorer: Scorer, calibration: Calibration, parts: Path) -> dict[str, An
 
 
 def read(folder: Path, allow_user_classes: bool) -> tuple[Scorer, Calibration]:
-    """A save deletes the files that it replaces, so a load that it overtakes starts again."""
-    while True:
-        before = folders.stamp(folder)
-        try:
-            with _opened(folder) as (manifest, parts, tensors):
-                panel, calibration = _detector(manifest, tensors, folder, allow_user_classes)
-                return _scorer(manifest, parts, tensors, panel), calibration
-        except Exception:
-            if folders.stamp(folder) == before:
-                raise
+    def build(manifest: Mapping[str, Any], parts: Path) -> tuple[Scorer, Calibration]:
+        tensors = _tensors(parts)
+        panel, calibration = _detector(manifest, tensors, folder, allow_user_classes)
+        return _scorer(manifest, parts, tensors, panel), calibration
+
+    return saved.load(folder, KIND, build)
 
 
 def read_detector(folder: Path, allow_user_classes: bool) -> tuple[Panel, Calibration]:
     """Without the models, for a caller that has the features."""
-    with _opened(folder) as (manifest, _, tensors):
-        return _detector(manifest, tensors, folder, allow_user_classes)
+    return saved.load(folder, KIND, lambda found, parts: _detector(found, _tensors(parts), folder, allow_user_classes))
 
 
-@contextmanager
-def _opened(folder: Path) -> Iterator[tuple[dict[str, Any], Path, dict[str, Tensor]]]:
-    manifest, parts = folders.read(folder)
-    try:
-        yield manifest, parts, load((parts / _TENSORS).read_bytes())
-    except (KeyError, TypeError, AttributeError, RuntimeError, OSError) as error:
-        raise folders.damaged(folder / folders.MANIFEST, f"it does not fit the other files ({error!r})") from error
+def _tensors(parts: Path) -> dict[str, Tensor]:
+    return load((parts / _TENSORS).read_bytes())
 
 
 def _detector(
@@ -104,7 +91,7 @@ def _scorer(manifest: Mapping[str, Any], parts: Path, tensors: Mapping[str, Tens
     }
     encoders = {source: stored[name] for source, name in manifest["sources"].items()}
     if classes and len(classes) != encoders["ft"].num_classes:
-        raise folders.damaged(parts.parent / folders.MANIFEST, f"its model has {encoders['ft'].num_classes} classes")
+        raise saved.damaged(parts.parent / "guard.json", f"its model has {encoders['ft'].num_classes} classes")
     kept = None
     if "texts" in tensors:
         kept = TrainingTexts(**json.loads((parts / _TEXTS).read_bytes()), features=tensors["texts"])
@@ -119,11 +106,7 @@ def _under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def _encoder(parts: Path, name: str, manifest: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Encoder:
     folder = (parts / name).resolve(strict=True)  # Anything but a folder would be looked for on the Hub.
     encoder = Encoder(str(folder), None, manifest["max_length"][name], use_safetensors=True)
-    if encoder.made_up or encoder.content["tokenizer"] != manifest["tokenizers"][name]:
-        raise UserError(
-            f"This version of transformers does not read {folder} as it was saved. Install the version that its "
-            "config.json names, or fit the guard again."
-        )
+    encoder.check_as_saved(folder, manifest["tokenizers"][name])
     if head := _under(f"linear.{name}.", tensors):
         encoder.linear = nn.Linear(head["weight"].shape[1], head["weight"].shape[0], device="meta")
         encoder.linear.load_state_dict(head, assign=True)

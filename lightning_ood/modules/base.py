@@ -8,7 +8,8 @@ import torch
 from pytorch_lightning import LightningModule, Trainer
 from torch import Tensor
 
-from lightning_ood.data.datamodule import Batch, BenchmarkData
+from lightning_ood.data.base import Batch
+from lightning_ood.data.datamodule import BenchmarkData
 from lightning_ood.data.sampler import FILLER
 from lightning_ood.encoding.passes import Source
 from lightning_ood.encoding.placement import Placement
@@ -38,27 +39,23 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     return checkpoint
 
 
-class TextModule(LightningModule, ABC):
-    """A fine-tuned Hugging Face model, whose sources of per-text values feed the detectors.
+class BaseModule(LightningModule, ABC):
+    """Trains on global batches, and validates on whole splits, with any number of processes.
 
     Attributes:
-        source_names: The keys of `sources()`.
-        main_view: What `summarise` reads on the test split.
-        published: The GNOME paper's settings for this module. Any others are departures.
+        published: The paper's settings for this module. Any others are departures.
         monitor: The validation metric that selects the best checkpoint, and whether its `min` or `max` is best.
+            With None, the final weights are kept.
+        backbone: Empty for a model that starts from nothing.
         fine_tunes: Whether the Trainer has anything to do.
-        ready: Whether the module has its main view without a step of the Trainer.
         epochs_done: With a fraction in the middle of an epoch.
     """
 
-    source_names: ClassVar[tuple[str, ...]]
-    main_view: ClassVar[View]
     published: ClassVar[dict[str, tuple[Any, ...]]]
-    monitor: tuple[str, str]
+    monitor: tuple[str, str] | None = None
     variant: str
-    network: Pretrained
+    network: Any
     fine_tunes = True
-    ready = False
     epochs_done: float = 0
 
     def __init__(self, backbone: str, lr: float) -> None:
@@ -70,42 +67,32 @@ class TextModule(LightningModule, ABC):
         self._seen: list[tuple[Tensor, Tensor]] = []
 
     @abstractmethod
-    def sources(self) -> dict[str, Source]:
-        """What this module can say about texts, with its weights as they are when a source is asked."""
-
-    @abstractmethod
     def batch_loss(self, batch: Batch) -> Tensor:
         """The loss of the global batch, whose gradient is right once DDP has averaged it over the ranks."""
 
     @abstractmethod
     def batch_values(self, batch: Batch) -> Tensor:
-        """The main view of each text in this rank's share."""
+        """What `summarise` reads, for each text in this rank's share."""
 
     @abstractmethod
     def summarise(self, values: Tensor, labels: Tensor) -> dict[str, float]:
-        """Metrics of a whole split from its main view."""
-
-    def align(self, data: BenchmarkData) -> None:
-        """Bring the data's classes into line with the module's."""
-
-    def has_own_encoder(self, trained: bool) -> bool:
-        """Whether `ft` views say more than `pre` views do, given whether the Trainer takes steps."""
-        return trained
+        """Metrics of a whole split from those values."""
 
     def origins(self) -> dict[str, dict[str, str]]:
         """Where each loaded model is, and what it held, by the name of its option."""
-        return {"backbone": {"location": location(self.backbone), **self.network.content}}
+        return {"backbone": {"location": location(self.backbone), **self.network.content}} if self.backbone else {}
 
     def recipe(self) -> dict[str, Any]:
         """What shapes the result. The backbone goes by its content, since a name or path says little."""
         given = {key: value for key, value in self.hparams.items() if not key.startswith("_")}
-        settings = given | {"backbone": self.network.fingerprint, "lr": self.lr, "max_length": self.network.max_length}
-        return describe_class(type(self)) | settings
+        given |= {"backbone": self.network.fingerprint} if self.backbone else {}
+        return describe_class(type(self)) | given | {"lr": self.lr}
 
     @property
     def fuses(self) -> bool:
         """Whether to use the fused optimiser, which Lightning refuses to combine with autocast and clipping."""
-        return self.device.type in ("cpu", "cuda") and "mixed" not in str(self.trainer.precision)
+        refused = "mixed" in str(self.trainer.precision) and bool(self.trainer.gradient_clip_val)
+        return self.device.type in ("cpu", "cuda") and not refused
 
     def global_batch(self, batch: Batch, *shares: Tensor) -> list[Tensor]:
         """Per-text tensors of all ranks, joined. Gradient flows to this rank's rows, scaled to undo DDP's mean."""
@@ -157,10 +144,40 @@ class TextModule(LightningModule, ABC):
         self._seen = []
         values, labels = (torch.cat(column) for column in zip(*batches, strict=True))
         for name, value in self.summarise(values, labels).items():
-            self.log(f"{stage}/{name}", value, prog_bar=f"{stage}/{name}" == self.monitor[0])
+            self.log(f"{stage}/{name}", value, prog_bar=f"{stage}/{name}" == (self.monitor or ["val/loss"])[0])
 
 
-def check_fits(module: TextModule, path: Path) -> dict[str, Any]:
+class TextModule(BaseModule):
+    """A fine-tuned Hugging Face model, whose sources of per-text values feed the detectors.
+
+    Attributes:
+        source_names: The keys of `sources()`.
+        main_view: What `summarise` reads on the test split.
+        ready: Whether the module has its main view without a step of the Trainer.
+    """
+
+    source_names: ClassVar[tuple[str, ...]]
+    main_view: ClassVar[View]
+    monitor: tuple[str, str]
+    network: Pretrained
+    ready = False
+
+    @abstractmethod
+    def sources(self) -> dict[str, Source]:
+        """What this module can say about texts, with its weights as they are when a source is asked."""
+
+    def align(self, data: BenchmarkData) -> None:
+        """Bring the data's classes into line with the module's."""
+
+    def has_own_encoder(self, trained: bool) -> bool:
+        """Whether `ft` views say more than `pre` views do, given whether the Trainer takes steps."""
+        return trained
+
+    def recipe(self) -> dict[str, Any]:
+        return super().recipe() | {"max_length": self.network.max_length}
+
+
+def check_fits(module: BaseModule, path: Path) -> dict[str, Any]:
     """The checkpoint at `path`, if it holds weights for `module`."""
     checkpoint = read_checkpoint(path)
     saved, own = (

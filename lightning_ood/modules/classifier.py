@@ -12,7 +12,8 @@ from torch.nn.functional import cross_entropy
 
 from lightning_ood.catalogue import Corpus
 from lightning_ood.catalogue.examples import with_classes
-from lightning_ood.data.datamodule import Batch, BenchmarkData
+from lightning_ood.data.base import Batch
+from lightning_ood.data.datamodule import BenchmarkData
 from lightning_ood.encoding.batches import HEADS
 from lightning_ood.encoding.cache import CachedEncoder
 from lightning_ood.encoding.encoder import DropoutPasses, Encoder

@@ -8,7 +8,7 @@ from pytorch_lightning.utilities.types import OptimizerLRSchedulerConfig
 from torch import Tensor
 from transformers import get_linear_schedule_with_warmup
 
-from lightning_ood.data.datamodule import Batch
+from lightning_ood.data.base import Batch
 from lightning_ood.encoding.language import CausalModel
 from lightning_ood.encoding.passes import Source
 from lightning_ood.modules.base import TextModule, placement_of

@@ -81,7 +81,8 @@ class Table:
 
     def block_of(self, row: Mapping[str, Cell]) -> list[Cell]:
         """Equal for neighbouring rows that belong together."""
-        keys = ["Suite"] if "Suite" in row else [EXPERIMENT, "OOD set"] if "Detector" in row else ["Set"]
+        keys = [EXPERIMENT, "OOD set", "Metric"] if row.keys() & {"Detector", "Predictor"} else ["Set"]
+        keys = ["Suite"] if "Suite" in row else keys
         return [row.get(key) for key in keys]
 
 

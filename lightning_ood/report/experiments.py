@@ -42,7 +42,7 @@ class Experiment:
 
     @property
     def model(self) -> str:
-        return f"{self.results['backbone'].rpartition('/')[2]}, {self.results['variant']}"
+        return ", ".join(filter(None, [self.results["backbone"].rpartition("/")[2], self.results["variant"]]))
 
     @property
     def departures(self) -> list[str]:
@@ -54,7 +54,9 @@ class Experiment:
         if not (run := self.runs[0].run).started:
             return {}
         recipe = run.read_recipe()
-        return _flat({key: recipe[key] for key in ("model", "trainer", "data")}) | {"ood": ",".join(recipe["ood"])}
+        return _flat({key: recipe[key] for key in ("model", "trainer", "data")}) | {
+            "ood": ",".join(recipe.get("ood", []))
+        }
 
     @property
     def training(self) -> str:

@@ -26,6 +26,8 @@ _LATEX = str.maketrans(
         '"': r"\texttt{\char34}",
         "±": r"$\pm$",
         "α": r"$\alpha$",
+        "λ": r"$\lambda$",
+        "≥": r"$\geq$",
     }
 )
 _GLYPHS = "ÀÁÂÃÄÅÆÇÈÉÊËÌÍÎÏÑÒÓÔÕÖØÙÚÛÜÝßàáâãäåæçèéêëìíîïñòóôõöøùúûüýÿĆćČčĞğİıŁłŃńŒœŘřŚśŞşŠšŹźŻżŽž¡¿£€§°×–—‘’“”…"
@@ -76,8 +78,8 @@ def latex(table: Table) -> str:
 def _typeset(text: str) -> str:
     r"""What plain pdfLaTeX has no glyph for becomes its code.
 
-    >>> print(_typeset("café_1 ≥ 😀"))
-    café\_1 (U+2265) (U+1F600)
+    >>> print(_typeset("café_1 😀"))
+    café\_1 (U+1F600)
     """
     return "".join(
         sign.translate(_LATEX) if sign.isascii() or ord(sign) in _LATEX or sign in _GLYPHS else f"(U+{ord(sign):04X})"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_ood.errors import UserError
-from lightning_ood.report import many, single
+from lightning_ood.report import many, pairs, single
 from lightning_ood.report.document import Report
 from lightning_ood.report.export import export
 from lightning_ood.report.page import write_page
@@ -21,7 +21,7 @@ def write_report(runs: Sequence[Run], output: Path, folder: Path | None) -> Repo
     """Unfinished runs are left out, and named, as long as one is finished."""
     finished = [run for run in runs if run.finished] or runs
     records = [Record(run, run.read_results()) for run in finished]
-    report = single.report_on(records[0]) if len(records) == 1 else many.report_on(records)
+    report = _report_on(records)
     report.omissions += [f"{run.path} is left out: it has not finished." for run in runs if run not in finished]
     for write, path, option in [(write_page, output, "--output"), (export, folder, "--export")]:
         try:
@@ -35,10 +35,22 @@ def write_report(runs: Sequence[Run], output: Path, folder: Path | None) -> Repo
 def write_own_report(run: Run, results: Mapping[str, Any]) -> Report | None:
     """A run's `report.html`. A failure is only logged, since it must not cost the run its results."""
     try:
-        report = single.report_on(Record(run, results))
+        report = _report_on([Record(run, results)])
         write_page(report, run.report)
     except Exception as error:
         retry = shlex.join(["lightning", "report", str(run.path)])
         log.warning("The report was not written (%s: %s). Try again with: %s", type(error).__name__, error, retry)
         return None
+    return report
+
+
+def _report_on(records: Sequence[Record]) -> Report:
+    paired = [record for record in records if "transfer" in record.results]
+    if not (others := [record for record in records if record not in paired]):
+        return pairs.report_on(paired)
+    report = single.report_on(others[0]) if len(others) == 1 else many.report_on(others)
+    if paired:
+        more = pairs.report_on(paired)
+        report.parts += more.parts
+        report.omissions += more.omissions
     return report

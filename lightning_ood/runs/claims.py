@@ -43,6 +43,29 @@ def starting(path: Path) -> Iterator[Run]:
         yield run
 
 
+def default_path(name: str, seed: int | None) -> Path:
+    return Path("runs", name, "unseeded" if seed is None else f"seed-{seed}")
+
+
+def folder_for(recipe: Mapping[str, Any], default: Path, named: str | None) -> Run:
+    """For a command that takes up its own work when it is given again: a folder that is free or has this recipe.
+
+    It is the `named` one, or else the first such among `default`, `default-2`, ... Every process finds the same.
+    """
+    for number in count(1):
+        run = Run(Path(named).expanduser() if named else _numbered(default, number))
+        before = run.read_recipe() if run.started else {}
+        changes = differences({key: before.get(key) for key in recipe}, recipe)
+        if not changes or not run.occupants():
+            break
+        if named:
+            held = (
+                f"a run with another recipe: {'; '.join(changes)}" if before.keys() >= recipe.keys() else "other work"
+            )
+            raise TakenError(f"{run.path} holds {held}. Nothing there was changed. Choose another --run_dir.")
+    return run
+
+
 def _numbered(path: Path, number: int) -> Path:
     return path if number == 1 else path.with_name(f"{path.name}-{number}")
 

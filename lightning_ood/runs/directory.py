@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 
 from lightning_ood import __version__
 from lightning_ood.catalogue import Split
+from lightning_ood.catalogue.pairs import Pairs
 from lightning_ood.errors import UserError
 from lightning_ood.files import digest, replacing, write_text
 
@@ -27,12 +28,14 @@ _ENTRIES = (
     "scores",
     "texts",
     "guard",
+    "models",
+    "predictor",
     "report.html",
 )
 
 
 def split_digest(split: Split) -> str:
-    return digest([split.texts, split.labels])
+    return digest(split.content)
 
 
 def check_format(found: object, path: Path) -> None:
@@ -61,6 +64,14 @@ class Run:
         return self.path / "guard"
 
     @property
+    def predictor(self) -> Path:
+        return self.path / "predictor"
+
+    def model(self, role: str) -> "Run":
+        """One of the four runs within a run of `paraphrase fit`."""
+        return Run(self.path / "models" / role)
+
+    @property
     def report(self) -> Path:
         return self.path / "report.html"
 
@@ -77,6 +88,10 @@ class Run:
     @property
     def continuation(self) -> str:
         """The command that continues this run."""
+        if self.started and "rca" in self.read_recipe():
+            return shlex.join(
+                ["lightning", "paraphrase", "rca", "--config", str(self.config), "--run_dir", str(self.path)]
+            )
         return shlex.join(["lightning", "fit", "--config", str(self.config), "--ckpt_path", "last"])
 
     def scoring(self, alpha: float) -> str:
@@ -109,10 +124,13 @@ class Run:
 
     def read_split(self, name: str) -> Split:
         columns = self._read_table("texts", name)
+        if "text2" in columns:
+            return Pairs(columns["text"], columns["label"], seconds=columns["text2"])
         return Split(columns["text"], columns.get("label"))
 
     def write_split(self, name: str, split: Split) -> None:
-        self._write_table("texts", name, {"text": split.texts} | ({"label": split.labels} if split.labels else {}))
+        columns = {"text": split.texts, "text2": getattr(split, "seconds", None), "label": split.labels}
+        self._write_table("texts", name, {key: values for key, values in columns.items() if values})
 
     def read_scores(self, split: str) -> dict[str, list[Any]]:
         return self._read_table("scores", split)

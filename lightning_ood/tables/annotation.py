@@ -1,5 +1,6 @@
 """A table's rows, written out with further fields."""
 
+import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -22,6 +23,9 @@ WRITERS: dict[str, type[Writer]] = {
     ".parquet": ParquetWriter,
     ".xlsx": WorkbookWriter,
 }
+_FAULTS_SHOWN = 10
+
+log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -50,6 +54,18 @@ def annotating(
             yield write
             with destination.writing():
                 writer.finish()
+
+
+def reporting_faults(rows: Iterable[Row], source: str) -> Iterator[Row]:
+    """The same rows, with a warning for the first few that have a fault."""
+    faults = 0
+    for row in rows:
+        faults += bool(row.fault)
+        if row.fault and faults <= _FAULTS_SHOWN:
+            log.warning("Not scored: %s", row.fault)
+        yield row
+    if faults > _FAULTS_SHOWN:
+        log.warning("%d rows of %s could not be read. Only the first %d are named.", faults, source, _FAULTS_SHOWN)
 
 
 class _Renamer:

@@ -97,7 +97,7 @@ class Table:
         absent = dict.fromkeys(self.columns)
         for number, cells, fault in self._records:
             values = absent | (cells if isinstance(cells, dict) else {self.text_column: cells})
-            text, fault = (None, fault) if fault else self._text(values[self.text_column])
+            text, fault = (None, fault) if fault else self._text(values, self.text_column)
             if fault:
                 fault = f"{self.where(number)}: {fault}"
                 if not self._lenient:
@@ -107,15 +107,19 @@ class Table:
     def close(self) -> None:
         self._records.close()
 
-    def _text(self, cell: object) -> tuple[str | None, str | None]:
+    def text_in(self, row: Row, column: str) -> tuple[str | None, str | None]:
+        """The text in a further column, or else its fault."""
+        text, fault = self._text(row.values, column)
+        return text, fault and f"{self.where(row.number)}: {fault}"
+
+    def _text(self, values: dict[str, Any], column: str) -> tuple[str | None, str | None]:
         """The text in a cell, or else what is wrong with it."""
+        cell = values[column]
         if _is_null(cell):
             return None, None
         if isinstance(cell, list | dict):
-            return None, (
-                f"{self.text_column!r} holds a list or an object, not a text. "
-                "Put one text there, or name another column with --text_column."
-            )
+            other = ", or name another column with --text_column" * (column == self.text_column)
+            return None, f"{column!r} holds a list or an object, not a text. Put one text there{other}."
         if isinstance(cell, datetime.datetime) and cell.time() == datetime.time():
             cell = cell.date()  # Workbooks store a date as its midnight.
         try:

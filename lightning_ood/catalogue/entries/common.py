@@ -11,7 +11,9 @@ REBUILT = "splits are rebuilt, not the paper's rows"
 CONVERTED = "is a converted copy, not the paper's rows"
 
 
-def github(repository: str, commit: str, path: str, sha256: str, megabytes: float, name: str | None = None) -> File:
+def github(
+    repository: str, commit: str, path: str, sha256: str | None, megabytes: float, name: str | None = None
+) -> File:
     url = f"https://raw.githubusercontent.com/{repository}/{commit}/{path}"
     return File(name or path.rpartition("/")[2], Download(url, sha256, megabytes))
 

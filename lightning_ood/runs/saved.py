@@ -1,7 +1,7 @@
-"""A folder that is replaced as a whole, and whose damage shows.
+"""The folder of a guard or a predictor, its `kind`: it is replaced as a whole, and its damage shows.
 
-`guard.json` names a subfolder and lists its files with their hashes. A save fills a new subfolder and then replaces
-`guard.json`, which is one atomic step, so that at every moment the folder holds a whole guard.
+The manifest, `<kind>.json`, names a subfolder and lists its files with their hashes. A save fills a new subfolder and
+then replaces the manifest, which is one atomic step, so that at every moment the folder is whole.
 """
 
 import hashlib
@@ -13,7 +13,7 @@ import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
@@ -24,57 +24,70 @@ from lightning_ood.files import digest, write_text
 from lightning_ood.runs.directory import Run
 
 FORMAT = 1
-MANIFEST = "guard.json"
 _PARTS = re.compile(r"parts-[0-9a-f]{16}")  # No name that a user would give, since a save deletes the earlier ones.
 _CODE = (".py", ".bin")  # What transformers could run or unpickle.
+_WRITERS = {
+    "guard": "Language models, ensembles and runs with --guard.detector null write none. Name a classifier's run. "
+    "For sentence pairs, use `lightning paraphrase score`.",
+    "predictor": "Name a run of `lightning paraphrase fit`.",
+}
+
+T = TypeVar("T")
 
 
-def find(path: str | os.PathLike[str]) -> Path:
-    """The guard's folder, given that or its run's."""
-    folder = Path(path).expanduser()
-    folder = folder.parent if folder.name == MANIFEST and folder.is_file() else folder
-    run = Run(folder)
-    for candidate in (folder, run.guard):
-        if (candidate / MANIFEST).is_file():
+def find(path: str | os.PathLike[str], kind: str) -> Path:
+    """The folder, given that or its run's."""
+    folder, manifest = Path(path).expanduser(), f"{kind}.json"
+    folder = folder.parent if folder.name == manifest and folder.is_file() else folder
+    for candidate in (folder, folder / kind):
+        if (candidate / manifest).is_file():
             return candidate
-    if run.started or run.finished:
+    if (run := Run(folder)).started or run.finished:
         run.read_results()  # An unfinished run says how to go on.
-        raise UserError(
-            f"The run in {folder} has no guard. Language models, ensembles and runs with --guard.detector null write "
-            "none. Name a classifier's run."
-        )
-    raise UserError(f"{folder} holds no guard: it has no {MANIFEST}. Name a guard's folder, or a finished run's.")
+        raise UserError(f"The run in {folder} has no {kind}. {_WRITERS[kind]}")
+    raise UserError(f"{folder} holds no {kind}: it has no {manifest}. Name a {kind}'s folder, or a finished run's.")
 
 
-def check_free(folder: Path) -> None:
-    """A guard may replace another, but it joins no other files."""
+def check_free(folder: Path, kind: str) -> None:
+    """It may replace another of its kind, but it joins no other files."""
     names = [entry.name for entry in folder.iterdir()] if folder.is_dir() else [folder.name] * folder.exists()
     others = [name for name in names if not name.startswith(".") and not _PARTS.fullmatch(name)]
-    if others and not (MANIFEST in others and any(map(_PARTS.fullmatch, names))):
-        raise UserError(f"{folder} exists and is no guard, so it was left alone. Name a new or empty folder.")
+    if others and not (f"{kind}.json" in others and any(map(_PARTS.fullmatch, names))):
+        raise UserError(f"{folder} exists and is no {kind}, so it was left alone. Name a new or empty folder.")
 
 
-def write(folder: Path, fill: Callable[[Path], dict[str, Any]]) -> None:
+def check_outside(output: str, folder: Path) -> None:
+    """Refuse to write over a file of `folder`, or of the finished run that holds it."""
+    home = folder.resolve()
+    run = Run(home.parent)
+    own = [home, *(run.path / name for name in run.occupants() if run.finished)]
+    if any(map(Path(output).expanduser().resolve().is_relative_to, own)):
+        raise UserError(f"--output {output} lies among the own files of {folder} or of its run. Name another.")
+
+
+def write(folder: Path, kind: str, fill: Callable[[Path], dict[str, Any]]) -> None:
     """`fill` writes the files into the folder that it is given, and returns the rest of the manifest."""
     try:
-        check_free(folder)
+        check_free(folder, kind)
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".lock").acquire(blocking=False):
             try:
-                _replace(folder, fill)
+                _replace(folder, kind, fill)
             finally:
                 with suppress(OSError):
                     (folder / ".lock").unlink()
     except Timeout:
-        raise UserError(f"Another process is saving a guard to {folder}. Wait for it, or use another folder.") from None
+        raise UserError(
+            f"Another process is saving a {kind} to {folder}. Wait for it, or use another folder."
+        ) from None
     except (OSError, SafetensorError) as error:
         raise UserError(
-            f"Cannot save the guard to {folder}: {error}. Any earlier guard there is unchanged. Free some space, or "
+            f"Cannot save the {kind} to {folder}: {error}. Any earlier {kind} there is unchanged. Free some space, or "
             "use another folder."
         ) from error
 
 
-def _replace(folder: Path, fill: Callable[[Path], dict[str, Any]]) -> None:
+def _replace(folder: Path, kind: str, fill: Callable[[Path], dict[str, Any]]) -> None:
     earlier = [entry for entry in folder.iterdir() if _PARTS.fullmatch(entry.name)]
     parts = folder / f"parts-{secrets.token_hex(8)}"
     parts.mkdir()
@@ -88,7 +101,7 @@ def _replace(folder: Path, fill: Callable[[Path], dict[str, Any]]) -> None:
                 os.fsync(stream.fileno())
         manifest["files"] = {name: _sha256(file) for name, file in files.items()}
         manifest["digest"] = digest(manifest)
-        write_text(folder / MANIFEST, json.dumps(manifest, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+        write_text(folder / f"{kind}.json", json.dumps(manifest, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
     except Exception:  # An interrupt could come after the manifest is in place. The next save clears up after it.
         shutil.rmtree(parts, ignore_errors=True)
         raise
@@ -96,9 +109,24 @@ def _replace(folder: Path, fill: Callable[[Path], dict[str, Any]]) -> None:
         shutil.rmtree(entry, ignore_errors=True)
 
 
-def read(folder: Path) -> tuple[dict[str, Any], Path]:
+def load(folder: Path, kind: str, build: Callable[[dict[str, Any], Path], T]) -> T:
+    """A save deletes the files that it replaces, so a load that it overtakes starts again."""
+    path = folder / f"{kind}.json"
+    while True:
+        before = _stamp(path)
+        try:
+            return build(*read(folder, kind))
+        except Exception as error:
+            if _stamp(path) != before:
+                continue
+            if isinstance(error, KeyError | TypeError | AttributeError | RuntimeError | OSError):
+                raise damaged(path, f"it does not fit the other files ({error!r})") from error
+            raise
+
+
+def read(folder: Path, kind: str) -> tuple[dict[str, Any], Path]:
     """The manifest, and the folder of the files, all of which are as they were saved."""
-    path = folder / MANIFEST
+    path = folder / f"{kind}.json"
     try:
         manifest = json.loads(path.read_bytes())
         if (found := manifest["format"]) > FORMAT:
@@ -110,7 +138,7 @@ def read(folder: Path) -> tuple[dict[str, Any], Path]:
         for name in {**listed, **present}:
             path = parts / name
             if name not in listed or path.suffix in _CODE:
-                raise UserError(f"{path} is no part of a guard, and could change what it does. Remove that file.")
+                raise UserError(f"{path} is no part of a {kind}, and could change what it does. Remove that file.")
             if name not in present or _sha256(path) != listed[name]:
                 raise damaged(path, "it is cut short or changed" if name in present else "it is missing")
     except UserError:
@@ -120,15 +148,14 @@ def read(folder: Path) -> tuple[dict[str, Any], Path]:
     return manifest, parts
 
 
-def stamp(folder: Path) -> bytes | None:
-    """Changes with each save."""
-    with suppress(OSError):
-        return (folder / MANIFEST).read_bytes()
-    return None
-
-
 def damaged(path: Path, cause: str) -> UserError:
-    return UserError(f"Cannot load the guard, because {path} is damaged: {cause}. Copy the whole folder again.")
+    return UserError(f"Cannot load the folder, because {path} is damaged: {cause}. Copy the whole folder again.")
+
+
+def _stamp(manifest: Path) -> bytes | None:
+    with suppress(OSError):
+        return manifest.read_bytes()
+    return None
 
 
 def _files(parts: Path) -> dict[str, Path]:

@@ -1,0 +1,16 @@
+# GAPX (Zhou et al., 2022), trained on PIT and tested on QQP, PAWS, PIT and WMT17: lightning paraphrase fit --config pit
+seed_everything: 0
+generator:
+  backbone: facebook/bart-base
+  lr: 2.0e-5
+  max_length: 40
+classifier:
+  backbone: FacebookAI/roberta-base
+  lr: 2.0e-5
+  max_length: 80
+data:
+  benchmark: pit
+  batch_size: 32
+trainer:
+  max_epochs: 10
+  log_every_n_steps: 10

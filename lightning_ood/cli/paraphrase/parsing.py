@@ -1,0 +1,64 @@
+"""The config that `paraphrase fit` and `paraphrase rca` share."""
+
+from pytorch_lightning import Trainer  # isort: skip (It must come before transformers: see cli/lightning.py.)
+
+import yaml
+
+from lightning_ood.callbacks import TransferTracker
+from lightning_ood.cli.configs import PAIRS, is_overlay, run_name, with_config_paths, with_data_prefix
+from lightning_ood.cli.lightning import TRAINER_DEFAULTS, HelpFormatter, PairParser, trainer_settings
+from lightning_ood.cli.quiet import quieten_libraries
+from lightning_ood.data import PairData
+from lightning_ood.errors import UserError
+from lightning_ood.experiments.pair_job import PairJob
+from lightning_ood.experiments.rca import RcaSettings
+from lightning_ood.modules import Generator, PairClassifier
+from lightning_ood.report.settings import ReportSettings
+
+_COMMON = """
+
+  --config NAME|FILE         quickstart, qqp, paws, pit or custom; then --config cpu for a reduced run
+  --run_dir FOLDER           the same command takes up a run that was stopped
+  --data.train FILE          your own pairs, with the columns `text1`, `text2` and `label`
+  --data.targets pit,mine=FILE
+  --classifier.backbone NAME"""
+
+
+def job_of(command: str, args: list[str], about: str) -> PairJob:
+    quieten_libraries()
+    args, configs = with_config_paths(with_data_prefix(args), PAIRS)
+    if not args or (configs and is_overlay(configs[0])):
+        raise UserError(f"Start from a config, as in `lightning paraphrase {command} --config quickstart`.")
+    name = f"lightning paraphrase {command}"
+    parser = PairParser(
+        prog=name, usage=f"{name} [options]", description=about + _COMMON, formatter_class=HelpFormatter
+    )
+    parser.add_argument("-c", "--config", action="config", help="A config's name or file. Later ones override.")
+    parser.add_argument("--run_dir", type=str | None, help="The run's folder.")
+    parser.add_argument("--ckpt_path", choices=["last"], help="Changes nothing: a stopped run is always taken up.")
+    parser.add_argument("--seed_everything", type=int, default=0, help="Seeds each model.")
+    parser.add_argument("--c", type=float | None, help="The constant C. By default, held-out pairs choose it.")
+    parser.add_class_arguments(Generator, "generator", skip={"role"}, instantiate=False)
+    sections = {"classifier": PairClassifier, "data": PairData, "track": TransferTracker}
+    for key, kind in (sections | {"report": ReportSettings, "rca": RcaSettings}).items():
+        parser.add_class_arguments(kind, key, instantiate=False)
+    parser.add_class_arguments(Trainer, "trainer", fail_untyped=False, sub_configs=True, instantiate=False)
+    parser.set_defaults({f"trainer.{key}": value for key, value in TRAINER_DEFAULTS.items()})
+    options = parser.parse_args(args)
+    if options.trainer.fast_dev_run:
+        raise UserError(
+            "trainer.fast_dev_run tries one model only. Use it with `lightning fit --config pairs-positive`."
+        )
+    config = yaml.safe_load(parser.dump(options, skip_none=False))
+    config = {key: value for key, value in config.items() if key not in ("run_dir", "ckpt_path")}
+    data = PairData(**config["data"])
+    data.corpus  # noqa: B018 (Faulty data is refused before any model is downloaded.)
+    job = PairJob(
+        config=config,
+        data=data,
+        trainer=lambda: trainer_settings(parser.instantiate_classes(options).trainer),
+        name=run_name(configs) or f"{PAIRS}{data.name}",
+        run_dir=options.run_dir,
+    )
+    job.tracker()  # Checks its settings.
+    return job

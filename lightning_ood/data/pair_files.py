@@ -1,0 +1,89 @@
+"""A user's own sentence pairs."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from lightning_ood.catalogue.checks import check_name
+from lightning_ood.catalogue.examples import Example, checked_label, checked_text
+from lightning_ood.catalogue.pair_registry import PAIR_SETS
+from lightning_ood.catalogue.pairs import Pairs
+from lightning_ood.catalogue.splitting import cut
+from lightning_ood.data.hub import open_source
+from lightning_ood.errors import UserError
+from lightning_ood.progress import progress
+from lightning_ood.tables import ReadOptions
+from lightning_ood.tables.pairs import naming_the_first, second_column
+from lightning_ood.tables.table import is_blank, no_texts
+
+_LABELS = dict.fromkeys(["1", "1.0", "true", "yes"], 1) | dict.fromkeys(["0", "0.0", "false", "no"], 0)
+
+
+@dataclass(frozen=True)
+class PairReader:
+    """`options.text_column` holds the first sentences."""
+
+    options: ReadOptions
+    text2_column: str
+    label_column: str
+
+    def read(self, source: str, split: str) -> Pairs:
+        """A file, or that split of a Hugging Face data set."""
+        firsts, seconds, labels = [], [], []
+        with naming_the_first(), open_source(source, self.options, [split]) as table:
+            second = second_column(table, self.text2_column)
+            try:
+                label = table.column(self.label_column)
+            except UserError as error:
+                raise UserError(f"{error} Name the column of labels, 1 or 0, with --label_column.") from None
+            with progress(f"Reading {table.source}", "rows") as bar:
+                for row in table:
+                    bar.update()
+                    if all(map(is_blank, row.values.values())):
+                        continue
+                    where, (text, fault) = table.where(row.number), table.text_in(row, second)
+                    if fault:
+                        raise UserError(fault)
+                    firsts.append(checked_text(row.text, f"{where}, column {table.text_column!r}"))
+                    seconds.append(checked_text(text, f"{where}, column {second!r}"))
+                    labels.append(_label(row.values[label], where))
+        if not labels:
+            raise no_texts(table.source)
+        return Pairs(firsts, labels, seconds=seconds)
+
+
+def _label(cell: object, where: str) -> int:
+    written = checked_label(cell, where)
+    if (label := _LABELS.get(str(written).casefold())) is None:
+        raise UserError(
+            f"{where}: the label is {written!r:.60}. Write 1, true or yes for a paraphrase, else 0, false or no."
+        )
+    return label
+
+
+def cut_pairs(pairs: Pairs, wanted: Collection[str], seed: int, source: str) -> dict[str, Pairs]:
+    """`train` and each wanted split. Copies of a pair, in either order, stay in one."""
+    rows = zip(pairs.keys, pairs.labels, strict=True)
+    examples = [Example(str(row), str(key), label) for row, (key, label) in enumerate(rows)]
+    splits = cut(examples, wanted, seed, source)
+    return {name: pairs.take([int(example.where) for example in split]) for name, split in splits.items()}
+
+
+def target_files(entries: Sequence[str]) -> dict[str, str | None]:
+    """Each target's name and its file, or None for one of the catalogue. A file with no name goes by its stem.
+
+    >>> target_files(["paws", "mine=a.csv", "data/tickets.xlsx"])
+    {'paws': None, 'mine': 'a.csv', 'tickets': 'data/tickets.xlsx'}
+    """
+    targets: dict[str, str | None] = {}
+    for entry in dict.fromkeys(entries):
+        name, _, file = entry.partition("=")
+        if not file and Path(entry).suffix:
+            name, file = Path(entry).stem, entry
+        try:
+            reserved = ["train", "validation", "calibration", "test", "targets", *(PAIR_SETS if file else ())]
+            check_name("a target", name, [*reserved, *targets])
+        except UserError as error:
+            raise UserError(f"{error} Write NAME=FILE.") from None
+        targets[name] = file or None
+    return targets

@@ -1,0 +1,91 @@
+"""What the models of sentence pairs share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from lightning_ood.encoding.passes import Tokens, batches_by_length, borrowed, run_pass, token_budget
+from lightning_ood.encoding.placement import Placement
+from lightning_ood.encoding.pretrained import Pretrained
+from lightning_ood.texts import Pair
+
+_GAP = -1
+
+
+def packed(first: Sequence[int], second: Sequence[int]) -> list[int]:
+    """Two rows of tokens as one, which is what a pass sorts and shares out."""
+    return [*first, _GAP, *second]
+
+
+def unpacked(tokens: Tokens) -> tuple[Tokens, Tokens]:
+    """
+    >>> unpacked([packed([5], [6, 7]), packed([8, 9], [])])
+    ([[5], [8, 9]], [[6, 7], []])
+    """
+    gaps = [row.index(_GAP) for row in tokens]
+    return (
+        [row[:gap] for row, gap in zip(tokens, gaps, strict=True)],
+        [row[gap + 1 :] for row, gap in zip(tokens, gaps, strict=True)],
+    )
+
+
+def in_groups(tokens: Tokens, device: torch.device, compute: Callable[[list[int]], Sequence[Tensor]]) -> list[Tensor]:
+    """A tensor for each row, computed for rows of like length at a time, so that little of the work is padding."""
+    order = sorted(range(len(tokens)), key=lambda row: -len(tokens[row]))
+    budget = token_budget(Placement(device)) * 3 // 8
+    found: dict[int, Tensor] = {}
+    for rows in batches_by_length(order, tokens, budget):
+        found |= zip(rows, compute(rows), strict=True)
+    return [found[row] for row in range(len(tokens))]
+
+
+class PairModel(nn.Module, ABC):
+    """Gives each pair one number."""
+
+    max_length: int
+
+    @abstractmethod
+    def rows(self, pairs: Sequence[Pair]) -> Tokens:
+        """What `forward` takes."""
+
+    @abstractmethod
+    def forward(self, tokens: Tokens) -> Tensor:
+        """A number for each row, with gradients."""
+
+    @abstractmethod
+    def truncated(self, pairs: Sequence[Pair]) -> list[bool]:
+        """Whether a part of each pair goes unread."""
+
+    def values(self, pairs: Sequence[Pair], placement: Placement, label: str = "") -> Tensor:
+        """In float32 on the CPU, with dropout off."""
+        with borrowed(self, placement):
+            budget = 4 * token_budget(placement)  # The models cut it further.
+            return run_pass(self.rows(pairs), lambda rows: {"": self(rows)}, placement, budget, label)[""]
+
+
+class PretrainedPairModel(Pretrained, PairModel):
+    def joined(self, pairs: Sequence[Pair], length: int) -> tuple[Tokens, Tokens]:
+        """Each pair as one sequence, with the longer sentence cut first, and the segment of each token."""
+        ids: list[list[int]] = []
+        segments: list[list[int]] = []
+        options = {"truncation": True, "max_length": length, "return_token_type_ids": True}
+        for start in range(0, len(pairs), 2048):
+            sides = (
+                [self._kept_part(text) for text in side] for side in zip(*pairs[start : start + 2048], strict=True)
+            )
+            encoded = self.tokenizer(*sides, **options)
+            ids += encoded["input_ids"]
+            segments += encoded["token_type_ids"]
+        return ids, segments
+
+    def truncated(self, pairs: Sequence[Pair]) -> list[bool]:
+        return [
+            length > self.max_length or max(map(len, pair)) > self.max_characters
+            for pair, length in zip(pairs, self._lengths(pairs), strict=True)
+        ]
+
+    def _lengths(self, pairs: Sequence[Pair]) -> list[int]:
+        """Of what `max_length` limits, counted up to one more than that."""
+        return [len(row) for row in self.joined(pairs, self.max_length + 1)[0]]

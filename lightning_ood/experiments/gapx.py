@@ -1,0 +1,156 @@
+"""`paraphrase fit`: GAPX's four runs in turn, and the predictor that they make."""
+
+import logging
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+from pytorch_lightning import Trainer
+
+from lightning_ood.callbacks.loggers import MetricsFile, chosen_loggers, wandb_running
+from lightning_ood.callbacks.pair_results import described, finish
+from lightning_ood.callbacks.recipe import recipe_of
+from lightning_ood.experiments.pair_job import PairJob
+from lightning_ood.experiments.pair_training import PairTraining
+from lightning_ood.experiments.quiet import quiet_lightning
+from lightning_ood.experiments.training import is_writer, settle
+from lightning_ood.files import digest, write_text
+from lightning_ood.modules.base import check_fits
+from lightning_ood.paraphrase import storage
+from lightning_ood.paraphrase.calibration import Calibration, calibrate, choose_c
+from lightning_ood.paraphrase.evaluation import methods_on
+from lightning_ood.paraphrase.formulas import ROLES, SWITCH
+from lightning_ood.report.record import Record
+from lightning_ood.report.settings import ReportSettings
+from lightning_ood.report.transfer import transfer_text
+from lightning_ood.runs.claims import default_path, folder_for, writing
+from lightning_ood.runs.directory import Run
+
+log = logging.getLogger(__name__)
+
+
+def fit_gapx(job: PairJob, c: float | None) -> Run:
+    """Take up whatever is not finished. Each process of a DDP run calls this, and rank 0 alone writes."""
+    recipe = _recipe(job, c)
+    identity = {"seed": job.seed, **recipe}
+    run = folder_for(identity, default_path(job.name, job.seed), job.run_dir)
+    if run.finished:
+        if is_writer():
+            print(f"{transfer_text([Record(run, run.read_results())])}\nThe run in {run.path} had finished already.")
+        return run
+    with ExitStack() as stack:
+        if is_writer():
+            stack.enter_context(writing(run))
+            run.write_recipe({"recipe": digest(recipe), **identity})
+            write_text(run.config, job.config_text())
+        for number, role in enumerate(ROLES, start=1):
+            own = run.model(role)
+            if is_writer():
+                log.info("\nModel %d of 4: %s%s", number, role, " (finished already)" * own.finished)
+            if not own.finished:
+                _train(job, role, own)
+            if is_writer():
+                own.checkpoint("last").unlink(missing_ok=True)  # Three times the weights, and only for continuing.
+        if is_writer():
+            _combine(job, run, c, digest(recipe))
+    return run
+
+
+def with_methods(columns: Mapping[str, Any], calibration: Calibration) -> dict[str, Any]:
+    """A table of the four models' values, with λ and each method's scores."""
+    return {**columns, **calibration.columns({role: np.asarray(columns[role]) for role in ROLES})}
+
+
+def record_target(results: dict[str, Any], name: str, table: Mapping[str, Any]) -> None:
+    results["transfer"][name] = methods_on(table)
+    results["unfamiliar"][name] = float(np.mean(table["unfamiliarity"] >= SWITCH))
+
+
+def _recipe(job: PairJob, c: float | None) -> dict[str, Any]:
+    """Loading both backbones now also shows a wrong name before hours of training."""
+    settings, models = job.trainer(), {}
+    for section, role in {"generator": "positive", "classifier": "classifier"}.items():
+        module = job.module(role)
+        settle(settings, module, job.data)
+        models[section] = {key: value for key, value in module.recipe().items() if key != "role"}
+    settings["logger"] = False
+    with quiet_lightning():
+        return recipe_of(Trainer(**settings), job.data, model=models | {"c": c})
+
+
+def _train(job: PairJob, role: str, run: Run) -> None:
+    with ExitStack() as resources:
+        training = PairTraining(
+            module=job.module(role),
+            data=job.data.anew(),
+            tracker=job.tracker(),
+            report=ReportSettings(enabled=False),
+            name=f"{job.name}-{role}",
+            seed=job.seed,
+            resources=resources,
+        )
+        training.prepare(job.trainer(), str(run.path), "last" if run.started else None)
+        training.start(job.config_text(role))
+
+
+def _combine(job: PairJob, run: Run, c: float | None, recipe: str) -> None:
+    corpus, runs = job.data.corpus, {role: run.model(role) for role in ROLES}
+    tables: dict[str, dict[str, Any]] = {}
+    for name in corpus.held_out:
+        parts = [each.read_scores(name) for each in runs.values()]
+        tables[name] = {
+            key: np.array(values) if key in ROLES else values for part in parts for key, values in part.items()
+        }
+        tables[name]["truncated"] = np.any([part["truncated"] for part in parts], axis=0)
+    c_from = "given" if c is not None else "calibration" if corpus.calibration else "validation"
+    c = choose_c(tables[c_from]["positive"], tables[c_from]["label"]) if c is None else c
+    calibration = calibrate(tables["validation"]["distribution"], c, c_from)
+    log.info("\nSaving the predictor.")
+    storage.save({role: _trained(job, role, each) for role, each in runs.items()}, calibration, run.predictor)
+
+    found = {role: each.read_results() for role, each in runs.items()}
+    header = {
+        "benchmark": job.data.name,
+        "backbone": found["positive"]["backbone"],
+        "classifier": found["classifier"]["backbone"],
+        "seed": job.seed,
+        "variant": "gapx",
+        "recipe": recipe,
+        "departures": _departures(found),
+    }
+    results: dict[str, Any] = {
+        **header,
+        **described(corpus),
+        "transfer": {},
+        "unfamiliar": {},
+        "truncated": {"train": max(each["truncated"]["train"] for each in found.values())},
+        "calibration": asdict(calibration),
+        "epoch": min(each["epoch"] for each in found.values()),
+    }
+    run.write_split("train", corpus.train)
+    for name, columns in tables.items():
+        run.write_scores(name, table := with_methods(columns, calibration))
+        results["truncated"][name] = int(table["truncated"].sum())
+        if name in corpus.targets:
+            record_target(results, name, table)
+    results["test"] = next(iter(results["transfer"].values()))["gapx"]
+    loggers = [MetricsFile(run.metrics), *chosen_loggers(job.trainer()["logger"], run.path, job.title)]
+    with wandb_running(loggers, job.name, header):
+        finish(run, results, loggers, 0, job.report)
+
+
+def _trained(job: PairJob, role: str, run: Run) -> Any:
+    module = job.module(role)
+    module.load_state_dict(check_fits(module, run.checkpoint("best"))["state_dict"])
+    return module.network
+
+
+def _departures(results: Mapping[str, Mapping[str, Any]]) -> list[str]:
+    """Each once, with the models that it is about unless it is about all."""
+    about: dict[str, list[str]] = {}
+    for role, each in results.items():
+        for note in each["departures"]:
+            about.setdefault(note, []).append(role)
+    return [note if len(roles) == len(ROLES) else f"{', '.join(roles)}: {note}" for note, roles in about.items()]

@@ -1,0 +1,62 @@
+"""The `fit` of a classifier or a language model, with its detectors, probes and guard."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pytorch_lightning import Callback
+from pytorch_lightning.utilities import rank_zero_info
+
+from lightning_ood.callbacks import OODTracker
+from lightning_ood.callbacks.finishing import Finisher
+from lightning_ood.callbacks.forecast import cpu_rate, operations
+from lightning_ood.callbacks.probing import Prober, ProbeSettings
+from lightning_ood.callbacks.results import ResultsWriter
+from lightning_ood.data import BenchmarkData
+from lightning_ood.experiments.guarding import plan_for
+from lightning_ood.experiments.training import Training
+from lightning_ood.guard.settings import GuardSettings
+from lightning_ood.modules import Classifier
+from lightning_ood.modules.base import TextModule
+from lightning_ood.scoring.panel import Panel
+
+
+@dataclass(kw_only=True)
+class OODTraining(Training):
+    module: TextModule
+    data: BenchmarkData
+    tracker: OODTracker
+    probe: ProbeSettings
+    guard: GuardSettings
+
+    def _plan(self, trains: bool) -> dict[str, Any]:
+        self.detectors = self.tracker.usable(self.module, trains)
+        self.module.align(self.data)
+        self.plan = None
+        if isinstance(self.module, Classifier) and self.guard.detector is not None:
+            self.plan = plan_for(self.module, self.data, self.guard, trains, self.detectors)
+        return {"ood": self.detectors}
+
+    def _callbacks(self) -> tuple[list[Callback], Finisher]:
+        self.prober = Prober(self.probe, self.tracker.every_n_steps)
+        return [self.tracker, self.prober], ResultsWriter(self.run, self.detectors, self.plan, self.report)
+
+    def _begin(self, continued: bool) -> dict[str, Any]:
+        self._forecast()
+        return {"probes": self._probes(continued)}
+
+    def _probes(self, continued: bool) -> dict[str, Any] | None:
+        """A continued run keeps the source that it began with, whatever can be downloaded now."""
+        if self.trainer.max_epochs == 0 or "ft" not in self.module.source_names:
+            return None
+        earlier = (continued and self.run.read_recipe().get("probes")) or {}
+        return self.prober.prepare(self.data.corpus.train, self.module.network.max_length, earlier.get("source"))
+
+    def _forecast(self) -> None:
+        if self.trainer.strategy.root_device.type != "cpu":
+            return
+        panel = Panel(self.detectors | (self.plan.specs if self.plan else {}))
+        work = operations(self.trainer, self.module, self.data, panel)
+        if (hours := work / cpu_rate() / self.trainer.num_nodes / 3600) > 1.5:
+            reduced = any("capped" in departure for departure in self.data.corpus.departures)
+            remedy = "lower --data.caps" if reduced else "add the overlay `--config cpu` for a reduced run"
+            rank_zero_info(f"On this CPU the run will take hours (roughly {hours:.0f}). Use a GPU, or {remedy}.")

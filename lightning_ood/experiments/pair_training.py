@@ -1,0 +1,36 @@
+"""The `fit` of one model of sentence pairs."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from pytorch_lightning import Callback
+
+from lightning_ood.callbacks import TransferTracker
+from lightning_ood.callbacks.finishing import Finisher
+from lightning_ood.callbacks.pair_results import PairResultsWriter
+from lightning_ood.data import PairData
+from lightning_ood.experiments.training import Training
+from lightning_ood.modules.pairs import PairModule
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(kw_only=True)
+class PairTraining(Training):
+    module: PairModule
+    data: PairData
+    tracker: TransferTracker
+
+    def _plan(self, trains: bool) -> dict[str, Any]:
+        self.data.corpus  # noqa: B018 (Faulty data is refused before a folder is made.)
+        return {}
+
+    def _callbacks(self) -> tuple[list[Callback], Finisher]:
+        return [self.tracker], PairResultsWriter(self.run, self.report)
+
+    def _begin(self, continued: bool) -> dict[str, Any]:
+        pairs = self.data.corpus.train.of_class(self.module.label).pairs
+        if cut := sum(self.module.network.truncated(pairs)):
+            log.warning("%d of %d training pairs are cut. Raise max_length to read them whole.", cut, len(pairs))
+        return {"truncated": {"train": cut}}
