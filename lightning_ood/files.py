@@ -5,7 +5,7 @@ import json
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from platformdirs import user_cache_path
@@ -24,16 +24,22 @@ def replacing(path: Path) -> Iterator[Path]:
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
     try:
         yield temporary
+        with suppress(PermissionError), temporary.open("r+b") as file:  # It may have been made read-only.
+            os.fsync(file.fileno())  # Otherwise a power cut could keep the new name and lose the content.
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
 
 
+def clear_temporaries(folder: Path) -> None:
+    """Those that a killed `replacing` left in `folder`. Nothing else may be writing there."""
+    for path in folder.glob(f".*.{'[0-9a-f]' * 32}.tmp"):
+        path.unlink()
+
+
 def write_bytes(path: Path, content: bytes) -> None:
-    with replacing(path) as temporary, temporary.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())  # Otherwise a power cut could keep the new name and lose the content.
+    with replacing(path) as temporary:
+        temporary.write_bytes(content)
 
 
 def write_text(path: Path, text: str) -> None:

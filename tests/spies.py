@@ -1,10 +1,17 @@
 """Callbacks that tests put into runs. They write beside the run, since some run in processes of their own."""
 
 import os
+import signal
+import time
+from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import torch
 from pytorch_lightning import Callback
+from torch.distributed.distributed_c10d import _set_pg_timeout
+
+from lightning_ood.modules.base import placement_of
 
 
 class Spy(Callback):
@@ -16,7 +23,14 @@ class Spy(Callback):
     def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
         if str(trainer.global_step) == os.environ.get("SPY_STOPS_AT"):
             raise InterruptedError
+        at, _, name = os.environ.get("SPY_SIGNALS_AT", "").partition(" ")
+        if str(trainer.global_step) == at and trainer.global_rank == trainer.world_size - 1:
+            signal.raise_signal(signal.Signals[name])
         self._seen["rows"].append(batch["rows"].tolist())
+        if not batch["pairs"]:
+            self._check_dropout(pl_module, batch)
+
+    def _check_dropout(self, pl_module, batch):
         with torch.no_grad(), torch.random.fork_rng():
             tokens = pl_module.network.tokenize(batch["texts"])
             outputs = [["logits"]] if hasattr(pl_module, "classes") else []
@@ -38,4 +52,25 @@ SPY = "--trainer.callbacks+=tests.spies.Spy"
 
 
 def spied(run_dir, rank=0):
-    return torch.load(Path(run_dir) / f"spy-{rank}.pt", weights_only=True)
+    return torch.load(Path(run_dir) / f"spy-{rank}.pt", weights_only=True, map_location="cpu")
+
+
+class SlowWriter(Callback):
+    """Rank 0 dawdles in an epoch's round and at the end, for longer than the default process group waits."""
+
+    def setup(self, trainer, pl_module, stage):
+        for key, name in [("specs", "measure"), ("finish", "finish")]:
+            owner = next(each for each in trainer.callbacks if hasattr(each, key))
+            setattr(owner, name, partial(self._slowly, trainer, getattr(owner, name)))
+
+    def _slowly(self, trainer, work, *args):
+        result = work(*args)
+        if trainer.global_step:
+            placement_of(trainer).wait()
+            _set_pg_timeout(timedelta(seconds=3))
+            time.sleep(4 * trainer.is_global_zero)
+        return result
+
+    def teardown(self, trainer, pl_module, stage):
+        trainer.strategy.barrier()
+        _set_pg_timeout(timedelta(minutes=30))

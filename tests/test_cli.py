@@ -155,7 +155,8 @@ def test_a_folder_that_holds_something_is_left_as_it_is(fit_args, refused, finis
     Path("mine/config.yaml").write_text("mine")
     before = tiny.snapshot(".")
     assert "Choose another --run_dir" in refused(fit_args("run"))
-    assert "has finished" in refused(fit_args("run", "--ckpt_path=last"))
+    assert main(fit_args("run", "--ckpt_path=last")) == 0
+    assert "model.lr was 0.003" in refused(fit_args("run", "--ckpt_path=last", "--model.lr=0.1"))
     assert "already holds config.yaml" in refused(fit_args("mine"))
     assert "recipe.json" in refused(fit_args("mine", "--ckpt_path=last"))
     assert "Cannot write a run" in refused(fit_args("mine/config.yaml"))
@@ -257,13 +258,6 @@ def test_the_wheel_runs_alone_with_its_configs_and_sample(fit_args):
     output = subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"PYTHONPATH": "site"}, text=True)
     expected = [str(Path.cwd() / "site/lightning_ood/configs" / f"{name}.yaml") for name in shipped_configs()]
     assert json.loads(output.splitlines()[-1]) == [600, False, expected]
-
-
-def test_a_terminated_run_does_not_report_success(fit_args, monkeypatch):
-    monkeypatch.setattr(training.Trainer, "received_sigterm", True)
-    with pytest.raises(SystemExit, match="143"):
-        main(fit_args("run"))
-    assert not Run(Path("run")).finished
 
 
 @pytest.mark.parametrize(

@@ -1,47 +1,58 @@
 """What the end of every `fit` has to know: which weights count, and how much training stands behind them."""
 
 import math
+from abc import ABC, abstractmethod
 from typing import Any, cast
 
 from pytorch_lightning import Callback, LightningModule, Trainer
 
-from lightning_ood.modules.base import BaseModule, read_checkpoint
+from lightning_ood.modules.base import BaseModule, placement_of, read_checkpoint
 from lightning_ood.report.settings import ReportSettings
 from lightning_ood.runs.directory import Run
 
 
-class Finisher(Callback):
-    """In a subclass's `on_fit_end` all ranks share the encoding, and rank 0 alone scores, writes and prints.
+class Finisher(Callback, ABC):
+    """Writes a run's results when `fit` ends.
 
     Attributes:
         header: What `results.json` says about the run beside what is measured here.
+        steps: The optimiser steps that were `planned`, that were `done`, and that were `validated`.
     """
 
     def __init__(self, run: Run, reporting: ReportSettings) -> None:
         self.run = run
         self.reporting = reporting
         self.header: dict[str, Any] = {}
-        self._steps = {"planned": 0, "validated": 0}
+        self.steps = {"planned": 0, "done": 0, "validated": 0}
+
+    @abstractmethod
+    def finish(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """All ranks share the encoding, and rank 0 alone scores, writes and prints."""
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.steps["done"] = self.steps["done"] or trainer.global_step
+        self.finish(trainer, pl_module)
+        placement_of(trainer).wait()
 
     def state_dict(self) -> dict[str, Any]:
-        return self._steps
+        return self.steps
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._steps = state_dict
+        self.steps = state_dict
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         planned = trainer.estimated_stepping_batches
-        self._steps["planned"] = int(planned) if math.isfinite(planned) else 0
+        self.steps["planned"] = int(planned) if math.isfinite(planned) else 0
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._steps["validated"] = trainer.global_step
+        self.steps["validated"] = trainer.global_step
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self.run = trainer.strategy.broadcast(self.run)  # Only rank 0 knows which folder it found free.
+        self.run = placement_of(trainer).gather(self.run)[0]  # Only rank 0 knows which folder it found free.
 
     def shortfalls(self, trainer: Trainer, module: BaseModule) -> list[str]:
         """Where less training stands behind the results than the settings suggest."""
-        steps, planned, validated = trainer.global_step, self._steps["planned"], self._steps["validated"]
+        steps, planned, validated = (self.steps[key] for key in ("done", "planned", "validated"))
         if not steps:
             return [] if trainer.max_epochs == 0 else ["training stopped before its first step"]
         notes = [f"training stopped after {steps} of {planned} steps"] if steps < planned else []

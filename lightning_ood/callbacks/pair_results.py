@@ -64,7 +64,7 @@ def finish(run: Run, results: dict[str, Any], loggers: Sequence[Logger], step: i
 
 
 class PairResultsWriter(Finisher):
-    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def finish(self, trainer: Trainer, pl_module: LightningModule) -> None:
         module, data = cast(PairModule, pl_module), cast(PairData, trainer.datamodule)  # type: ignore[attr-defined]
         corpus, models = data.corpus, {module.variant: module.network}
         epoch = self.restore_best(trainer, module)
@@ -82,5 +82,6 @@ class PairResultsWriter(Finisher):
             "transfer": transfer,
             "truncated": results["truncated"] | {name: int(table["truncated"].sum()) for name, table in tables.items()},
             "epoch": epoch,
+            "steps": self.steps,
         }
         finish(self.run, results, trainer.loggers, max(trainer.global_step - 1, 0), self.reporting)

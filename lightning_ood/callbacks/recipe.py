@@ -11,7 +11,7 @@ from lightning_ood.identity import describe
 from lightning_ood.modules.base import BaseModule
 
 # The Trainer's settings that shape a result, each with the paper's value. `max_epochs` is the module's to say.
-_TRAINER: dict[str, tuple[Any, ...]] = {
+SHAPING: dict[str, tuple[Any, ...]] = {
     "max_epochs": (),
     "max_steps": (-1,),
     "min_epochs": (None,),
@@ -37,7 +37,7 @@ _ONLOOKERS = (
 
 
 def trainer_settings(trainer: Trainer) -> dict[str, Any]:
-    settings = {name: getattr(trainer, name) for name in _TRAINER}
+    settings = {name: getattr(trainer, name) for name in SHAPING}
     for name in ("limit_train_batches", "limit_val_batches", "val_check_interval"):
         if isinstance(settings[name], int):  # 1 batch, where 1.0 would be all of them
             settings[name] = f"{settings[name]} batch(es)"
@@ -64,7 +64,7 @@ def departures_of(recipe: dict[str, Any], module: BaseModule, data: BaseData) ->
     if not data.published:
         return departures
     used = recipe["model"] | recipe["trainer"] | {"batch_size": data.batch_size, "backbone": module.backbone}
-    published = _TRAINER | module.published
+    published = SHAPING | module.published
     if epochs := data.default_epochs():
         published["max_epochs"] = (epochs,)
     if "select_by" in used and isinstance(data, BenchmarkData):

@@ -36,9 +36,9 @@ class ResultsWriter(Finisher):
         self.detectors = detectors
         self.plan = plan
 
-    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def finish(self, trainer: Trainer, pl_module: LightningModule) -> None:
         module, corpus, placement = cast(TextModule, pl_module), corpus_of(trainer), placement_of(trainer)
-        trained = trainer.global_step > 0
+        trained = self.steps["done"] > 0
         predicts = trained or module.ready
         epoch = self.restore_best(trainer, module) if predicts else 0
         panel = Panel(self.detectors if predicts else on_pretrained_views(self.detectors))
@@ -76,13 +76,14 @@ class ResultsWriter(Finisher):
             "ood": measure(scores),
             "guard": report,
             "epoch": epoch,
+            "steps": self.steps,
             "precision": placement.precision,
             "classes": corpus.classes,
             "detectors": panel.specs,
             "data": {name: split_digest(split) for name, split in corpus.splits.items()},
             "features": {name: store_features(self.run, name, found) for name, found in features.items()},
         }
-        log_everywhere(trainer, log_keys("test", test) | log_keys("ood", results["ood"]), epoch)
+        log_everywhere(trainer, log_keys("test", test) | log_keys("ood", results["ood"]), epoch, self.steps["done"])
         page = write_own_report(self.run, results) if self.reporting.enabled else None
         self.run.write_results(results)
         use = f"\nScore a file with its guard: {self.run.scoring(report['alpha'])}" if report else ""

@@ -21,11 +21,11 @@ def rough_tokens(split: Split, max_length: int) -> int:
     return sum(min(len(text) // 4 + 2, max_length) for text in split.texts)
 
 
-def log_everywhere(trainer: Trainer, metrics: Mapping[str, float], epoch: float) -> None:
+def log_everywhere(trainer: Trainer, metrics: Mapping[str, float], epoch: float, steps: int) -> None:
     """Straight to the loggers, so that no checkpoint or early stop can come to depend on OOD or test data."""
     for logger in trainer.loggers:
         plot_by_epoch(logger, metrics)
-        logger.log_metrics({"epoch": epoch, **metrics}, step=max(trainer.global_step - 1, 0))
+        logger.log_metrics({"epoch": epoch, **metrics}, step=max(steps - 1, 0))
         logger.save()
 
 
@@ -59,4 +59,5 @@ class Rounds(Callback, ABC):
         with placement.isolated_random_state():  # A probe or a user's detector may draw random numbers.
             metrics = self.measure(module, placement, trainer.global_step)
         if metrics and trainer.is_global_zero:
-            log_everywhere(trainer, metrics, module.epochs_done)
+            log_everywhere(trainer, metrics, module.epochs_done, trainer.global_step)
+        placement.wait()

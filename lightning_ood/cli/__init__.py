@@ -1,5 +1,6 @@
 """The command: `lightning`, `lightning-ood` and `python -m lightning_ood` are one program."""
 
+import errno
 import logging
 import os
 import sys
@@ -10,6 +11,7 @@ from textwrap import fill
 from lightning_ood import __version__
 from lightning_ood.cli.configs import is_overlay, shipped_configs
 from lightning_ood.errors import UserError, unknown
+from lightning_ood.slurm import requeue_on_warning
 
 # Each command's module is imported only when it runs, since torch takes seconds to load.
 _COMMANDS = {
@@ -21,6 +23,7 @@ _COMMANDS = {
     "test": "run a checkpoint over the test split",
     "evaluate": "add detectors or OOD files to finished runs, or combine runs into an ensemble",
     "report": "write an HTML report on one run, or on many as means over their seeds",
+    "sweep": "run a grid of configs and seeds, here or on a SLURM cluster, and report on it",
     "paraphrase": "GAPX, for sentence pairs: fit, evaluate, score, rca",
     "datasets": "list the benchmarks, what is on disk, and how to get the rest",
 }
@@ -55,6 +58,8 @@ def main(argv: list[str] | None = None) -> int:
     try:
         if command not in _COMMANDS:
             raise unknown("command", command, _COMMANDS)
+        if {"fit", "rca"} & {command, *args[:1]}:
+            requeue_on_warning()
         return int(import_module(f"lightning_ood.cli.{command}").run(args))
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
@@ -64,3 +69,16 @@ def main(argv: list[str] | None = None) -> int:
         return 0 if "score" in (command, *args[:1]) else 141
     except KeyboardInterrupt:
         return 130
+    except Exception as error:
+        if not (cause := _lack_of_space(error)):
+            raise
+        print(f"error: {cause}. What was written before is whole. Free some space, and go on.", file=sys.stderr)
+        return 2
+
+
+def _lack_of_space(error: BaseException | None) -> str | None:
+    """torch, safetensors and Arrow each wrap the system's complaint in an exception of their own."""
+    if error is None:
+        return None
+    causes = (os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT))
+    return next((cause for cause in causes if cause in str(error)), None) or _lack_of_space(error.__context__)

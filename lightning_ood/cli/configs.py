@@ -17,11 +17,25 @@ if TYPE_CHECKING:
 PAIRS = "paraphrase-"  # With it, `cpu`, `custom` and `quickstart` name the configs for sentence pairs.
 
 
-def shipped_configs() -> dict[str, Path]:
+def shipped_configs(below: str = "") -> dict[str, Path]:
     package = Path(__file__).resolve().parents[1]
     # A wheel has them inside the package, and a checkout beside it.
     folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+    return {path.stem: path for path in sorted((folder / below).glob("*.yaml"))}
+
+
+def shipped_suites() -> dict[str, Path]:
+    return dict(sorted(shipped_configs("suites").items(), key=lambda item: (len(item[0]), item[0])))
+
+
+def find_suite(name: str) -> Path:
+    path, shipped = Path(name).expanduser(), shipped_suites()
+    if path.is_file():
+        return path
+    stem = path.name.removesuffix(".yaml")
+    if stem in shipped and path.parent in (Path(), Path("configs/suites")):
+        return shipped[stem]
+    raise UserError(f"There is no file {name}. {unknown('shipped suite', stem, shipped)}")
 
 
 def is_overlay(path: Path) -> bool:

@@ -1,14 +1,17 @@
 """The LightningCLI of `fit`: it gives the Trainer a run directory, with its checkpoints and loggers."""
 
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 from pytorch_lightning import Trainer
 
-from lightning_ood.cli.lightning import Command, trainer_settings
+from lightning_ood.cli.configs import PAIRS, run_name, with_config_paths
+from lightning_ood.cli.lightning import Command, trainer_settings, trains_on_pairs
 from lightning_ood.experiments.ood_training import OODTraining
 from lightning_ood.experiments.pair_training import PairTraining
 from lightning_ood.experiments.training import Training
+from lightning_ood.runs.directory import Run
 
 _ABOUT = """\
 Train, track OOD scores each epoch, evaluate the best checkpoint and write its guard. The common options:
@@ -47,6 +50,13 @@ Train one model of sentence pairs, and test it on each target. `lightning paraph
   --model.backbone NAME     all model options: --model.help Generator, PairClassifier, BagOfWords or BiLSTM"""
 
 
+def for_its_task(args: list[str], configs: list[Path]) -> tuple[list[str], str | None, bool]:
+    """The arguments with the configs' paths, the run's name, and whether it is on sentence pairs."""
+    pairs = trains_on_pairs(args, configs)
+    args, configs = with_config_paths(args, PAIRS * pairs)
+    return args, run_name(configs), pairs
+
+
 class FitCommand(Command):
     def __init__(self, args: list[str], name: str | None, pairs: bool) -> None:
         self.name = name
@@ -61,6 +71,8 @@ class FitCommand(Command):
             "report": made.report,
             "name": self.name or self.datamodule.name,
             "seed": None if seed is False else seed,
+            "checkpoint_minutes": options.checkpoint_minutes,
+            "twin": Run(Path(twin).expanduser()) if (twin := options.get("weights_from")) else None,
             "resources": self.resources,
         }
         self.training: Training = (
@@ -72,5 +84,6 @@ class FitCommand(Command):
 
     def fit(self, **arguments: Any) -> None:
         config = self.options.clone()
-        config.run_dir = config.ckpt_path = None  # So that the saved config starts a new run, anywhere.
+        for key in {"run_dir", "ckpt_path", "weights_from"} & set(config.keys()):
+            config[key] = None  # So that the saved config starts a new run, anywhere.
         self.training.start(self._parser("fit").dump(config, skip_none=False))

@@ -24,6 +24,7 @@ from lightning_ood.cli.quiet import quieten_libraries
 from lightning_ood.data import BenchmarkData, PairData
 from lightning_ood.encoding.pretrained import load_config
 from lightning_ood.errors import UserError
+from lightning_ood.experiments.training import CHECKPOINT_MINUTES
 from lightning_ood.guard.settings import GuardSettings
 from lightning_ood.modules.base import TextModule
 from lightning_ood.modules.pairs import PairModule
@@ -81,12 +82,13 @@ class Command(LightningCLI):
         return {self.command: super().subcommands()[self.command]}
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_argument("--run_dir", type=str | None, help="The run's folder.")
+        add_run_options(parser)
         parser.add_class_arguments(ReportSettings, "report")
         if self.pairs:
             parser.add_class_arguments(TransferTracker, "track")
             parser.link_arguments("data.vocabulary", "model.init_args.vocabulary", apply_on="instantiate")
             return
+        parser.add_argument("--weights_from", type=str | None, help="A finished run that was trained alike.")
         parser.add_class_arguments(OODTracker, "ood")
         parser.add_class_arguments(ProbeSettings, "probe")
         parser.add_class_arguments(GuardSettings, "guard")
@@ -99,11 +101,24 @@ class Command(LightningCLI):
     def _parse_ckpt_path(self) -> None:
         """Lightning would let a checkpoint's settings silently override the config and the command line."""
 
-    def before_instantiate_classes(self) -> None:
+    def check_data(self) -> None:
         if not self.options.get("data"):
             raise UserError("No data is named. Start from a benchmark's config, such as --config sst2.")
+
+    def before_instantiate_classes(self) -> None:
+        self.check_data()
         if backbone := self.options.model.get("init_args.backbone"):
             load_config(backbone)  # An unknown model should not have to wait for the data to download.
+
+
+def add_run_options(parser: LightningArgumentParser) -> None:
+    parser.add_argument("--run_dir", type=str | None, help="The run's folder.")
+    parser.add_argument(
+        "--checkpoint_minutes",
+        type=float,
+        default=CHECKPOINT_MINUTES,
+        help="How often last.ckpt is written within an epoch.",
+    )
 
 
 def trainer_settings(settings: Any) -> dict[str, Any]:

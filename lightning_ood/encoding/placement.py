@@ -2,6 +2,8 @@
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -33,8 +35,18 @@ class Placement:
         """Every process's `value`, in the order of ranks. All processes must call this together."""
         values = [value] * self.world_size
         if self.world_size > 1:
-            torch.distributed.all_gather_object(values, value)
+            torch.distributed.all_gather_object(values, value, group=_patient(torch.distributed.group.WORLD))
         return values
+
+    def wait(self) -> None:
+        """Until every process is here, however long rank 0 takes over work of its own."""
+        self.gather(None)
+
+
+@cache
+def _patient(world: object) -> Any:
+    """The processes of `world` again, without its limit of half an hour. That limit still guards the gradients."""
+    return torch.distributed.new_group(timeout=timedelta(days=7))
 
 
 def find_device(name: str | None) -> torch.device:

@@ -11,7 +11,7 @@ from lightning_ood.errors import UserError
 from lightning_ood.files import digest
 from lightning_ood.metrics.classification import classification_metrics
 from lightning_ood.report.writing import write_own_report
-from lightning_ood.runs.claims import differences, starting
+from lightning_ood.runs.claims import differences, starting, writing
 from lightning_ood.runs.directory import Run
 from lightning_ood.scoring.evaluation import is_scored, measure, score_table
 from lightning_ood.scoring.views import LOGITS
@@ -57,12 +57,15 @@ def combine(runs: Sequence[Run], detectors: Sequence[str], out: Path) -> dict[st
         "data": first["data"],
         "members": [{key: member[key] for key in ("recipe", "seed")} for member in members],
     }
-    with starting(out) as run:
+    begun = out / ".combining"  # What a killed call left there is ours to write over.
+    with writing(Run(out)) if begun.exists() and not Run(out).finished else starting(out) as run:
+        begun.touch()
         for name, split in splits.items():
             run.write_scores(name, score_table(split, first["classes"], probabilities[name], scores[name]))
         if any(member.report.is_file() for member in runs):
             write_own_report(run, results)
         run.write_results(results)
+        begun.unlink()
     return results
 
 

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from pytorch_lightning import Trainer
 
-from lightning_ood.callbacks.loggers import MetricsFile, chosen_loggers, wandb_running
+from lightning_ood.callbacks.loggers import MetricsFile, chosen_loggers
 from lightning_ood.callbacks.pair_results import described, finish
 from lightning_ood.callbacks.recipe import recipe_of
+from lightning_ood.callbacks.wandb_runs import wandb_running
 from lightning_ood.experiments.pair_job import PairJob
 from lightning_ood.experiments.pair_training import PairTraining
 from lightning_ood.experiments.quiet import quiet_lightning
@@ -33,7 +34,7 @@ log = logging.getLogger(__name__)
 
 def fit_gapx(job: PairJob, c: float | None) -> Run:
     """Take up whatever is not finished. Each process of a DDP run calls this, and rank 0 alone writes."""
-    recipe = _recipe(job, c)
+    recipe = gapx_recipe(job, c)
     identity = {"seed": job.seed, **recipe}
     run = folder_for(identity, default_path(job.name, job.seed), job.run_dir)
     if run.finished:
@@ -68,7 +69,7 @@ def record_target(results: dict[str, Any], name: str, table: Mapping[str, Any]) 
     results["unfamiliar"][name] = float(np.mean(table["unfamiliarity"] >= SWITCH))
 
 
-def _recipe(job: PairJob, c: float | None) -> dict[str, Any]:
+def gapx_recipe(job: PairJob, c: float | None) -> dict[str, Any]:
     """Loading both backbones now also shows a wrong name before hours of training."""
     settings, models = job.trainer(), {}
     for section, role in {"generator": "positive", "classifier": "classifier"}.items():
@@ -89,6 +90,7 @@ def _train(job: PairJob, role: str, run: Run) -> None:
             report=ReportSettings(enabled=False),
             name=f"{job.name}-{role}",
             seed=job.seed,
+            checkpoint_minutes=job.config["checkpoint_minutes"],
             resources=resources,
         )
         training.prepare(job.trainer(), str(run.path), "last" if run.started else None)
@@ -137,7 +139,7 @@ def _combine(job: PairJob, run: Run, c: float | None, recipe: str) -> None:
             record_target(results, name, table)
     results["test"] = next(iter(results["transfer"].values()))["gapx"]
     loggers = [MetricsFile(run.metrics), *chosen_loggers(job.trainer()["logger"], run.path, job.title)]
-    with wandb_running(loggers, job.name, header):
+    with wandb_running(loggers, run.path, job.name, header):
         finish(run, results, loggers, 0, job.report)
 
 

@@ -17,6 +17,8 @@ from lightning_ood.experiments.training import Training
 from lightning_ood.guard.settings import GuardSettings
 from lightning_ood.modules import Classifier
 from lightning_ood.modules.base import TextModule
+from lightning_ood.report.table import results_table
+from lightning_ood.runs.directory import Run
 from lightning_ood.scoring.panel import Panel
 
 
@@ -40,16 +42,22 @@ class OODTraining(Training):
         self.prober = Prober(self.probe, self.tracker.every_n_steps)
         return [self.tracker, self.prober], ResultsWriter(self.run, self.detectors, self.plan, self.report)
 
-    def _begin(self, continued: bool) -> dict[str, Any]:
-        self._forecast()
-        return {"probes": self._probes(continued)}
+    def _table(self, results: dict[str, Any]) -> str:
+        return results_table(results)
 
-    def _probes(self, continued: bool) -> dict[str, Any] | None:
-        """A continued run keeps the source that it began with, whatever can be downloaded now."""
+    def _begin(self, earlier: Run | None) -> dict[str, Any]:
+        self._forecast()
+        recorded = earlier.read_recipe().get("probes") if earlier else None
+        if earlier and earlier is self.twin:
+            return {"probes": recorded}
+        # A continued run keeps the source that it began with, whatever can be downloaded now.
+        return {"probes": self.probes((recorded or {}).get("source"))}
+
+    def probes(self, source: str | None = None) -> dict[str, Any] | None:
+        """Choose the probes' sentences, fetching them if need be."""
         if self.trainer.max_epochs == 0 or "ft" not in self.module.source_names:
             return None
-        earlier = (continued and self.run.read_recipe().get("probes")) or {}
-        return self.prober.prepare(self.data.corpus.train, self.module.network.max_length, earlier.get("source"))
+        return self.prober.prepare(self.data.corpus.train, self.module.network.max_length, source)
 
     def _forecast(self) -> None:
         if self.trainer.strategy.root_device.type != "cpu":

@@ -56,7 +56,7 @@ class PairJob:
         config = self.config
         if role:
             kind, arguments = self._model(role)
-            config = {key: config[key] for key in ("seed_everything", "data", "trainer", "track")}
+            config = {key: config[key] for key in ("seed_everything", "checkpoint_minutes", "data", "trainer", "track")}
             config["model"] = {"class_path": f"lightning_ood.modules.{kind.__name__}", "init_args": arguments}
         return yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
 

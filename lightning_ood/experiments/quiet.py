@@ -10,12 +10,13 @@ from pytorch_lightning.utilities.warnings import PossibleUserWarning
 
 @contextmanager
 def quiet_lightning() -> Iterator[None]:
-    logger = logging.getLogger("pytorch_lightning")
-    level = logger.level
-    logger.setLevel(logging.WARNING)
+    levels = {logger: logger.level for logger in map(logging.getLogger, ("pytorch_lightning", "lightning_fabric"))}
+    for logger in levels:
+        logger.setLevel(logging.WARNING)
     try:
         with warnings.catch_warnings(action="ignore", category=PossibleUserWarning):
             warnings.filterwarnings("ignore", message=".*LeafSpec")
             yield
     finally:
-        logger.setLevel(level)
+        for logger, level in levels.items():
+            logger.setLevel(level)

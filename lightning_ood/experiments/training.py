@@ -13,16 +13,21 @@ from pytorch_lightning.plugins.io import TorchCheckpointIO
 from pytorch_lightning.utilities import rank_zero_info, rank_zero_only
 
 from lightning_ood.callbacks.checkpoints import ReplacingCheckpointIO, run_checkpoints
+from lightning_ood.callbacks.continuity import Continuity, latest_row
 from lightning_ood.callbacks.finishing import Finisher
-from lightning_ood.callbacks.loggers import MetricsFile, chosen_loggers, wandb_running
+from lightning_ood.callbacks.loggers import MetricsFile, Row, chosen_loggers, read_rows
 from lightning_ood.callbacks.recipe import departures_of, recipe_of
+from lightning_ood.callbacks.wandb_runs import wandb_running
 from lightning_ood.data.base import BaseData
 from lightning_ood.errors import UserError
+from lightning_ood.experiments.twins import check_twin, take_weights
 from lightning_ood.files import digest, write_text
 from lightning_ood.modules.base import BaseModule, check_fits
 from lightning_ood.report.settings import ReportSettings
 from lightning_ood.runs.claims import continuing, default_path, differences, starting, starting_beside, writing
 from lightning_ood.runs.directory import Run
+
+CHECKPOINT_MINUTES = 15.0
 
 
 def is_writer() -> bool:
@@ -49,6 +54,7 @@ class Training(ABC):
     Attributes:
         name: The default folder is `runs/<name>/seed-<seed>`.
         resources: Holds the folder's lock and the wandb run until the caller closes it.
+        twin: A finished run whose weights take the place of training.
     """
 
     module: BaseModule
@@ -57,6 +63,8 @@ class Training(ABC):
     name: str
     seed: int | None
     resources: ExitStack
+    checkpoint_minutes: float = CHECKPOINT_MINUTES
+    twin: Run | None = None
 
     @abstractmethod
     def _plan(self, trains: bool) -> dict[str, Any]:
@@ -67,12 +75,18 @@ class Training(ABC):
         """Those that look on, and the one that writes the results."""
 
     @abstractmethod
-    def _begin(self, continued: bool) -> dict[str, Any]:
-        """On rank 0, just before training. Returns what the run records beside its recipe."""
+    def _begin(self, earlier: Run | None) -> dict[str, Any]:
+        """On rank 0, just before training, which `earlier` has begun. Returns what is recorded beside the recipe."""
+
+    @abstractmethod
+    def _table(self, results: dict[str, Any]) -> str:
+        """A finished run's results, for printing."""
 
     def prepare(self, settings: dict[str, Any], run_dir: str | None, ckpt_path: str | Path | None) -> Trainer:
         """The stock Trainer with `settings`, plus the run's callbacks and loggers."""
         settle(settings, self.module, self.data)
+        if not self.checkpoint_minutes >= 0:
+            raise UserError(f"checkpoint_minutes is {self.checkpoint_minutes}. Give 0 or more, or .inf for never.")
         self._parts = self._plan(trains=settings["max_epochs"] != 0)
         if settings["fast_dev_run"]:  # A trial leaves nothing behind.
             run_dir, ckpt_path = self.resources.enter_context(tempfile.TemporaryDirectory()), None
@@ -80,7 +94,7 @@ class Training(ABC):
         self.run = self._claim(run_dir)
         self.metrics = MetricsFile(self.run.metrics)
         onlookers, self.writer = self._callbacks()
-        own = [*onlookers, self.writer, *run_checkpoints(self.run, self.module)]
+        own = [Continuity(), *onlookers, self.writer, *run_checkpoints(self.run, self.module, self.checkpoint_minutes)]
         title = f"{self.name}/{default_path(self.name, self.seed).name if run_dir else self.run.path.name}"
         settings |= {
             "callbacks": [*([] if settings["fast_dev_run"] else own), *settings["callbacks"]],
@@ -92,9 +106,18 @@ class Training(ABC):
             self.trainer.strategy.checkpoint_io = ReplacingCheckpointIO()
         return self.trainer
 
+    def recipe(self) -> dict[str, Any]:
+        return recipe_of(self.trainer, self.data, model=self.module.recipe(), **self._parts)
+
     def start(self, config: str) -> None:
         """Train and evaluate. `config` is the text of the run's `config.yaml`."""
-        recipe = recipe_of(self.trainer, self.data, model=self.module.recipe(), **self._parts)
+        recipe = self.recipe()
+        if self.ckpt_path and self.run.occupants():
+            self._check_continues(recipe)
+        if self.ckpt_path and self.run.finished:
+            if is_writer():
+                print(f"{self._table(self.run.read_results())}\nThe run in {self.run.path} had finished already.")
+            return
         header: dict[str, Any] = {
             "benchmark": self.data.name,
             "backbone": self.module.backbone,
@@ -106,19 +129,36 @@ class Training(ABC):
         }
         self.writer.header = header
         checkpoint = self._checkpoint()
+        if twin := None if checkpoint or self.trainer.max_epochs == 0 else self.twin:
+            check_twin(twin, recipe, self.seed)
+            rank_zero_info(f"Taking the weights of {twin.path}, which was trained alike.")
+            self.writer.steps, self.trainer.fit_loop.max_epochs = twin.read_results()["steps"], 0
         if is_writer():
-            if self.ckpt_path and self.run.occupants():
-                self._check_continues(recipe)
-            if checkpoint:
-                self.metrics.keep_before(check_fits(self.module, checkpoint)["global_step"])
-            header |= (records := self._begin(continued=bool(checkpoint)))
+            history = self._history(checkpoint, twin)
+            self.metrics.begin_with(history)
+            header |= (records := self._begin(earlier=self.run if checkpoint else twin))
             self.resources.callback(self._after_a_stop, was_empty=not self.run.occupants())
             identity = {key: header[key] for key in ("recipe", "seed")}
             self.run.write_recipe(identity | records | self.module.origins() | recipe)
             write_text(self.run.config, config)
+            if twin:
+                take_weights(twin, self.run)
             described = header | {key: recipe[key] for key in ("trainer", *self._parts)}
-            self.resources.enter_context(wandb_running(self.trainer.loggers, self.name, described))
+            self.resources.enter_context(
+                wandb_running(self.trainer.loggers, self.run.path, self.name, described, history)
+            )
         self.trainer.fit(self.module, datamodule=self.data, ckpt_path=checkpoint, weights_only=True)
+
+    def _history(self, checkpoint: Path | None, twin: Run | None) -> list[Row]:
+        """The rows that stand behind the weights that the run starts from. Later ones will be logged again."""
+        if twin:  # What it tracked depends on its own detectors and OOD sets.
+            return read_rows(twin.metrics, self.writer.steps["done"], without=("track/", "cka/"))
+        if not checkpoint:
+            return []
+        saved = check_fits(self.module, checkpoint)
+        rows, step = read_rows(self.run.metrics, saved["global_step"]), saved["global_step"] - 1
+        lost = not any(at == step and "train/loss" in metrics for at, metrics in rows)
+        return [*rows, (step, row)] if lost and (row := latest_row(saved)) else rows
 
     def _claim(self, run_dir: str | None) -> Run:
         path = Path(run_dir).expanduser() if run_dir else default_path(self.name, self.seed)
@@ -161,13 +201,10 @@ class Training(ABC):
         return path
 
     def _check_continues(self, recipe: dict[str, Any]) -> None:
-        if self.run.finished:
-            raise UserError(
-                f"The run in {self.run.path} has finished. Add to it with `evaluate`, or choose another --run_dir."
-            )
         now, before = recipe | {"seed": self.seed}, self.run.read_recipe()
         if changes := differences({key: before.get(key) for key in now}, now):
+            other = "" if self.run.finished else f", or continue that one as it was: {self.run.continuation}"
             raise UserError(
                 f"The run in {self.run.path} has another recipe: {'; '.join(changes)}. "
-                f"Start a new run in another --run_dir, or continue that one as it was: {self.run.continuation}"
+                f"Start a new run in another --run_dir{other or '.'}"
             )

@@ -133,7 +133,7 @@ class BaseModule(LightningModule, ABC):
         self._log_summary("test")
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["lightning_ood"] = {"format": FORMAT, "epochs": self.epochs_done}
+        checkpoint.setdefault("lightning_ood", {}).update(format=FORMAT, epochs=self.epochs_done)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.epochs_done = checkpoint["lightning_ood"]["epochs"]

@@ -17,12 +17,13 @@ from lightning_ood.runs.directory import Run
 log = logging.getLogger(__name__)
 
 
-def write_report(runs: Sequence[Run], output: Path, folder: Path | None) -> Report:
+def write_report(runs: Sequence[Run], output: Path, folder: Path | None, omissions: Sequence[str] = ()) -> Report:
     """Unfinished runs are left out, and named, as long as one is finished."""
     finished = [run for run in runs if run.finished] or runs
     records = [Record(run, run.read_results()) for run in finished]
     report = _report_on(records)
     report.omissions += [f"{run.path} is left out: it has not finished." for run in runs if run not in finished]
+    report.omissions += omissions
     for write, path, option in [(write_page, output, "--output"), (export, folder, "--export")]:
         try:
             if path:

@@ -9,6 +9,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from lightning_ood.errors import UserError
+from lightning_ood.files import clear_temporaries
 from lightning_ood.runs.directory import Run
 
 
@@ -27,6 +28,8 @@ def writing(run: Run) -> Iterator[Run]:
     except OSError as error:
         raise UserError(f"Cannot write a run to {run.path}: {error.strerror}. Use another folder.") from error
     with held:
+        for folder in run.own_folders():
+            clear_temporaries(folder)
         yield run
 
 

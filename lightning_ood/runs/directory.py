@@ -106,6 +106,10 @@ class Run:
         """What is here already that a new run would write over."""
         return [name for name in _ENTRIES if (self.path / name).exists()]
 
+    def own_folders(self) -> list[Path]:
+        """Those below the run that only its one writer writes to."""
+        return [*(self.path / name for name in ("checkpoints", "scores", "texts")), *self.path.glob("features/*/")]
+
     def read_results(self) -> dict[str, Any]:
         if self.finished:
             return self._read_json("results.json")

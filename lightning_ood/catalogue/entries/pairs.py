@@ -6,7 +6,6 @@ from functools import cache
 from pathlib import Path
 from random import Random
 
-
 from lightning_ood.catalogue.cuts import between
 from lightning_ood.catalogue.entries.common import github
 from lightning_ood.catalogue.formats import Csv, JsonLines, Tabs

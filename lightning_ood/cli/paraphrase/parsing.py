@@ -2,11 +2,13 @@
 
 from pytorch_lightning import Trainer  # isort: skip (It must come before transformers: see cli/lightning.py.)
 
+from typing import Any, NamedTuple
+
 import yaml
 
 from lightning_ood.callbacks import TransferTracker
 from lightning_ood.cli.configs import PAIRS, is_overlay, run_name, with_config_paths, with_data_prefix
-from lightning_ood.cli.lightning import TRAINER_DEFAULTS, HelpFormatter, PairParser, trainer_settings
+from lightning_ood.cli.lightning import TRAINER_DEFAULTS, HelpFormatter, PairParser, add_run_options, trainer_settings
 from lightning_ood.cli.quiet import quieten_libraries
 from lightning_ood.data import PairData
 from lightning_ood.errors import UserError
@@ -24,7 +26,14 @@ _COMMON = """
   --classifier.backbone NAME"""
 
 
-def job_of(command: str, args: list[str], about: str) -> PairJob:
+class Parsed(NamedTuple):
+    parser: PairParser
+    options: Any
+    config: dict[str, Any]
+    name: str | None
+
+
+def parsed(command: str, args: list[str], about: str) -> Parsed:
     quieten_libraries()
     args, configs = with_config_paths(with_data_prefix(args), PAIRS)
     if not args or (configs and is_overlay(configs[0])):
@@ -34,7 +43,7 @@ def job_of(command: str, args: list[str], about: str) -> PairJob:
         prog=name, usage=f"{name} [options]", description=about + _COMMON, formatter_class=HelpFormatter
     )
     parser.add_argument("-c", "--config", action="config", help="A config's name or file. Later ones override.")
-    parser.add_argument("--run_dir", type=str | None, help="The run's folder.")
+    add_run_options(parser)
     parser.add_argument("--ckpt_path", choices=["last"], help="Changes nothing: a stopped run is always taken up.")
     parser.add_argument("--seed_everything", type=int, default=0, help="Seeds each model.")
     parser.add_argument("--c", type=float | None, help="The constant C. By default, held-out pairs choose it.")
@@ -51,13 +60,18 @@ def job_of(command: str, args: list[str], about: str) -> PairJob:
         )
     config = yaml.safe_load(parser.dump(options, skip_none=False))
     config = {key: value for key, value in config.items() if key not in ("run_dir", "ckpt_path")}
+    return Parsed(parser, options, config, run_name(configs))
+
+
+def job_of(command: str, args: list[str], about: str) -> PairJob:
+    parser, options, config, name = parsed(command, args, about)
     data = PairData(**config["data"])
     data.corpus  # noqa: B018 (Faulty data is refused before any model is downloaded.)
     job = PairJob(
         config=config,
         data=data,
         trainer=lambda: trainer_settings(parser.instantiate_classes(options).trainer),
-        name=run_name(configs) or f"{PAIRS}{data.name}",
+        name=name or f"{PAIRS}{data.name}",
         run_dir=options.run_dir,
     )
     job.tracker()  # Checks its settings.

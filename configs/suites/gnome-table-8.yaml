@@ -1,0 +1,6 @@
+# GNOME, Table 8: poolings of the pre-trained encoder.
+run_dir: runs/gnome
+seeds: [0, 1, 2, 3, 4]
+set: {guard.detector: null}
+configs: [sst2, imdb, twitter, jigsaw, agnews, news_category, rostd, clinc]
+overlays: [all_detectors]

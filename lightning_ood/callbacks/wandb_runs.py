@@ -1,0 +1,83 @@
+"""A run's one wandb run: opened without a prompt, unbroken by a stop, and closed."""
+
+import json
+import os
+import secrets
+import shlex
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import wandb
+from pytorch_lightning.loggers import Logger, WandbLogger
+from pytorch_lightning.utilities import rank_zero_info
+
+from lightning_ood.callbacks.loggers import Row, plot_by_epoch
+from lightning_ood.files import write_text
+
+
+@contextmanager
+def wandb_running(
+    loggers: Iterable[Logger], folder: Path, name: str, config: Mapping[str, Any], history: Sequence[Row] = ()
+) -> Iterator[None]:
+    """Open any wandb run, in the group of all seeds of this experiment, and close it, which Lightning does not.
+
+    `history` is what the run in `folder` had logged before it was stopped.
+    """
+    with ExitStack() as stack:
+        for logger in loggers:
+            if isinstance(logger, WandbLogger):
+                stack.push(lambda failure, *_: wandb.finish(exit_code=1 if failure else 0))
+                _start(logger, folder, f"{name}-{config['recipe'][:6]}", config, history)
+        yield
+
+
+def _start(logger: WandbLogger, folder: Path, group: str, config: Mapping[str, Any], history: Sequence[Row]) -> None:
+    """Offline if it could otherwise only fail, or wait for a key at a prompt."""
+    os.environ.setdefault("WANDB_SILENT", "true")  # Its closing summary would push the results off the screen.
+    options = logger._wandb_init
+    if options.get("anonymous") is None:  # Lightning always passes it, and wandb then warns that it has no effect.
+        options.pop("anonymous", None)
+    options["group"] = options.get("group") or os.environ.get("WANDB_RUN_GROUP", group)
+    mode = options.get("mode") or ("offline" if logger._offline else wandb.Settings().mode)
+    mode = os.environ.get("WANDB_MODE") or mode
+    if mode == "disabled":
+        return
+    offline = "as asked" if mode in ("offline", "dryrun") else _obstacle()
+    if offline:
+        options |= {"mode": "offline", "resume": None}
+    resumed = _identify(options, folder, Path(logger.save_dir or "."), online=not offline)
+    run = logger.experiment
+    run.config.update(dict(config), allow_val_change=True)
+    plot_by_epoch(logger, ["val/accuracy", "val/macro_f1", "val/auroc", "val/loss"])
+    for step, metrics in () if resumed else history:
+        plot_by_epoch(logger, [key for key in metrics if key.startswith(("track/", "probe/", "cka/"))])
+        logger.log_metrics(metrics, step)
+    upload = shlex.join(["wandb", "sync", str(Path(logger.save_dir or ".", "wandb", "latest-run"))])
+    rank_zero_info(f"wandb is offline ({offline}). Upload later with: {upload}" if offline else f"wandb: {run.url}")
+
+
+def _identify(options: dict[str, Any], folder: Path, save_dir: Path, online: bool) -> bool:
+    """Give the run its id, and say whether the server has its history.
+
+    wandb cannot join offline parts (its issue 3841). So an earlier one is put where `wandb sync` will not find it,
+    and a new run takes its place.
+    """
+    record = folder / "wandb" / "id.json"
+    before = json.loads(record.read_bytes()) if record.is_file() else {"id": None, "online": False}
+    resumed = online and before["online"]
+    for part in save_dir.glob(f"wandb/offline-run-*-{before['id']}"):
+        (aside := save_dir / "wandb-stopped").mkdir(exist_ok=True)
+        part.rename(aside / part.name)
+    named = options.get("id") or os.environ.get("WANDB_RUN_ID")
+    options["id"] = named or (before["id"] if resumed else secrets.token_hex(4))
+    write_text(record, json.dumps({"id": options["id"], "online": online}))
+    return bool(resumed and options["id"] == before["id"])
+
+
+def _obstacle() -> str | None:
+    try:
+        return None if wandb.login(prompt=False, verify=True) else "no API key"
+    except wandb.Error:
+        return "its server is out of reach or refused the key"

@@ -1,0 +1,1 @@
+"""Grids of runs: what is to do, and doing it here or on a cluster."""

@@ -1,0 +1,100 @@
+"""The data and the disk space that a run needs, from its settings alone."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModel
+
+from lightning_ood.catalogue.locate import Need
+from lightning_ood.catalogue.pair_registry import PAIR_SETS, usual_targets, whole
+from lightning_ood.catalogue.registry import BENCHMARKS
+from lightning_ood.data.pair_files import target_files
+from lightning_ood.encoding.pretrained import load_config
+from lightning_ood.errors import UserError
+from lightning_ood.tables import FORMATS
+
+_BYTES_A_TEXT = 1000  # Its copies in `texts/` and `scores/`, and its scores.
+_VIEWS = 4  # A run stores two pooled views of a text with the usual detectors, and about six with all.
+
+
+def data_options(settings: Mapping[str, Any]) -> Mapping[str, Any]:
+    options: Mapping[str, Any] = settings["data"].get("init_args", settings["data"])
+    return options
+
+
+def missing_data(settings: Mapping[str, Any]) -> list[str]:
+    """What is neither on disk nor can be downloaded."""
+    data = data_options(settings)
+    files = [data.get(split) for split in ("train", "validation", "calibration", "test")]
+    files += [*(data.get("ood") or {}).values(), *_targets(data).values()]
+    # Without a table's suffix, a source may be the name of a Hugging Face data set.
+    paths = [Path(file).expanduser() for file in files if isinstance(file, str)]
+    absent = [f"no file {path}" for path in paths if path.suffix[1:].lower() in FORMATS and not path.exists()]
+    manual = [need.data_set.name for need in _needs(settings) if not need.locate()]
+    return absent + [f"{name} needs a manual download (see `lightning datasets`)" for name in manual]
+
+
+def downloads(settings: Mapping[str, Any]) -> dict[str, float]:
+    """The megabytes of each data file that is still to be fetched."""
+    locations = [location for need in _needs(settings) if (location := need.locate())]
+    return {file.download.url: file.download.megabytes for at in locations for file in at.missing if file.download}
+
+
+def disk_bytes(settings: Mapping[str, Any]) -> tuple[float, float]:
+    """Roughly, a finished run's checkpoints and all the rest. A UserError says which model's size is unknown."""
+    if "generator" in settings:  # `paraphrase fit` keeps no optimiser state.
+        weights = 3 * _size(settings["generator"]["backbone"])[0] + _size(settings["classifier"]["backbone"])[0]
+        return weights, weights
+    model = settings["model"].get("init_args", {})
+    weights, width = _size(model["backbone"]) if model.get("backbone") else (0, 0)
+    trains = settings["trainer"]["max_epochs"] != 0
+    tunes = trains and not model.get("freeze_encoder") and not model.get("classifier")
+    checkpoints = trains + tunes * (4 if model.get("recadam") else 3)  # Adam keeps two more numbers for each weight.
+    guard = ("select_by" in model and settings["guard"]["detector"] is not None) * (1 + tunes)
+    each = _BYTES_A_TEXT + ("ood" in settings) * 4 * width * _VIEWS
+    return checkpoints * weights, guard * weights + each * sum(_sizes(settings))
+
+
+def _targets(data: Mapping[str, Any]) -> dict[str, str | None]:
+    given = data.get("targets", [])
+    given = [entry.strip() for entry in given.split(",") if entry.strip()] if isinstance(given, str) else given
+    return target_files(usual_targets("" if data.get("train") else data["benchmark"]) if given is None else given)
+
+
+def _needs(settings: Mapping[str, Any]) -> list[Need]:
+    data = data_options(settings)
+    name = None if data.get("train") or not isinstance(data.get("benchmark"), str) else data["benchmark"]
+    if "ood" in settings:
+        return BENCHMARKS[name].needs if name in BENCHMARKS else []
+    targets = [Need(PAIR_SETS[each], ["test"]) for each in _targets(data) if each in PAIR_SETS and each != name]
+    return [whole(name), *targets] if name in PAIR_SETS else targets
+
+
+def _sizes(settings: Mapping[str, Any]) -> Iterator[int]:
+    """Of the catalogue's splits, after caps."""
+    caps = data_options(settings).get("caps") or {}
+    for number, need in enumerate(_needs(settings)):
+        for split in need.splits:
+            own = number == 0 and split in ("train", "validation", "test")
+            cap = caps.get(split) if own else caps.get(need.data_set.name) or caps.get("ood") or caps.get("targets")
+            size = need.data_set.sizes.get(split, 0)
+            yield min(size, cap or size)
+
+
+def _size(backbone: str) -> tuple[int, int]:
+    if (size := _measured(backbone)) is None:
+        raise UserError(backbone)
+    return size
+
+
+@cache
+def _measured(backbone: str) -> tuple[int, int] | None:
+    """The bytes of a model's weights, and its width. Only its small `config.json` is fetched."""
+    with suppress(ValueError), torch.device("meta"):
+        config = load_config(backbone)
+        return 4 * sum(weights.numel() for weights in AutoModel.from_config(config).parameters()), config.hidden_size
+    return None

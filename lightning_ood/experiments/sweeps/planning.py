@@ -1,0 +1,121 @@
+"""What each job of a sweep needs, and which of them must be trained."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import yaml
+
+from lightning_ood.callbacks.recipe import SHAPING
+from lightning_ood.catalogue.registry import BENCHMARKS
+from lightning_ood.errors import UserError
+from lightning_ood.experiments.sweeps.jobs import Job
+from lightning_ood.experiments.sweeps.needs import data_options, missing_data
+from lightning_ood.files import digest
+from lightning_ood.progress import progress
+from lightning_ood.runs.claims import differences
+from lightning_ood.runs.directory import Run
+
+Settings = Mapping[str, Any]
+
+
+class Inspector(Protocol):
+    """What `fit` would make of some arguments."""
+
+    def settings(self, arguments: list[str]) -> dict[str, Any]:
+        """Its `config.yaml`. Nothing is loaded."""
+
+    def recipe(self, arguments: list[str], probes: bool) -> dict[str, Any]:
+        """This fetches and loads the data and the models, and on request the probes' files."""
+
+
+def plan(jobs: Sequence[Job], root: Path, inspector: Inspector, prepare: bool) -> dict[str, Settings]:
+    """Fill in the jobs, and return each experiment's settings. A faulty option stops all, before anything runs."""
+    groups: dict[str, list[Job]] = defaultdict(list)
+    arguments, settings = {}, {}
+    for job in jobs:
+        if job.experiment:
+            groups[job.experiment.name].append(job)
+            arguments[job.experiment.name] = job.experiment.arguments
+    with progress("Reading the configs", "experiments", len(groups)) as bar:
+        for name in groups:
+            try:
+                settings[name] = inspector.settings(arguments[name])
+            except UserError as error:
+                raise UserError(f"{name}: {error}") from error
+            bar.update()
+    with progress("Preparing" if prepare else "Checking recipes", "experiments", len(groups)) as bar:
+        for name, group in groups.items():
+            for job in group:
+                job.gpus = _gpus(settings[name]["trainer"])
+            _check(group, settings[name], inspector, arguments[name], prepare)
+            bar.update()
+    _pair_twins({job: settings[name] for name, group in groups.items() for job in group}, root)
+    for job in jobs:
+        if not job.experiment:
+            _check_members(job)
+    return dict(settings)
+
+
+def _check(group: Sequence[Job], settings: Settings, inspector: Inspector, arguments: list[str], prepare: bool) -> None:
+    """Seeds share their recipe, so it is worked out once, and only if there is a run to compare it with."""
+    try:
+        if lacking := missing_data(settings):
+            raise UserError(f"missing data: {'; '.join(lacking)}")
+        started = [job for job in group if job.run.started]
+        recipe = inspector.recipe(arguments, probes=prepare) if started or prepare else {}
+        for job in started:
+            now, before = recipe | {"seed": job.seed}, job.run.read_recipe()
+            if changes := differences({key: before.get(key) for key in now}, now):
+                job.obstacle = f"its folder has another recipe: {'; '.join(changes)}. Choose another --run_dir."
+    except UserError as error:
+        for job in group:
+            job.obstacle = " ".join(str(error).split())
+
+
+def _check_members(ensemble: Job) -> None:
+    if refused := [job.name for job in ensemble.after if job.obstacle]:
+        ensemble.obstacle = f"it needs {', '.join(refused)}"
+    elif ensemble.run.finished:
+        now = [job.run.read_recipe()["recipe"] if job.run.started else None for job in ensemble.after]
+        if now != [member["recipe"] for member in ensemble.run.read_results().get("members", [])]:
+            ensemble.obstacle = "its folder holds an ensemble of other runs. Remove that folder."
+
+
+def _gpus(trainer: Settings) -> int:
+    devices = trainer["devices"]
+    if trainer["accelerator"] == "cpu":
+        return 0
+    return len(devices) if isinstance(devices, list) else int(devices) if str(devices).isdigit() else 1
+
+
+def _pair_twins(jobs: Mapping[Job, Settings], root: Path) -> None:
+    """Of the jobs that train alike one does, unless a finished run in `root` has the weights already."""
+    due = sorted((job for job in jobs if job.due), key=lambda job: not job.run.started)
+    runs = [Run(path.parents[1]) for path in sorted(root.glob("*/*/checkpoints/best.ckpt"))] if due else []
+    lenders: dict[str | None, Run] = {}
+    for run in (run for run in runs if run.finished and run.read_results().get("steps", {}).get("done")):
+        config = yaml.safe_load(run.config.read_bytes())
+        lenders.setdefault(_training(config, config["seed_everything"]), run)
+    owners = {job.run: job for job in jobs}
+    for job in due:
+        key = _training(jobs[job], job.seed)
+        lender = lenders.setdefault(key, job.run)
+        owner = owners.get(lender)
+        if key and owner is not job and not job.run.checkpoint("last").is_file() and not (owner and owner.obstacle):
+            job.twin = lender
+            if owner:
+                job.after, owner.lends = [owner], True
+
+
+def _training(settings: Settings, seed: int | None) -> str | None:
+    """Equal for runs that differ only in what they score. `fit` checks that again, by the recipes."""
+    if "ood" not in settings or settings["trainer"]["max_epochs"] == 0:
+        return None
+    data = dict(data_options(settings))
+    if isinstance(name := data.get("benchmark"), str) and name in BENCHMARKS:
+        data["benchmark"] = BENCHMARKS[name].data_set.name
+    data["caps"] = [(data.get("caps") or {}).get(split) for split in ("train", "validation")]
+    trainer = {key: settings["trainer"][key] for key in (*SHAPING, "callbacks", "max_time")}
+    return digest([seed, settings["model"], settings["data"]["class_path"], data, trainer, settings["probe"]])

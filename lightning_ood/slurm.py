@@ -1,0 +1,27 @@
+"""Going back into SLURM's queue when it warns that a job's time is running out."""
+
+import logging
+import os
+import signal
+import subprocess
+
+log = logging.getLogger(__name__)
+
+
+def warning_signals() -> list[signal.Signals]:
+    """The one that Lightning also expects, inside a job. Outside there is none."""
+    return [signal.SIGUSR1] if "SLURM_JOB_ID" in os.environ else []
+
+
+def requeue() -> None:
+    """Every task carries on until SLURM ends it. One that left early would bring the others down with an error."""
+    if os.environ.get("SLURM_PROCID", "0") == "0":
+        job = os.environ["SLURM_JOB_ID"]
+        log.info("\nRequeueing job %s.", job)
+        subprocess.run(["scontrol", "requeue", job], check=False)
+
+
+def requeue_on_warning() -> None:
+    """From now on. The signal would otherwise kill a job that is loading or evaluating."""
+    for number in warning_signals():
+        signal.signal(number, lambda *_: requeue())
