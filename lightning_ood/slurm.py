@@ -16,7 +16,9 @@ def warning_signals() -> list[signal.Signals]:
 def requeue() -> None:
     """Every task carries on until SLURM ends it. One that left early would bring the others down with an error."""
     if os.environ.get("SLURM_PROCID", "0") == "0":
-        job = os.environ["SLURM_JOB_ID"]
+        # One job of an array has the array's own number, which would requeue them all.
+        in_array = [os.environ.get(f"SLURM_ARRAY_{part}_ID", "") for part in ("JOB", "TASK")]
+        job = "_".join(in_array) if all(in_array) else os.environ["SLURM_JOB_ID"]
         log.info("\nRequeueing job %s.", job)
         subprocess.run(["scontrol", "requeue", job], check=False)
 

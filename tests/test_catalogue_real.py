@@ -1,12 +1,15 @@
 """Counts on the real data. These tests are skipped where it is absent."""
 
+import hashlib
 from collections import Counter
 
 import pytest
 
 from lightning_ood.catalogue import get_benchmark, reading
 from lightning_ood.catalogue.entries import news, toxicity
-from lightning_ood.catalogue.locate import Need
+from lightning_ood.catalogue.locate import Need, data_folders
+from lightning_ood.catalogue.pair_registry import PAIR_SETS, whole
+from lightning_ood.catalogue.registry import BENCHMARKS
 
 FIVE = {"trec": 500, "multi30k": 1014, "wmt16": 2000, "rte": 3000, "snli": 2000}
 
@@ -82,3 +85,17 @@ def test_news_category_in_the_upstream_format(real_data, tmp_path, monkeypatch):
     corpus = get_benchmark("news_category").load()
     assert len(corpus.test) + len(corpus.ood["news_category_ood"]) == 400
     assert (corpus.train.labels + corpus.validation.labels + corpus.test.labels).count(3) == 6
+
+
+def test_every_checksum_is_that_of_the_real_file():
+    needs = [*(need for benchmark in BENCHMARKS.values() for need in benchmark.needs), *map(whole, PAIR_SETS)]
+    locations = [need._location(layout, data_folders()) for need in needs for layout in need.layouts]
+    found = {
+        (at.paths[file.name], file.download.sha256)
+        for at in locations
+        for file in at.layout.files(at.layout.parts)
+        if file.download and file.download.sha256 and file.name in at.paths and file not in at.missing
+    }
+    if not found:
+        pytest.skip("none of the files that can be downloaded is on disk")
+    assert [path for path, pinned in found if hashlib.sha256(path.read_bytes()).hexdigest() != pinned] == []

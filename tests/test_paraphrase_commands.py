@@ -23,6 +23,7 @@ from lightning_ood.errors import UserError
 from lightning_ood.experiments import rca
 from lightning_ood.modules.pairs import PairModule
 from lightning_ood.paraphrase import Judgement, Predictor
+from lightning_ood.paraphrase.calibration import calibrate, choose_c
 from lightning_ood.paraphrase.formulas import METHODS, ROLES
 from tests import tiny
 from tests.pages import Page
@@ -123,7 +124,35 @@ def test_each_model_is_the_plain_fit_of_its_config_and_learns_from_its_own_rows(
 def test_c_and_the_weibull_come_from_no_target(run, command):
     assert main(command("fit", "--run_dir=other", "--data.targets=[]", "--data.caps.test=6")) == 0
     assert tiny.results("other")["calibration"] == tiny.results(run)["calibration"]
-    assert tiny.results(run)["calibration"]["c_from"] == "validation"
+    held = {key: np.array(values) for key, values in tiny.scores(run, "validation").items()}
+    expected = calibrate(held["distribution"], choose_c(held["positive"], held["label"].tolist()), "validation")
+    assert tiny.results(run)["calibration"] == asdict(expected)
+
+
+def test_a_sample_chooses_c_for_a_finished_run(run, capsys, refused):
+    held, before = pd.DataFrame(tiny.scores(run, "validation"))[:12], tiny.snapshot(run)
+    held[["text1", "text2", "label"]].to_csv("sample.csv")
+    assert main(["paraphrase", "evaluate", str(run), "--calibration=sample.csv"]) == 0
+    printed = float(capsys.readouterr().out.partition("--c ")[2].split()[0])
+    assert printed == pytest.approx(choose_c(held["positive"].to_numpy(), held["label"].tolist()), abs=1e-3)
+    assert tiny.snapshot(run) == before
+    pd.DataFrame(tiny.scores(run, "statements")).to_csv("sample.csv")
+    assert "chosen on test data" in refused(["paraphrase", "evaluate", run, "--calibration=sample.csv"])
+
+
+def test_test_pairs_never_choose_c(run, command, refused):
+    pd.DataFrame(tiny.scores(run, "validation")).to_csv("both.csv")
+    pd.DataFrame(tiny.scores(run, "statements")).to_csv("train.csv")
+    files = ["--data.train=train.csv", "--data.validation=both.csv", "--data.test=both.csv"]
+    assert "none that is also a test pair" in refused(command("fit", *files))
+
+
+def test_a_word_model_sends_none_of_its_words_to_wandb():
+    options = ["--data.benchmark=questions", *SMALL, "--trainer.logger=true", "--trainer.max_epochs=1", "--run_dir=run"]
+    assert main(["fit", "--config=pairs-bow", *options]) == 0
+    sent = b"".join(tiny.snapshot("run/wandb").values())
+    assert b"variant" in sent
+    assert b"vocabulary" not in sent
 
 
 def test_a_given_c_and_one_from_a_sample(command, capsys):
@@ -139,7 +168,7 @@ def test_a_given_c_and_one_from_a_sample(command, capsys):
     assert tiny.results("chosen")["calibration"]["c_from"] == "calibration"
 
 
-def test_a_stopped_run_is_taken_up_and_finished_models_are_skipped(run, command, refused, monkeypatch, capsys):
+def test_a_stopped_run_is_taken_up_and_finished_models_are_skipped(run, command, refused, monkeypatch, capsys, caplog):
     trained, start = [], PairModule.on_train_start
 
     def watched(self):
@@ -153,6 +182,7 @@ def test_a_stopped_run_is_taken_up_and_finished_models_are_skipped(run, command,
         main(command("fit"))
     folder = "runs/paraphrase-quickstart/seed-0"
     advice = refused(["paraphrase", "evaluate", folder]).partition("Continue it: lightning ")[2]
+    assert advice.strip() in caplog.text
     assert "generator.lr was 0.003 and is now 0.1" in refused(
         command("fit", f"--run_dir={folder}", "--generator.lr=0.1")
     )
@@ -303,7 +333,8 @@ def test_each_baseline_learns_its_training_pairs(name, backbone):
     train = SAMPLE.train.take(range(40))
     pd.DataFrame({"text1": train.texts, "text2": train.seconds, "label": train.labels}).to_csv("seen.csv")
     model = [f"--model.backbone={backbone(name, 0.0)}"] if name in ("bert", "bart") else []
-    data = ["--data.train=seen.csv", "--data.validation=held.csv", "--data.test=held.csv"]
+    data = ["--data.train=seen.csv", "--data.validation=held.csv", "--data.test=test.csv"]
+    pd.DataFrame({"text1": ["e", "f"], "text2": ["g", "h"], "label": [0, 1]}).to_csv("test.csv")
     pd.DataFrame({"text1": ["a", "b"], "text2": ["c", "d"], "label": [0, 1]}).to_csv("held.csv")
     training = ["--model.lr=5e-3", "--trainer.max_epochs=25", "--trainer.check_val_every_n_epoch=25", "--track.size=0"]
     assert (
@@ -329,7 +360,11 @@ def test_rca_is_the_difference_of_two_accuracies_and_takes_up_a_stopped_run(comm
         assert 0 <= accuracy(job, pairs, seed) <= 1
         return outcome
 
+    def labels(module, pairs, placement):
+        return [len(text) % 2 for text in pairs.texts]
+
     monkeypatch.setattr(rca, "_fit", watched)
+    monkeypatch.setattr(rca, "_labels", labels)
     monkeypatch.setattr(rca, "_accuracy", given)
     with pytest.raises(InterruptedError):
         main(command("rca", "--rca.repeats=2", "--run_dir=run"))
@@ -339,10 +374,20 @@ def test_rca_is_the_difference_of_two_accuracies_and_takes_up_a_stopped_run(comm
     assert (found["same_source"]["mean"], found["same_source"]["deviation"]) == pytest.approx((-0.1, 0.08**0.5))
     assert "30.00" in capsys.readouterr().out
     first, source, target, *repeats = (set(each.pairs) for each in learnt)
+    assert all(each.labels == labels(None, each, None) for each in learnt[1:])
     assert list(map(len, learnt)) == [32] + [10] * 6
     assert source <= set(SAMPLE.train.pairs) and target <= set(SAMPLE.targets["statements"].pairs)
     assert not first & source.union(*repeats) and not repeats[0] & repeats[1]
     assert main(["report", "run"]) == 0
+
+
+def test_rca_needs_no_labels_of_a_target_and_counts_what_is_cut(command, capsys):
+    target = SAMPLE.targets["statements"]
+    pd.DataFrame({"text1": target.texts, "text2": target.seconds}).to_csv("mine.csv")
+    options = ["--rca.repeats=2", "--data.targets=mine.csv", "--classifier.max_length=8", "--run_dir=run"]
+    assert main(command("rca", *options)) == 0
+    assert tiny.results("run")["truncated"]["mine"] == 10
+    assert "mine 10" in capsys.readouterr().out
 
 
 def test_the_python_on_the_docs_page_runs(run, capsys):

@@ -63,3 +63,7 @@ def test_c_has_the_best_macro_f1(seed):
     losses = (random.normal(3, 1, 42) - labels).round(1)
     best = max(f1_score(labels, losses < cut, average="macro") for cut in np.arange(-2, 8, 0.1) + 0.05)
     assert f1_score(labels, losses < choose_c(losses, labels.tolist()), average="macro") == pytest.approx(best)
+
+
+def test_c_may_call_no_pair_a_paraphrase():
+    assert choose_c(np.arange(10.0), [0] * 9 + [1]) < 0

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from pytorch_lightning.trainer.connectors.signal_connector import _SignalConnector
 
-from lightning_ood.callbacks import checkpoints, wandb_runs
+from lightning_ood.callbacks import OODTracker, checkpoints, wandb_runs
 from lightning_ood.callbacks.results import ResultsWriter
 from lightning_ood.cli import main
 from tests import tiny
@@ -90,6 +91,15 @@ def test_sigterm_saves_after_the_step_and_reports_no_success(fit, finished, tmp_
     torch.testing.assert_close(tiny.weights(tmp_path), tiny.weights(finished), atol=0, rtol=0)
 
 
+def test_a_signal_in_the_round_before_training_never_meets_lightnings_handler(fit, tmp_path, monkeypatch):
+    """Under DDP that one starts a broadcast, which the other ranks never join."""
+    monkeypatch.setattr(OODTracker, "measure", lambda *_: signal.raise_signal(signal.SIGTERM) or {})
+    monkeypatch.setattr(_SignalConnector, "_sigterm_notifier_fn", lambda *_: pytest.fail("Lightning's handler ran"))
+    with pytest.raises(SystemExit, match="143"):
+        fit(tmp_path)
+    assert torch.load(tmp_path / "checkpoints/last.ckpt", weights_only=True)["global_step"] == 1
+
+
 @pytest.mark.parametrize("training", [True, False])
 def test_slurms_warning_requeues_the_job_after_a_checkpoint(fit, tmp_path, monkeypatch, training):
     run, stub = tmp_path / "run", tmp_path / "scontrol"
@@ -100,13 +110,15 @@ def test_slurms_warning_requeues_the_job_after_a_checkpoint(fit, tmp_path, monke
         monkeypatch.setenv(f"SLURM_{name}", value)
     if training:
         monkeypatch.setenv("SPY_SIGNALS_AT", "2 SIGUSR1")
+        monkeypatch.setenv("SLURM_ARRAY_JOB_ID", "77")
+        monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "3")
     else:
         monkeypatch.setattr(ResultsWriter, "shortfalls", lambda *_: signal.raise_signal(signal.SIGUSR1) or [])
     try:
         fit(run, SPY)
     finally:
         signal.signal(signal.SIGUSR1, signal.SIG_DFL)
-    assert (tmp_path / "asked").read_text() == "requeue 77\n"
+    assert (tmp_path / "asked").read_text() == ("requeue 77_3\n" if training else "requeue 77\n")
     assert torch.load(tmp_path / "last.ckpt", weights_only=True)["global_step"] == (3 if training else 14)
     assert not list(run.glob("hpc_ckpt*"))
 
@@ -151,8 +163,10 @@ def test_wandb_has_one_unbroken_offline_run(fit, stop, tmp_path, caplog):
 @pytest.mark.parametrize(("first", "second"), [(True, True), (True, False), (False, True)])
 def test_only_an_online_run_is_resumed_under_its_id(tmp_path, first, second):
     earlier, later = {}, {}
-    assert not wandb_runs._identify(earlier, tmp_path, tmp_path, first)
-    assert wandb_runs._identify(later, tmp_path, tmp_path, second) == (earlier == later) == (first and second)
+    assert not wandb_runs._identify(earlier, tmp_path, tmp_path, first, continued=False)
+    resumed = wandb_runs._identify(later, tmp_path, tmp_path, second, continued=True)
+    assert resumed == (earlier == later) == (first and second)
+    assert not wandb_runs._identify({}, tmp_path, tmp_path, second, continued=False)
 
 
 def test_a_run_that_takes_anothers_weights_ends_as_if_it_had_trained(fit, fit_args, refused, finished, tmp_path):

@@ -167,6 +167,24 @@ def test_another_suite_takes_the_weights_that_are_there(again, suite, capsys):
     output = capsys.readouterr().out
     assert list(states(output).values()) == ["evaluate", "train"]
     assert "with the weights of runs/suite/quickstart/seed-1" in output
+    recipe = Run(Path("runs/suite/quickstart/seed-1")).read_recipe()
+    recipe["data"]["splits"]["train"] = "other texts under the same name"
+    Run(Path("runs/suite/quickstart/seed-1")).write_recipe(recipe)
+    assert main(["sweep", "suite.yaml", "--dry_run"]) == 0
+    assert list(states(capsys.readouterr().out).values()) == ["train", "train"]
+
+
+def test_recipes_are_checked_inside_an_allocation_too(again, monkeypatch, capsys):
+    monkeypatch.setenv("SLURM_NTASKS", "4")
+    assert main([*again, "--dry_run"]) == 0
+    assert set(states(capsys.readouterr().out).values()) == {"finished"}
+
+
+def test_the_table_gives_the_latest_attempts_own_error():
+    job = jobs.Job("name", Run(Path("run")), Path("log"), [])
+    attempts = ["error: old", "10%\rerror: the cause\nadvice\nsrun: error: node1: task 0: Exited with exit code 2\n"]
+    job.log.write_text("".join(f"{jobs.ATTEMPT}fit\n{text}\n" for text in attempts))
+    assert job.outcome() == ("unfinished", "the cause (see log)")
 
 
 def test_the_disk_space_is_near_what_a_run_takes(finished):
@@ -237,10 +255,11 @@ def test_slurm_gets_arrays_in_order_and_users_values_stay_text(suite, slurm):
     runs = [{"seeds": [0, 1], "ensembles": 2}, {"overlays": "mc_dropout"}]
     args = ["sweep", suite(runs=runs), f"--run_dir={ODD}", f"--set=trainer.default_root_dir={ODD}", "--slurm"]
     args += [f"--partition={ODD}", "--account=lab", "--time=1:00:00", "--nodes=2", "--gpus=4", "--jobs=3"]
-    assert main([*args, "--sbatch=--qos=low", "--drop_checkpoints"]) == 0
+    assert main([*args, "--sbatch=--qos=low", "--drop_checkpoints", "--cpu_partition=small"]) == 0
     train, twin, ensemble, report = calls = slurm("sbatch")
     assert {"--array=0-1%3", "--nodes=2", "--ntasks-per-node=4", "--gres=gpu:4", "--signal=USR1@120"} <= set(train)
-    assert all({f"--partition={ODD}", "--account=lab", "--time=1:00:00", "--qos=low"} <= set(call) for call in calls)
+    assert f"--partition={ODD}" in twin and "--partition=small" in set(ensemble) & set(report)
+    assert all({"--account=lab", "--time=1:00:00", "--qos=low"} <= set(call) for call in calls)
     assert [call[-2] for call in calls[1:]] == [f"--dependency=afterany:10{number}" for number in (1, 2, 3)]
     assert not any(arg.startswith(("--gres", "--signal")) for arg in [*ensemble, *report])
     assert any(arg.endswith(";%%j/logs/slurm-%A_%a.log") for arg in train)
@@ -249,8 +268,8 @@ def test_slurm_gets_arrays_in_order_and_users_values_stay_text(suite, slurm):
     saved[0].parent.mkdir(parents=True)
     for path in [*saved, Path(ODD, "quickstart/seed-0/results.json")]:
         path.touch()
-    for call, task in [(train, 0), (twin, 0), (ensemble, 0)]:
-        subprocess.run(["bash", call[-1]], env=os.environ | {"SLURM_ARRAY_TASK_ID": str(task)}, check=True)
+    environment = os.environ | {"SLURM_ARRAY_TASK_ID": "0"}
+    assert [subprocess.call(["bash", call[-1]], env=environment) for call in calls[:3]] == [0, 1, 1]  # by results.json
     first, second, third = slurm("srun")
     assert {f"--trainer.default_root_dir={ODD}", f"--run_dir={ODD}/quickstart/seed-0", "--ckpt_path=last"} <= set(first)
     assert first[-2:] == ["--trainer.devices=4", "--trainer.num_nodes=2"]

@@ -50,6 +50,7 @@ def save_model(path, kind, dropout, seed):
     sizes = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2, "max_position_embeddings": 66}
     sizes |= dict.fromkeys(["intermediate_size", "hidden_dim", "encoder_ffn_dim", "decoder_ffn_dim"], 32)
     sizes |= {"embedding_size": 16, "decoder_layers": 1, "decoder_attention_heads": 2, "initializer_range": 0.2}
+    sizes["init_std"] = 0.2  # BART's name for it. With its default, a tiny decoder ignores the encoder.
     for name, value in sizes.items():
         if hasattr(config, name):
             setattr(config, name, value)

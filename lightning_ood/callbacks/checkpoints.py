@@ -1,7 +1,5 @@
 """A run's two checkpoints, written whole and found again wherever the run has moved."""
 
-import signal
-import threading
 import time
 from pathlib import Path
 from typing import Any
@@ -10,14 +8,11 @@ import torch
 from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.plugins.io import TorchCheckpointIO
-from pytorch_lightning.utilities.exceptions import SIGTERMException
 
-from lightning_ood import slurm
+from lightning_ood.callbacks.signals import HeldSignals
 from lightning_ood.files import replacing
 from lightning_ood.modules.base import BaseModule, placement_of
 from lightning_ood.runs.directory import Run
-
-_PATIENCE = 60  # The seconds that a requeue waits for a checkpoint.
 
 
 class ReplacingCheckpointIO(TorchCheckpointIO):
@@ -48,24 +43,16 @@ class _RunCheckpoint(ModelCheckpoint):
 
 
 class _LastCheckpoint(_RunCheckpoint):
-    """Written after each epoch, every so many minutes, and when the process is told to end.
+    """Written after each epoch, every so many minutes, and when the process is told to end."""
 
-    Lightning's handlers save and talk to other ranks at the moment of the signal, which may be in the middle of a
-    step. These only take note of it. Lightning puts the earlier handlers back when training ends.
-    """
-
-    def __init__(self, minutes: float, **place: Any) -> None:
+    def __init__(self, minutes: float, signals: HeldSignals, **place: Any) -> None:
         super().__init__(filename="last", save_on_train_epoch_end=True, **place)
         self._seconds = 60 * minutes
         self._saved_at = time.monotonic()
-        self._signals: set[int] = set()
-        self._timer: threading.Timer | None = None
+        self._signals = signals
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._saved_at = time.monotonic()
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGTERM, *slurm.warning_signals()):
-                signal.signal(number, self._note)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -80,27 +67,15 @@ class _LastCheckpoint(_RunCheckpoint):
         super().on_train_epoch_end(trainer, pl_module)
         self._after_saving(self._agree(trainer)[1])
 
-    def _note(self, number: int, frame: object) -> None:
-        self._signals.add(number)
-        if number != signal.SIGTERM and self._timer is None:  # A long validation must not cost the job its requeue.
-            self._timer = threading.Timer(_PATIENCE, slurm.requeue)
-            self._timer.daemon = True
-            self._timer.start()
-
     def _agree(self, trainer: Trainer) -> tuple[bool, set[int]]:
         """Whether it is time on any rank, and the signals that any has had."""
-        ranks = placement_of(trainer).gather((time.monotonic() - self._saved_at >= self._seconds, set(self._signals)))
+        own = time.monotonic() - self._saved_at >= self._seconds, set(self._signals.noted)
+        ranks = placement_of(trainer).gather(own)
         return any(due for due, _ in ranks), {number for _, signals in ranks for number in signals}
 
     def _after_saving(self, signals: set[int]) -> None:
         self._saved_at = time.monotonic()
-        self._signals -= signals
-        if signal.SIGTERM in signals:
-            raise SIGTERMException
-        if signals:
-            if self._timer:
-                self._timer.cancel()
-            slurm.requeue()
+        self._signals.obey(signals)
 
 
 def _between_steps(trainer: Trainer, batch_idx: int) -> bool:
@@ -112,10 +87,10 @@ def _between_steps(trainer: Trainer, batch_idx: int) -> bool:
     return done % trainer.accumulate_grad_batches == 0 and not validates and not ends
 
 
-def run_checkpoints(run: Run, module: BaseModule, minutes: float) -> list[ModelCheckpoint]:
+def run_checkpoints(run: Run, module: BaseModule, minutes: float, signals: HeldSignals) -> list[ModelCheckpoint]:
     """Two callbacks, because `save_last` beside a monitor writes only when the metric improves."""
     place: dict[str, Any] = {"dirpath": run.checkpoint("best").parent, "enable_version_counter": False}
-    last = _LastCheckpoint(minutes, **place)
+    last = _LastCheckpoint(minutes, signals, **place)
     if not module.monitor:
         return [last]
     best: dict[str, Any] = {"monitor": module.monitor[0], "mode": module.monitor[1], "save_on_train_epoch_end": False}

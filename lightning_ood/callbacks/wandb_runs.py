@@ -5,7 +5,7 @@ import os
 import secrets
 import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,9 +28,14 @@ def wandb_running(
     with ExitStack() as stack:
         for logger in loggers:
             if isinstance(logger, WandbLogger):
-                stack.push(lambda failure, *_: wandb.finish(exit_code=1 if failure else 0))
+                stack.push(_close)
                 _start(logger, folder, f"{name}-{config['recipe'][:6]}", config, history)
         yield
+
+
+def _close(failure: object, *_: object) -> None:
+    with suppress(ConnectionError):  # A scheduler's SIGTERM also ends wandb's own process.
+        wandb.finish(exit_code=1 if failure else 0)
 
 
 def _start(logger: WandbLogger, folder: Path, group: str, config: Mapping[str, Any], history: Sequence[Row]) -> None:
@@ -47,7 +52,7 @@ def _start(logger: WandbLogger, folder: Path, group: str, config: Mapping[str, A
     offline = "as asked" if mode in ("offline", "dryrun") else _obstacle()
     if offline:
         options |= {"mode": "offline", "resume": None}
-    resumed = _identify(options, folder, Path(logger.save_dir or "."), online=not offline)
+    resumed = _identify(options, folder, Path(logger.save_dir or "."), online=not offline, continued=bool(history))
     run = logger.experiment
     run.config.update(dict(config), allow_val_change=True)
     plot_by_epoch(logger, ["val/accuracy", "val/macro_f1", "val/auroc", "val/loss"])
@@ -58,7 +63,7 @@ def _start(logger: WandbLogger, folder: Path, group: str, config: Mapping[str, A
     rank_zero_info(f"wandb is offline ({offline}). Upload later with: {upload}" if offline else f"wandb: {run.url}")
 
 
-def _identify(options: dict[str, Any], folder: Path, save_dir: Path, online: bool) -> bool:
+def _identify(options: dict[str, Any], folder: Path, save_dir: Path, online: bool, continued: bool) -> bool:
     """Give the run its id, and say whether the server has its history.
 
     wandb cannot join offline parts (its issue 3841). So an earlier one is put where `wandb sync` will not find it,
@@ -66,7 +71,7 @@ def _identify(options: dict[str, Any], folder: Path, save_dir: Path, online: boo
     """
     record = folder / "wandb" / "id.json"
     before = json.loads(record.read_bytes()) if record.is_file() else {"id": None, "online": False}
-    resumed = online and before["online"]
+    resumed = continued and online and before["online"]
     for part in save_dir.glob(f"wandb/offline-run-*-{before['id']}"):
         (aside := save_dir / "wandb-stopped").mkdir(exist_ok=True)
         part.rename(aside / part.name)

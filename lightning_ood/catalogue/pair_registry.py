@@ -31,9 +31,7 @@ def load_pairs(wanted: Mapping[str, Sequence[str]]) -> tuple[dict[str, dict[str,
         needs.append(Need(PAIR_SETS[name], splits))
         if not needs[-1].layouts:
             raise UserError(f"{name} has only test pairs. Name it as a target, and train on another data set.")
-    rows, departures = reading.read_all(
-        needs, "This run", "Leave it out of the targets, as in --data.targets paws,pit."
-    )
+    rows, departures = reading.read_all(needs, "This run", "Name the targets without it, such as paws,pit.")
     return {name: {split: _pairs(found) for split, found in own.items()} for name, own in rows.items()}, departures
 
 

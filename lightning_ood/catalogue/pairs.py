@@ -86,6 +86,11 @@ def prepared(corpus: PairCorpus, caps: Mapping[str, int | None], seed: int, sour
         if name not in (known := list(dict.fromkeys([*corpus.splits, "test", "targets"]))):
             raise unknown("split in data.caps:", name, known)
     splits, departures = corpus.splits, list(corpus.departures)
+    tested = {key for target in corpus.targets.values() for key in target.keys}
+    rows = [row for row, key in enumerate(corpus.validation.keys) if key not in tested]
+    if shared := len(corpus.validation) - len(rows):  # They would choose C and fit λ.
+        splits["validation"] = corpus.validation.take(rows)
+        departures.append(f"{shared} validation pair(s) left out, since they are also test pairs")
     chosen_on = {key for name in ("validation", "calibration") if name in splits for key in splits[name].keys}
     rows = [row for row, key in enumerate(corpus.train.keys) if key not in chosen_on]
     if dropped := len(corpus.train) - len(rows):
@@ -99,9 +104,10 @@ def prepared(corpus: PairCorpus, caps: Mapping[str, int | None], seed: int, sour
     targets = {name: splits.pop(name) for name in corpus.targets}
     for name, split in splits.items():
         if len(set(split.labels)) < 2:
+            apart = {"train": dropped and "for validation", "validation": shared and "a test pair"}.get(name)
             raise UserError(
                 f"{source}: the {len(split)} {name} pairs lack the label {int(1 not in split.labels)}. Give both "
-                f"paraphrases (1) and other pairs (0){', and none that is also for validation' * bool(dropped)}."
+                f"paraphrases (1) and other pairs (0){f', and none that is also {apart}' if apart else ''}."
             )
     for name, target in targets.items():
         departures += overlaps(name, target, splits)

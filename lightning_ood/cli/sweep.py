@@ -21,7 +21,7 @@ stopped ones. A suite is a YAML file:
   set: {model.lr: [1e-5, 2e-5], trainer.max_epochs: 3}
 
 """
-_SLURM = ("partition", "account", "time", "nodes", "gpus", "tasks", "cpus", "mem", "sbatch")
+_SLURM = ("partition", "cpu_partition", "account", "time", "nodes", "gpus", "tasks", "cpus", "mem", "sbatch")
 
 
 def _positive(text: str) -> int:
@@ -53,6 +53,7 @@ def _parser() -> ArgumentParser:
     add = parser.add_argument_group("SLURM").add_argument
     add("--slurm", action="store_true", help="submit job arrays, and return")
     add("--partition")
+    add("--cpu_partition", help="for the jobs without a GPU, such as the report (default: --partition)")
     add("--account")
     add("--time", help="each job's limit, such as 4:00:00; one that reaches it is requeued, and continues")
     add("--nodes", type=_positive, metavar="N", help="for each run (default: 1)")
@@ -91,7 +92,8 @@ def run(args: list[str]) -> int:
         raise UserError(f"{root} is a file. Name a folder as --run_dir.")
     jobs = jobs_of(experiments, root)
     if options.report_only and not options.slurm and not options.drop_checkpoints:
-        return steps.close(jobs, root, drop_checkpoints=False)  # This needs neither the data nor the models.
+        print("Runs are taken as they are. --dry_run loads their data and models, and checks their recipes.")
+        return steps.close(jobs, root, drop_checkpoints=False)
 
     from lightning_ood.cli.inspection import FitInspector
     from lightning_ood.experiments.sweeps.planning import plan
@@ -111,7 +113,10 @@ def run(args: list[str]) -> int:
 
 
 def _request(options: Namespace) -> Request:
-    same = {name: getattr(options, name) for name in ("partition", "account", "time", "gpus", "tasks", "cpus")}
+    same = {
+        name: getattr(options, name)
+        for name in ("partition", "cpu_partition", "account", "time", "gpus", "tasks", "cpus")
+    }
     return Request(
         nodes=options.nodes or 1, memory=options.mem, at_once=options.jobs, more=options.sbatch or [], **same
     )

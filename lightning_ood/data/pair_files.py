@@ -27,13 +27,13 @@ class PairReader:
     text2_column: str
     label_column: str
 
-    def read(self, source: str, split: str) -> Pairs:
-        """A file, or that split of a Hugging Face data set."""
+    def read(self, source: str, split: str, labelled: bool = True) -> Pairs:
+        """A file, or that split of a Hugging Face data set. Unless it is `labelled`, every label is 0."""
         firsts, seconds, labels = [], [], []
         with naming_the_first(), open_source(source, self.options, [split]) as table:
             second = second_column(table, self.text2_column)
             try:
-                label = table.column(self.label_column)
+                label = table.column(self.label_column) if labelled else None
             except UserError as error:
                 raise UserError(f"{error} Name the column of labels, 1 or 0, with --label_column.") from None
             with progress(f"Reading {table.source}", "rows") as bar:
@@ -46,7 +46,7 @@ class PairReader:
                         raise UserError(fault)
                     firsts.append(checked_text(row.text, f"{where}, column {table.text_column!r}"))
                     seconds.append(checked_text(text, f"{where}, column {second!r}"))
-                    labels.append(_label(row.values[label], where))
+                    labels.append(0 if label is None else _label(row.values[label], where))
         if not labels:
             raise no_texts(table.source)
         return Pairs(firsts, labels, seconds=seconds)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from copy import copy
+from dataclasses import replace
 from functools import cached_property
 from typing import Self
 
@@ -64,6 +65,7 @@ class PairData(BaseData):
         self.name = "custom" if train else str(benchmark)
         self.published = self.name in PUBLISHED
         self.label: int | None = None  # The only class that the loaders yield, if any.
+        self.labelled_targets = True  # Otherwise, labels are read only for the source's own splits.
         files = {"train": train, "validation": validation, "test": test, "calibration": calibration}
         self._files = {name: str(file) for name, file in files.items() if file}
         if isinstance(targets, str):
@@ -74,7 +76,10 @@ class PairData(BaseData):
     @cached_property
     def corpus(self) -> PairCorpus:
         own = {name: self._reader.read(file, name) for name, file in self._files.items()}
-        targets = {name: file and self._reader.read(file, "test") for name, file in self._targets.items()}
+        targets = {
+            name: file and self._reader.read(file, "test", self.labelled_targets)
+            for name, file in self._targets.items()
+        }
         wanted = {name: ["test"] for name, pairs in targets.items() if not pairs}
         source = self._files.get("train")
         listed, departures = load_pairs(wanted if source else wanted | {self.name: ["train", "validation", "test"]})
@@ -83,7 +88,9 @@ class PairData(BaseData):
         else:
             own |= listed[self.name]
         tests = {"test" if source else self.name: own.pop("test")}
-        tests |= {name: pairs or listed[name]["test"] for name, pairs in targets.items()}
+        for name in [name for name in targets if name not in tests]:
+            pairs = targets[name] or listed[name]["test"]
+            tests[name] = pairs if self.labelled_targets else replace(pairs, labels=[0] * len(pairs))
         corpus = PairCorpus(targets=tests, departures=departures, **own)
         return prepared(corpus, self.caps, self.sample_seed, source or self.name)
 

@@ -45,8 +45,11 @@ class Placement:
 
 @cache
 def _patient(world: object) -> Any:
-    """The processes of `world` again, without its limit of half an hour. That limit still guards the gradients."""
-    return torch.distributed.new_group(timeout=timedelta(days=7))
+    """The processes of `world` again, without its limit of half an hour. That limit still guards the gradients.
+
+    Unlike NCCL, Gloo notices at once that a process has died, and takes no GPU memory for what is gathered.
+    """
+    return torch.distributed.new_group(backend="gloo", timeout=timedelta(days=7))
 
 
 def find_device(name: str | None) -> torch.device:

@@ -47,7 +47,7 @@ def _loading(backbone: str) -> Iterator[None]:
         cause = str(error).strip().partition("\n")[0]
         raise UserError(
             f"Cannot load the model {backbone!r}: {cause}\n"
-            "Give a name on huggingface.co, as in --model.backbone FacebookAI/roberta-base, or a folder written "
+            "Give a name on huggingface.co, such as FacebookAI/roberta-base, or a folder written "
             "by save_pretrained(). A name needs the network the first time, and a private model needs HF_TOKEN."
         ) from error
 

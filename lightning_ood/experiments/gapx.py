@@ -110,7 +110,8 @@ def _combine(job: PairJob, run: Run, c: float | None, recipe: str) -> None:
     c = choose_c(tables[c_from]["positive"], tables[c_from]["label"]) if c is None else c
     calibration = calibrate(tables["validation"]["distribution"], c, c_from)
     log.info("\nSaving the predictor.")
-    storage.save({role: _trained(job, role, each) for role, each in runs.items()}, calibration, run.predictor)
+    models = {role: _trained(job, role, each) for role, each in runs.items()}
+    storage.save(models, calibration, run.predictor)
 
     found = {role: each.read_results() for role, each in runs.items()}
     header = {
@@ -122,12 +123,15 @@ def _combine(job: PairJob, run: Run, c: float | None, recipe: str) -> None:
         "recipe": recipe,
         "departures": _departures(found),
     }
+    other = header["classifier"].rpartition("/")[2]
+    if job.data.published and other in ("bert-base-uncased", "bart-base"):  # As baselines, they are the paper's.
+        header["departures"].append(f"classifier: backbone is {header['classifier']} (the paper: roberta-base)")
     results: dict[str, Any] = {
         **header,
         **described(corpus),
         "transfer": {},
         "unfamiliar": {},
-        "truncated": {"train": max(each["truncated"]["train"] for each in found.values())},
+        "truncated": {"train": int(np.any([each.truncated(corpus.train.pairs) for each in models.values()], 0).sum())},
         "calibration": asdict(calibration),
         "epoch": min(each["epoch"] for each in found.values()),
     }

@@ -15,7 +15,7 @@ from lightning_ood.experiments.gapx import record_target, with_methods
 from lightning_ood.modules.base import read_checkpoint
 from lightning_ood.modules.pairs import PairModule
 from lightning_ood.paraphrase import storage
-from lightning_ood.paraphrase.calibration import Calibration
+from lightning_ood.paraphrase.calibration import Calibration, choose_c
 from lightning_ood.report.writing import write_own_report
 from lightning_ood.runs import saved
 from lightning_ood.runs.claims import writing
@@ -54,11 +54,22 @@ def add_targets(run: Run, targets: Targets, device: torch.device) -> dict[str, A
         return results
 
 
-def with_c(run: Run, results: dict[str, Any], c: float) -> dict[str, Any]:
+def c_for(run: Run, sample: Pairs, device: torch.device) -> float:
+    """The C that labelled pairs choose for a run's predictor."""
+    if len(set(sample.labels)) < 2:
+        raise UserError("The calibration pairs have one label. Give both paraphrases (1) and other pairs (0).")
+    for name in run.read_results()["transfer"]:
+        overlaps(name, _pairs_of(run, name), {"calibration": sample})
+    models, _ = storage.read(saved.find(run.path, storage.KIND))
+    losses = scored("calibration", sample, {"positive": models["positive"]}, Placement(device))["positive"]
+    return choose_c(losses, sample.labels)
+
+
+def with_c(run: Run, results: dict[str, Any], c: float, c_from: str) -> dict[str, Any]:
     """`results` as they would be with another C. Nothing is written."""
     if "calibration" in results:
-        results["calibration"] |= {"c": c, "c_from": "given"}
-        results["recipe"] += f" with C = {c}"
+        results["calibration"] |= {"c": c, "c_from": c_from}
+        results["recipe"] += f" with C from {c_from}"
         for name in list(results["transfer"]):
             record_target(results, name, with_methods(run.read_scores(name), Calibration(**results["calibration"])))
     return results

@@ -107,7 +107,9 @@ def measure_rca(job: PairJob, settings: RcaSettings) -> None:
         departures += [f"RCA* has {len(chance)} repeats (the paper: {_REPEATS})"] * (len(chance) != _REPEATS)
         header = {"benchmark": job.data.name, "backbone": module.backbone, "seed": job.seed, "variant": "rca"}
         results: dict[str, Any] = header | {"recipe": digest(recipe), "departures": departures} | described(corpus)
-        results |= {"test": done["first"], "transfer": {}, "truncated": {}, "epoch": recipe["trainer"]["max_epochs"]}
+        read = {"train": train, "validation": pool, next(iter(corpus.targets)): corpus.test} | samples
+        results["truncated"] = {name: sum(module.network.truncated(split.pairs)) for name, split in read.items()}
+        results |= {"test": done["first"], "transfer": {}, "epoch": recipe["trainer"]["max_epochs"]}
         results["rca"] = {
             "source_accuracy": own,
             "targets": {name: own - accuracy for name, accuracy in zip(targets, rest, strict=False)},

@@ -17,6 +17,7 @@ from lightning_ood.callbacks.continuity import Continuity, latest_row
 from lightning_ood.callbacks.finishing import Finisher
 from lightning_ood.callbacks.loggers import MetricsFile, Row, chosen_loggers, read_rows
 from lightning_ood.callbacks.recipe import departures_of, recipe_of
+from lightning_ood.callbacks.signals import HeldSignals
 from lightning_ood.callbacks.wandb_runs import wandb_running
 from lightning_ood.data.base import BaseData
 from lightning_ood.errors import UserError
@@ -94,7 +95,8 @@ class Training(ABC):
         self.run = self._claim(run_dir)
         self.metrics = MetricsFile(self.run.metrics)
         onlookers, self.writer = self._callbacks()
-        own = [Continuity(), *onlookers, self.writer, *run_checkpoints(self.run, self.module, self.checkpoint_minutes)]
+        checkpoints = run_checkpoints(self.run, self.module, self.checkpoint_minutes, signals := HeldSignals())
+        own = [signals, Continuity(), *onlookers, self.writer, *checkpoints]
         title = f"{self.name}/{default_path(self.name, self.seed).name if run_dir else self.run.path.name}"
         settings |= {
             "callbacks": [*([] if settings["fast_dev_run"] else own), *settings["callbacks"]],

@@ -61,7 +61,7 @@ class BaseModule(LightningModule, ABC):
     def __init__(self, backbone: str, lr: float) -> None:
         super().__init__()
         if not lr >= 0:
-            raise UserError(f"model.lr is {lr}. Give a rate of at least 0, such as 2e-5.")
+            raise UserError(f"The model's lr is {lr}. Give a rate of at least 0, such as 2e-5.")
         self.backbone = backbone
         self.lr = lr
         self._seen: list[tuple[Tensor, Tensor]] = []

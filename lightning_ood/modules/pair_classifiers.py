@@ -57,7 +57,7 @@ class BagOfWords(_FromWords):
 
     def __init__(self, vocabulary: list[str], lr: float = 1e-3, max_length: int = 200, width: int = 100) -> None:
         super().__init__(lr, max_length=max_length, width=width)
-        self.save_hyperparameters()
+        self.save_hyperparameters(logger=False)  # The vocabulary is the user's text.
         self.network = CountsCosine(vocabulary, max_length, width)
 
 
@@ -83,5 +83,5 @@ class BiLSTM(_FromWords):
         width: int = 256,
     ) -> None:
         super().__init__(lr, max_length=max_length, embedding_width=embedding_width, width=width)
-        self.save_hyperparameters()
+        self.save_hyperparameters(logger=False)  # The vocabulary is the user's text.
         self.network = Recurrent(vocabulary, max_length, embedding_width, width)

@@ -78,11 +78,11 @@ def choose_c(positive: Numbers, labels: Sequence[int]) -> float:
     """
     levels, ranks, counts = np.unique(positive, return_inverse=True, return_counts=True)
     total, paraphrases = len(labels), sum(labels)
-    called, right = counts.cumsum(), np.bincount(ranks, weights=labels).cumsum()
+    called, right = np.r_[0, counts.cumsum()], np.r_[0, np.bincount(ranks, weights=labels).cumsum()]
     refused_rightly = total - paraphrases - (called - right)
     f1 = right / (called + paraphrases) + refused_rightly / (2 * total - called - paraphrases)
     best = np.flatnonzero(np.isclose(f1, f1.max(), rtol=0, atol=1e-12))
-    cuts = (levels + np.append(levels[1:], levels[-1] + 1)) / 2
+    cuts = (np.r_[levels[0] - 1, levels] + np.r_[levels, levels[-1] + 1]) / 2
     return float(cuts[best[len(best) // 2]])
 
 

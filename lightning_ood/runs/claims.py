@@ -24,7 +24,10 @@ def writing(run: Run) -> Iterator[Run]:
         run.path.mkdir(parents=True, exist_ok=True)
         held = FileLock(run.path / ".lock").acquire(blocking=False)
     except Timeout:
-        raise TakenError(f"Another process is writing to {run.path}. Wait for it, or use another folder.") from None
+        raise TakenError(
+            f"Another process is writing to {run.path}. Wait for it, or use another folder. On a file system without "
+            f"locks, a process that was killed leaves {run.path / '.lock'} behind: then delete that."
+        ) from None
     except OSError as error:
         raise UserError(f"Cannot write a run to {run.path}: {error.strerror}. Use another folder.") from error
     with held:

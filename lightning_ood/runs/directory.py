@@ -87,7 +87,9 @@ class Run:
 
     @property
     def continuation(self) -> str:
-        """The command that continues this run."""
+        """The command that continues this run, or the `paraphrase fit` that it is a part of."""
+        if self.path.parent.name == "models" and (whole := Run(self.path.parents[1])).started:
+            return whole.continuation
         if self.started and "rca" in self.read_recipe():
             return shlex.join(
                 ["lightning", "paraphrase", "rca", "--config", str(self.config), "--run_dir", str(self.path)]

@@ -136,9 +136,9 @@ PIT = DataSet(
             "the publisher's files",
             {  # The paper swaps the two.
                 "validation": _pit_part(
-                    "test.data", "8815cb24e7d76ca319647b7c218a5040c68ffba1979f0dfcb11f96fd2ab74b08", 0.4
+                    "test.data", "2a234da3d86a97e69b6afe7e480f772093f54bc83b11affdba618b9c19cfc1e3", 0.4
                 ),
-                "test": _pit_part("dev.data", "2a234da3d86a97e69b6afe7e480f772093f54bc83b11affdba618b9c19cfc1e3", 2.0),
+                "test": _pit_part("dev.data", "0169127ac96b8225b183b068e67f47999495ccbf83ad4a4d640694ff780a195d", 2.0),
                 "train": _pit_part("train.data", None, 6),
             },
             unpacked="pairs/pit",

@@ -23,7 +23,9 @@ def run(args: list[str]) -> int:
         "--targets", nargs="+", action="extend", default=[], metavar="NAME[=FILE]", help="add these to the runs first"
     )
     parser.add_argument("--cap", type=int, metavar="N", help="the most pairs to keep of each added target")
-    parser.add_argument("--c", type=float, help="show the figures for this C; the runs keep their own")
+    constant = parser.add_mutually_exclusive_group()
+    constant.add_argument("--c", type=float, help="show the figures for this C; the runs keep their own")
+    constant.add_argument("--calibration", metavar="FILE", help="likewise, for the C that these labelled pairs choose")
     parser.add_argument("--device", help="cpu, cuda:1, ... (default: an accelerator, if there is one)")
     add_reading_options(parser, ["text1", "text2", "label"])
     options = parser.parse_args(args)
@@ -31,7 +33,8 @@ def run(args: list[str]) -> int:
     finished = [each for each in found if each.finished] or found
     if not (runs := [each for each in finished if "transfer" in each.read_results()]):
         raise UserError(f"{finished[0].path} is no run on sentence pairs. Use `lightning evaluate`.")
-    results = _changed(runs, options) if options.targets or options.c is not None else map(Run.read_results, runs)
+    changes = options.targets or options.calibration or options.c is not None
+    results = _changed(runs, options) if changes else map(Run.read_results, runs)
     print(transfer_text(list(map(Record, runs, results))))
     for each in found:
         if not each.finished:
@@ -45,14 +48,14 @@ def _changed(runs: list[Run], options: Namespace) -> list[dict[str, Any]]:
     from lightning_ood.cli.quiet import quieten_libraries
     from lightning_ood.data.pair_files import PairReader, target_files
     from lightning_ood.encoding.placement import find_device
-    from lightning_ood.experiments.pair_extension import add_targets, with_c
+    from lightning_ood.experiments.pair_extension import add_targets, c_for, with_c
     from lightning_ood.paraphrase.calibration import checked_c
 
     quieten_libraries()
     c = None if options.c is None else checked_c(options.c)
     reader = PairReader(read_options(options, "text1"), options.text2_column, options.label_column)
     entries = [entry for value in options.targets for entry in ([value] if Path(value).suffix else value.split(","))]
-    targets = {}
+    targets, sample = {}, options.calibration and reader.read(options.calibration, "calibration")
     for name, file in target_files(entries).items():
         listed, notes = ({name: {"test": reader.read(file, "test")}}, []) if file else load_pairs({name: ["test"]})
         pairs, capping = cap(name, listed[name]["test"], options.cap, seed=0)
@@ -63,4 +66,10 @@ def _changed(runs: list[Run], options: Namespace) -> list[dict[str, Any]]:
         else each.read_results()
         for each in runs
     ]
-    return results if c is None else [with_c(each, found, c) for each, found in zip(runs, results, strict=True)]
+    for each, found in zip(runs, results, strict=True):
+        if sample and "calibration" in found:
+            with_c(each, found, chosen := c_for(each, sample, find_device(options.device)), "calibration")
+            print(f"To use that sample's C with {each.path}, give `paraphrase score` --c {chosen:.4f}")
+        elif c is not None:
+            with_c(each, found, c, "given")
+    return results

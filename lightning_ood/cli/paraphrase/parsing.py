@@ -66,6 +66,7 @@ def parsed(command: str, args: list[str], about: str) -> Parsed:
 def job_of(command: str, args: list[str], about: str) -> PairJob:
     parser, options, config, name = parsed(command, args, about)
     data = PairData(**config["data"])
+    data.labelled_targets = command != "rca"
     data.corpus  # noqa: B018 (Faulty data is refused before any model is downloaded.)
     job = PairJob(
         config=config,

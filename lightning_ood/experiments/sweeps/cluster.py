@@ -22,6 +22,7 @@ class Request:
     """What each job asks SLURM for. `gpus` and `tasks` are for each node, and by default follow the job's config."""
 
     partition: str | None
+    cpu_partition: str | None
     account: str | None
     time: str | None
     nodes: int
@@ -112,7 +113,7 @@ def _options(root: Path, request: Request, shape: _Shape, log: Path, pattern: st
         "job-name": _name(root),
         "chdir": Path.cwd(),
         "output": str(log.absolute()).replace("%", "%%") + pattern,
-        "partition": request.partition,
+        "partition": (not shape.gpus and request.cpu_partition) or request.partition,
         "account": request.account,
         "time": request.time,
         "nodes": shape.nodes,
@@ -131,7 +132,8 @@ def _array_script(jobs: Sequence[Job], shape: _Shape, drop_checkpoints: bool) ->
     for number, job in enumerate(jobs):
         command = [*PROGRAM, *job.arguments, *(devices if job.experiment else [])]
         dropped = map(str, job.checkpoints if drop_checkpoints else [])
-        cases += [f"{number})", f"    log={shlex.quote(str(job.log))}", f"    command=({shlex.join(command)})"]
+        cases += [f"{number})", f"    run={shlex.quote(str(job.run.path))}", f"    log={shlex.quote(str(job.log))}"]
+        cases += [f"    command=({shlex.join(command)})"]
         cases += [f"    twin={shlex.quote(str(job.twin.path))}"] if job.twin else []
         cases += [f"    dropped=({shlex.join(dropped)}) ;;"]
     lines = [
@@ -149,7 +151,7 @@ def _array_script(jobs: Sequence[Job], shape: _Shape, drop_checkpoints: bool) ->
         "fi",
         "# srun does not take this over from sbatch in every version of SLURM.",
         'export SRUN_CPUS_PER_TASK="${SLURM_CPUS_PER_TASK:-1}" PYTHONUNBUFFERED=1',
-        'srun --kill-on-bad-exit=1 --wait=0 "${command[@]}" && rm -f -- "${dropped[@]}"',
+        'srun --kill-on-bad-exit=1 --wait=0 "${command[@]}" && [ -f "$run/results.json" ] && rm -f -- "${dropped[@]}"',
     ]
     return "\n".join(lines) + "\n"
 

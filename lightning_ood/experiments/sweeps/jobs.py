@@ -94,8 +94,9 @@ class Job:
         with self.log.open("rb") as file:
             file.seek(max(self.log.stat().st_size - 8000, 0))
             lines = file.read().decode(errors="replace").rpartition(ATTEMPT)[2].splitlines()
-        said = [line for line in lines if "error: " in line] or [line for line in lines if line.strip()] or [""]
-        return said[-1].rpartition("error: ")[2][:300]
+        lines = [line for line in lines if line.strip()]
+        own = [line for line in lines if "srun: " not in line] or lines or [""]  # srun only says that a task failed.
+        return ([line for line in own if "error: " in line] or own)[-1].rpartition("error: ")[2][:300]
 
 
 ATTEMPT = "=== Starting: "  # Begins each attempt in a log.

@@ -14,6 +14,8 @@ import torch
 
 from lightning_ood.experiments.sweeps.jobs import ATTEMPT, Job
 
+_SECONDS_TO_SAVE = 120
+
 log = logging.getLogger(__name__)
 
 
@@ -84,4 +86,7 @@ def _stop(running: Sequence[_Running]) -> None:
         log.info("Stopping %s. The same command takes it up again.", each.job.name)
         each.process.terminate()
     for each in running:
-        each.process.wait()
+        try:
+            each.process.wait(_SECONDS_TO_SAVE)
+        except subprocess.TimeoutExpired:
+            each.process.kill()

@@ -1,7 +1,8 @@
 """What each job of a sweep needs, and which of them must be trained."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -12,12 +13,14 @@ from lightning_ood.catalogue.registry import BENCHMARKS
 from lightning_ood.errors import UserError
 from lightning_ood.experiments.sweeps.jobs import Job
 from lightning_ood.experiments.sweeps.needs import data_options, missing_data
+from lightning_ood.experiments.twins import check_twin
 from lightning_ood.files import digest
 from lightning_ood.progress import progress
 from lightning_ood.runs.claims import differences
 from lightning_ood.runs.directory import Run
 
 Settings = Mapping[str, Any]
+Recipe = dict[str, Any]
 
 
 class Inspector(Protocol):
@@ -33,11 +36,12 @@ class Inspector(Protocol):
 def plan(jobs: Sequence[Job], root: Path, inspector: Inspector, prepare: bool) -> dict[str, Settings]:
     """Fill in the jobs, and return each experiment's settings. A faulty option stops all, before anything runs."""
     groups: dict[str, list[Job]] = defaultdict(list)
-    arguments, settings = {}, {}
     for job in jobs:
         if job.experiment:
             groups[job.experiment.name].append(job)
-            arguments[job.experiment.name] = job.experiment.arguments
+    arguments = {name: group[0].experiment.arguments for name, group in groups.items() if group[0].experiment}
+    recipe = cache(lambda name: inspector.recipe(arguments[name], probes=prepare))  # Seeds share it.
+    settings = {}
     with progress("Reading the configs", "experiments", len(groups)) as bar:
         for name in groups:
             try:
@@ -49,22 +53,22 @@ def plan(jobs: Sequence[Job], root: Path, inspector: Inspector, prepare: bool) -
         for name, group in groups.items():
             for job in group:
                 job.gpus = _gpus(settings[name]["trainer"])
-            _check(group, settings[name], inspector, arguments[name], prepare)
+            _check(group, settings[name], partial(recipe, name), prepare)
             bar.update()
-    _pair_twins({job: settings[name] for name, group in groups.items() for job in group}, root)
+    _pair_twins({job: settings[name] for name, group in groups.items() for job in group}, root, recipe)
     for job in jobs:
         if not job.experiment:
             _check_members(job)
     return dict(settings)
 
 
-def _check(group: Sequence[Job], settings: Settings, inspector: Inspector, arguments: list[str], prepare: bool) -> None:
-    """Seeds share their recipe, so it is worked out once, and only if there is a run to compare it with."""
+def _check(group: Sequence[Job], settings: Settings, worked_out: Callable[[], Recipe], prepare: bool) -> None:
+    """The recipe is worked out only if there is a run to compare it with."""
     try:
         if lacking := missing_data(settings):
             raise UserError(f"missing data: {'; '.join(lacking)}")
         started = [job for job in group if job.run.started]
-        recipe = inspector.recipe(arguments, probes=prepare) if started or prepare else {}
+        recipe = worked_out() if started or prepare else {}
         for job in started:
             now, before = recipe | {"seed": job.seed}, job.run.read_recipe()
             if changes := differences({key: before.get(key) for key in now}, now):
@@ -90,23 +94,34 @@ def _gpus(trainer: Settings) -> int:
     return len(devices) if isinstance(devices, list) else int(devices) if str(devices).isdigit() else 1
 
 
-def _pair_twins(jobs: Mapping[Job, Settings], root: Path) -> None:
+def _pair_twins(jobs: Mapping[Job, Settings], root: Path, recipe: Callable[[str], Recipe]) -> None:
     """Of the jobs that train alike one does, unless a finished run in `root` has the weights already."""
     due = sorted((job for job in jobs if job.due), key=lambda job: not job.run.started)
-    runs = [Run(path.parents[1]) for path in sorted(root.glob("*/*/checkpoints/best.ckpt"))] if due else []
-    lenders: dict[str | None, Run] = {}
-    for run in (run for run in runs if run.finished and run.read_results().get("steps", {}).get("done")):
-        config = yaml.safe_load(run.config.read_bytes())
-        lenders.setdefault(_training(config, config["seed_everything"]), run)
-    owners = {job.run: job for job in jobs}
+    trained: dict[str | None, list[Run]] = defaultdict(list)
+    for path in sorted(root.glob("*/*/checkpoints/best.ckpt")) if due else ():
+        if (run := Run(path.parents[1])).finished and run.config.is_file():
+            config = yaml.safe_load(run.config.read_bytes())
+            trained[_training(config, config["seed_everything"])].append(run)
+    owners, first = {job.run: job for job in jobs}, dict[str, Job]()
     for job in due:
-        key = _training(jobs[job], job.seed)
-        lender = lenders.setdefault(key, job.run)
-        owner = owners.get(lender)
-        if key and owner is not job and not job.run.checkpoint("last").is_file() and not (owner and owner.obstacle):
+        if not (key := _training(jobs[job], job.seed)):
+            continue
+        lender = next((run for run in trained[key] if _can_lend(run, job, recipe)), None)
+        lender = lender or first.setdefault(key, job).run
+        if lender != job.run and not job.run.checkpoint("last").is_file():
             job.twin = lender
-            if owner:
+            if owner := owners.get(lender):
                 job.after, owner.lends = [owner], True
+
+
+def _can_lend(run: Run, job: Job, recipe: Callable[[str], Recipe]) -> bool:
+    """The files behind equal settings may have changed since."""
+    assert job.experiment
+    try:
+        check_twin(run, recipe(job.experiment.name), job.seed)
+    except UserError:
+        return False
+    return True
 
 
 def _training(settings: Settings, seed: int | None) -> str | None:
