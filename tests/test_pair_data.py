@@ -104,7 +104,7 @@ def test_wmt17_joins_ratings_of_all_languages_to_their_texts(load):
 
 
 def test_missing_data_says_how_to_get_it_or_do_without(load):
-    with pytest.raises(UserError, match=r"(?s)statmt\.org.*--data\.targets"):
+    with pytest.raises(UserError, match=r"(?s)statmt\.org.*targets without it"):
         load("wmt17", {}, ["test"])
     with pytest.raises(UserError, match="only test pairs"):
         load("wmt17", {})
@@ -139,7 +139,7 @@ def test_files_as_people_save_them(form):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda frame: frame[frame.label == 1], r"pairs\.csv: the \d+ train pairs lack the label 0"),
+        (lambda frame: frame[frame.label == 1], r"pairs\.csv: the \d+ pairs of the train split lack the label 0"),
         (lambda frame: frame.assign(text2=frame.text2.mask(frame.index == 3, " ")), "line 5, column 'text2': .* empty"),
         (lambda frame: frame.assign(label=frame.label.mask(frame.index == 1, 2)), "line 3: the label is '2'"),
         (lambda frame: frame.rename(columns={"text1": "a"}), "--text1_column"),
@@ -160,7 +160,8 @@ def test_pairs_that_two_splits_share():
     files = {name: f"{name}.csv" for name in ("train", "validation", "test")}
     corpus = PairData(**files).corpus
     assert corpus.train.texts == FRAME.text1[:190].tolist()
-    assert [note.split()[0] for note in corpus.departures] == ["10", "3"]
+    assert [note.split()[0] for note in corpus.departures] == ["3", "10"]
+    assert corpus.validation.texts == FRAME.text1[190:297].tolist()
     with pytest.raises(UserError, match="C would be chosen on test data"):
         PairData(**files, calibration="test.csv").corpus  # noqa: B018
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections import Counter
 from dataclasses import asdict
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -25,6 +26,7 @@ from lightning_ood.modules.pairs import PairModule
 from lightning_ood.paraphrase import Judgement, Predictor
 from lightning_ood.paraphrase.calibration import calibrate, choose_c
 from lightning_ood.paraphrase.formulas import METHODS, ROLES
+from lightning_ood.runs.directory import Run
 from tests import tiny
 from tests.pages import Page
 
@@ -168,7 +170,7 @@ def test_a_given_c_and_one_from_a_sample(command, capsys):
     assert tiny.results("chosen")["calibration"]["c_from"] == "calibration"
 
 
-def test_a_stopped_run_is_taken_up_and_finished_models_are_skipped(run, command, refused, monkeypatch, capsys, caplog):
+def test_a_stopped_run_is_taken_up_and_finished_models_are_skipped(run, command, refused, monkeypatch, capsys):
     trained, start = [], PairModule.on_train_start
 
     def watched(self):
@@ -182,7 +184,7 @@ def test_a_stopped_run_is_taken_up_and_finished_models_are_skipped(run, command,
         main(command("fit"))
     folder = "runs/paraphrase-quickstart/seed-0"
     advice = refused(["paraphrase", "evaluate", folder]).partition("Continue it: lightning ")[2]
-    assert advice.strip() in caplog.text
+    assert Run(Path(folder)).model("distribution").continuation == f"lightning {advice.strip()}"
     assert "generator.lr was 0.003 and is now 0.1" in refused(
         command("fit", f"--run_dir={folder}", "--generator.lr=0.1")
     )
@@ -388,6 +390,14 @@ def test_rca_needs_no_labels_of_a_target_and_counts_what_is_cut(command, capsys)
     assert main(command("rca", *options)) == 0
     assert tiny.results("run")["truncated"]["mine"] == 10
     assert "mine 10" in capsys.readouterr().out
+
+
+def test_a_file_of_pairs_is_always_a_table(run, refused):
+    Path("none.txt").write_text("text1,text2\n")
+    assert main(["paraphrase", "score", str(run), "none.txt"]) == 0
+    Path("other.txt").write_text("question1,question2\na,b\n")
+    assert "question2" in refused(["paraphrase", "score", run, "other.txt"])
+    assert all("paraphrase score" in refused(["score", path, "other.txt"]) for path in (run, run / "predictor"))
 
 
 def test_the_python_on_the_docs_page_runs(run, capsys):

@@ -98,8 +98,8 @@ def test_suites(invent, table, tmp_path):
     five = sum(theirs.figure(name, "far95") for name in [*published.SUITES["nss"], "clinc"]) / 5
     assert found == [
         ("NSS", "4 of 4", 3, 0.25, 0.01, theirs.figure("nss", "far95")),
-        ("SS", "incomplete, 1 of 4", 1, 0.5, "", 0.1226),
         ("SS", "incomplete, 1 of 4", 1, 0.1, "", theirs.figure("rostd", "far95")),
+        ("SS", "incomplete, 1 of 4", 1, 0.5, "", 0.1226),
         ("NSS and SS", "incomplete, 5 of 8", "1–3", 0.3, "", five),
         ("cross-task", "incomplete, 1 of 2", 1, 0.05, "", theirs.figure("cross_task_sst2", "far95")),
     ]

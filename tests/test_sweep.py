@@ -73,6 +73,8 @@ def test_entries_share_defaults_merge_where_alike_and_are_named_apart_where_not(
         ("{configs: sst2, set: {seed_everything: [0, 1]}}", "Use `seeds`"),
         ("{configs: sst2, set: {model.lr: []}}", "no value to try"),
         ("{configs: sst2, set: {model.rate: 1}}", "rate"),
+        ("{configs: sst2, set: {ood.detectors: gnoem}}", "Did you mean 'gnome'"),
+        ("{configs: sst2, set: {data.benchmark: clink}}", "Did you mean 'clinc'"),
         ("{configs: [a/x.yaml, b/x.yaml]}", "two unlike experiments"),
     ],
 )
@@ -122,7 +124,7 @@ def swept(suite, tmp_path_factory):
 def test_a_sweep_carries_on_past_a_failure_and_trains_each_model_once(swept, finished):
     root, _, done = swept
     assert done.returncode == 1
-    assert list(states(done.stdout).values()) == ["unfinished", *["finished"] * 4], done.stdout + done.stderr
+    assert list(states(done.stdout).values()) == ["failed", *["finished"] * 4], done.stdout + done.stderr
     assert "'nowhere'" in done.stdout
     assert tiny.results(root / "quickstart/seed-0") == tiny.results(finished)
     pretrained = [tiny.scores(root / f"quickstart/seed-{seed}", "test")["md_pre"] for seed in (0, 1)]
@@ -159,6 +161,7 @@ def test_runs_of_another_recipe_are_neither_skipped_nor_touched(again, capsys):
     before = tiny.snapshot("runs")
     assert main([*again, "--set=model.lr=0.1", "--drop_checkpoints"]) == 1
     assert "model.lr was 0.003 and is now 0.1" in capsys.readouterr().out
+    assert main([*again, "--set=model.lr=0.1", "--seeds=7"]) == 1
     assert tiny.snapshot("runs") == before
 
 
@@ -184,7 +187,11 @@ def test_the_table_gives_the_latest_attempts_own_error():
     job = jobs.Job("name", Run(Path("run")), Path("log"), [])
     attempts = ["error: old", "10%\rerror: the cause\nadvice\nsrun: error: node1: task 0: Exited with exit code 2\n"]
     job.log.write_text("".join(f"{jobs.ATTEMPT}fit\n{text}\n" for text in attempts))
-    assert job.outcome() == ("unfinished", "the cause (see log)")
+    assert job.outcome() == ("failed", "the cause (see log)")
+    job.log.write_text("Traceback:\n[rank0]: torch.OutOfMemoryError: CUDA out of memory\nsrun: error: task 0: Exited\n")
+    assert job.outcome() == ("failed", "OutOfMemoryError: CUDA out of memory (see log)")
+    job.log.write_text("Epoch 0: 10%\nslurmstepd: error: *** STEP 4.0 CANCELLED ***\n")
+    assert job.outcome()[0] == "unfinished"
 
 
 def test_the_disk_space_is_near_what_a_run_takes(finished):

@@ -233,6 +233,14 @@ def test_windows_1252_is_announced(save, caplog):
     assert "a.csv is read as Windows-1252" in caplog.text
 
 
+@pytest.mark.parametrize("word", ["café", "cafe"])
+def test_utf_8_among_markup_is_read_as_utf_8(save, caplog, word):
+    plain = "you can please book a trip for what is my card number today"
+    texts = [f"{plain} {word} <script>alert({row})</script> $x$ 50% a|b & c_{row}" for row in range(300)]
+    assert read_texts(save("a.txt", "\n".join(texts))) == texts
+    assert not caplog.text
+
+
 def test_other_encodings_are_asked_for(save):
     path = save("a.csv", "text\n私のカードはどこですか。\n", "shift_jis")
     assert "--encoding" in refusal(path)

@@ -60,7 +60,7 @@ class _LastCheckpoint(_RunCheckpoint):
         if _between_steps(trainer, batch_idx):
             due, signals = self._agree(trainer)
             if due or signals:
-                trainer.save_checkpoint(Path(str(self.dirpath), "last.ckpt"))
+                trainer.save_checkpoint(Path(str(self.dirpath), "last.ckpt"), weights_only=False)
                 self._after_saving(signals)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

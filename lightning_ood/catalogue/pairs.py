@@ -106,7 +106,8 @@ def prepared(corpus: PairCorpus, caps: Mapping[str, int | None], seed: int, sour
         if len(set(split.labels)) < 2:
             apart = {"train": dropped and "for validation", "validation": shared and "a test pair"}.get(name)
             raise UserError(
-                f"{source}: the {len(split)} {name} pairs lack the label {int(1 not in split.labels)}. Give both "
+                f"{source}: the {len(split)} pairs of the {name} split lack the label {int(1 not in split.labels)}. "
+                "Give several of both "
                 f"paraphrases (1) and other pairs (0){f', and none that is also {apart}' if apart else ''}."
             )
     for name, target in targets.items():

@@ -5,6 +5,9 @@ from typing import Any
 
 import yaml
 
+from lightning_ood.callbacks import OODTracker, TransferTracker
+from lightning_ood.callbacks.probing import ProbeSettings
+from lightning_ood.catalogue import get_benchmark
 from lightning_ood.cli.fit import checked_arguments, is_gapx
 from lightning_ood.cli.fit_command import FitCommand, for_its_task
 from lightning_ood.cli.lightning import Command
@@ -26,7 +29,12 @@ class _Parsing(Command):
         self.check_data()
 
     def instantiate_classes(self) -> None:
-        """Nothing is loaded."""
+        """Only what checks its settings without loading anything."""
+        for key, kind in {"ood": OODTracker, "probe": ProbeSettings, "track": TransferTracker}.items():
+            if key in self.options:
+                kind(**self.options[key].as_dict())
+        if not self.pairs and isinstance(name := self.options.data.get("init_args.benchmark"), str):
+            get_benchmark(name)
 
     def _run_subcommand(self, subcommand: str) -> None:
         self.settings = yaml.safe_load(self._parser(subcommand).dump(self.options, skip_none=False))

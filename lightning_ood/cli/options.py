@@ -21,7 +21,8 @@ def add_reading_options(parser: ArgumentParser, columns: Sequence[str] = ("text"
 
 
 def read_options(options: Namespace, column: str = "text") -> ReadOptions:
-    return ReadOptions(getattr(options, f"{column}_column"), options.sheet, options.encoding, options.format)
+    name = getattr(options, f"{column}_column")
+    return ReadOptions(name, options.sheet, options.encoding, options.format, bare_texts=column == "text")
 
 
 def guard_parser(command: str, description: str) -> ArgumentParser:

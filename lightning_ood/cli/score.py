@@ -15,11 +15,12 @@ def run(args: list[str]) -> int:
     parser.add_argument("--output", metavar="OUT", help=".jsonl, .json, .csv, .tsv, .parquet or .xlsx (default: print)")
     parser.add_argument("--neighbours", type=int, default=0, metavar="K", help="add the K nearest training texts")
     options = parser.parse_args(args)
+    folder = saved.find(options.run, "guard")
     with open_table(options.file, read_options(options), lenient=True) as table:
         from lightning_ood.guard.files import score_table
 
         if options.output:
-            saved.check_outside(options.output, saved.find(options.run, "guard"))
+            saved.check_outside(options.output, folder)
         outcomes = score_table(load_guard(options), table, options.output, options.alpha, options.neighbours)
     if options.output or sys.stdout.isatty():
         rows = outcomes.total()

@@ -84,6 +84,6 @@ def target_files(entries: Sequence[str]) -> dict[str, str | None]:
             reserved = ["train", "validation", "calibration", "test", "targets", *(PAIR_SETS if file else ())]
             check_name("a target", name, [*reserved, *targets])
         except UserError as error:
-            raise UserError(f"{error} Write NAME=FILE.") from None
+            raise UserError(f"{error} Give the file a name of your own, as in mine=FILE.") from None
         targets[name] = file or None
     return targets

@@ -71,7 +71,9 @@ class PairData(BaseData):
         if isinstance(targets, str):
             targets = [entry.strip() for entry in targets.split(",") if entry.strip()]
         self._targets = target_files(usual_targets(self.name) if targets is None else targets)
-        self._reader = PairReader(ReadOptions(text1_column, sheet, encoding, format), text2_column, label_column)
+        self._reader = PairReader(
+            ReadOptions(text1_column, sheet, encoding, format, bare_texts=False), text2_column, label_column
+        )
 
     @cached_property
     def corpus(self) -> PairCorpus:

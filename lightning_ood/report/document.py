@@ -69,11 +69,14 @@ class Table:
 
     @property
     def all_notes(self) -> list[str]:
-        return self.notes + [
-            f"Departures{'' if number is None else f' of experiment {number}'}: {'; '.join(notes)}."
-            for number, notes in sorted(self.departures.items())
-            if notes
-        ]
+        """Departures that all its experiments have are given once."""
+        groups = {f" of experiment {number}": own for number, own in sorted(self.departures.items()) if number}
+        shared = [note for note in next(iter(groups.values()), ()) if all(note in own for own in groups.values())]
+        shared = shared if len(groups) > 1 else []
+        groups = {"": self.departures.get(None, ()), " of all experiments": shared} | {
+            title: [note for note in own if note not in shared] for title, own in groups.items()
+        }
+        return self.notes + [f"Departures{title}: {'; '.join(own)}." for title, own in groups.items() if own]
 
     def departures_of(self, row: Mapping[str, Cell]) -> str:
         numbers = [None, *map(int, re.findall(r"\d+", str(row.get(EXPERIMENT, ""))))]
@@ -82,7 +85,7 @@ class Table:
     def block_of(self, row: Mapping[str, Cell]) -> list[Cell]:
         """Equal for neighbouring rows that belong together."""
         keys = [EXPERIMENT, "OOD set", "Metric"] if row.keys() & {"Detector", "Predictor"} else ["Set"]
-        keys = ["Suite"] if "Suite" in row else keys
+        keys = ["Suite", "Has"] if "Suite" in row else keys
         return [row.get(key) for key in keys]
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from lightning_ood.report.document import Picture
@@ -78,7 +79,7 @@ def _course(record: Record) -> Picture:
         sizes = " and ".join(dict.fromkeys(f"{splits['test']:,}" for splits in probes["sizes"].values()))
         caption += (
             " A probe's accuracy shows how well a sentence's length (SentLen) or a swap of two words (BShift) can be "
-            f"read from the features. The tasks are {origin}, with {sizes} test sentences. Thin dots mark chance."
+            f"read from the features. The tasks are {origin}, with {sizes} test sentences."
         )
     for part in right:
         axes = part.subplots()
@@ -103,6 +104,7 @@ def _figure_3(axes: Axes, runs: Sequence[Record]) -> dict[str, Artist]:
         found = [list(sets.values()) for run in runs if (sets := _aurocs(run, detector))]
         means = [{epoch: fmean(curve[epoch] for curve in sets) for epoch in sets[0]} for sets in found]
         entries[f"AUROC of {detector}" + " (mean of the OOD sets)" * (len(found[0]) > 1)] = _plot(axes, means, 1)
+    chance: dict[str, Artist] = {}
     for number, (task, title) in enumerate(_PROBES.items(), start=2):
         if accuracies := curves(f"probe/{task}"):
             derived = (runs[0].results.get("probes") or {}).get("source") == "derived"
@@ -110,8 +112,9 @@ def _figure_3(axes: Axes, runs: Sequence[Record]) -> dict[str, Artist]:
             line.set(markerfacecolor="white" if derived else COLOURS[number], markersize=5)
             level = fmean(curves(f"probe/{task}_chance")[0].values())
             axes.axhline(100 * level, color=COLOURS[number], linewidth=1, linestyle=":")
+            chance = {"a probe's chance level": Line2D([], [], color=GREY, linewidth=1, linestyle=":")}
     _percent_by_epoch(axes)
-    return entries
+    return entries | chance
 
 
 def _aurocs(record: Record, detector: str) -> dict[str, Curve]:

@@ -58,8 +58,15 @@ def markdown(table: Table) -> str:
 
 
 def latex(table: Table) -> str:
-    """A `tabular` that needs no package, with the notes as paragraphs below it."""
-    columns = table.columns
+    """A `tabular` that needs no package, with the notes as paragraphs below it.
+
+    To fit a page, a column of names that is the same in every row becomes a note.
+    """
+    first, *others = table.rows
+    same = [key for key in table.columns if others and not isinstance(first.get(key), Share)]
+    same = [key for key in same if all(row.get(key) == first.get(key) for row in others)]
+    columns = [key for key in table.columns if key not in same] or table.columns
+    notes = [f"{'; '.join(f'{key}: {cell_text(first[key])}' for key in same)}."] * bool(same) + table.all_notes
 
     def kind(key: str) -> str:
         wide = any(len(cell_text(row.get(key))) > 40 for row in table.rows)
@@ -71,7 +78,7 @@ def latex(table: Table) -> str:
     lines = [rf"\begin{{tabular}}{{{''.join(map(kind, columns))}}}", r"\hline", line(columns), r"\hline"]
     lines += [line([cell_text(row.get(key)) for key in columns]) for row in table.rows]
     lines += [r"\hline", r"\end{tabular}"]
-    lines += [rf"\par{{\footnotesize {_typeset(shown(note, len(note)))}\par}}" for note in table.all_notes]
+    lines += [rf"\par{{\footnotesize {_typeset(shown(note, len(note)))}\par}}" for note in notes]
     return "\n".join(lines) + "\n"
 
 

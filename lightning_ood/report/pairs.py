@@ -46,15 +46,11 @@ def report_on(records: Sequence[Record]) -> Report:
 
 def _headline(record: Record) -> str | None:
     variant = record.results["variant"]
-    rows = [found[variant] for found in record.results["transfer"].values()]
-    if not rows or "accuracy" not in rows[0]:
+    rows = {name: found[variant] for name, found in record.results["transfer"].items()}
+    if not (accuracies := [(name, row["accuracy"]) for name, row in rows.items() if "accuracy" in row]):
         return None
-    own, *others = (row["accuracy"] for row in rows)
-    elsewhere = (
-        f", and on {np.mean(others):.1%} of the pairs of {counted(len(others), 'other target')} on average"
-        if others
-        else ""
-    )
+    (_, own), *others = accuracies
+    elsewhere = "".join(f", {accuracy:.1%} of {name}" for name, accuracy in others)
     return f"In this run {variant} is right on {own:.1%} of the source's test pairs{elsewhere}."
 
 
@@ -153,7 +149,9 @@ def _course(record: Record) -> Iterator[Picture]:
         legend(figure, entries)
         caption = "Each model alone, on a fixed sample of each target. Epoch 0 is the model before training."
         caption += " The positive model's AUROC is that of OODP." * ("positive" in curves and metric == "auroc")
-        caption += " A generator is validated on its own class." * ("positive" in curves and metric == "loss")
+        caption += f" {transfer.NEGATIVE}" * ("negative" in curves and metric == "auroc")
+        if curves.keys() & {"positive", "negative"} and metric == "loss":
+            caption += " The positive and negative models are validated on their own class, and tracked on both."
         yield Picture(
             f"transfer_{metric}", f"{title.split()[0]} during training".replace("loss", "Loss"), caption, figure
         )

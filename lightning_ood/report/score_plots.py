@@ -11,15 +11,19 @@ from sklearn.metrics import roc_curve
 from lightning_ood.report.document import Picture
 from lightning_ood.report.drawing import GREY, PALE, facets, legend, line
 from lightning_ood.report.record import Record, Values
+from lightning_ood.report.words import shown
 
 GUARD = "the guard"  # No detector's name has a space.
+_SCORE = "score (higher is more unfamiliar; the axis is squeezed far from the test texts' median)"
 _BINS, _POINTS = 36, 400
 
 
 def pictures(record: Record) -> Iterator[Picture]:
     scores = {name: record.scores(name) for name in record.detectors}
     if record.results.get("guard"):
-        scores = {GUARD: record.scores("ood_score")} | scores
+        own = record.scores("ood_score")
+        others = {name: sets for name, sets in scores.items() if not np.array_equal(sets["test"], own["test"])}
+        scores = {f"{GUARD} ({shown(record.results['guard']['detector'], 12)})": own} | others
     yield _histograms(record, scores)
     if record.ood_sets:
         yield _roc_curves(record, scores)
@@ -43,11 +47,11 @@ def coverage(scores: Values, right: NDArray[np.bool_]) -> tuple[Values, Values]:
 
 
 def _histograms(record: Record, scores: Mapping[str, Mapping[str, Values]]) -> Picture:
-    figure, plots = facets(list(scores), "score (higher is more unfamiliar)", "share of each set's texts", tall=1.8)
+    figure, plots = facets(list(scores), _SCORE, "share of each set's texts", tall=1.8)
     caption = "A text to the right of the threshold is rejected. It accepts 95% of the test texts"
     for (name, sets), axes in zip(scores.items(), plots, strict=True):
         limit = threshold(sets["test"])
-        if name == GUARD:
+        if name.startswith(GUARD):
             alpha, p_values = record.results["guard"]["alpha"], record.scores("p_value")
             everything = np.concatenate(list(sets.values()))
             accepted = everything[np.concatenate(list(p_values.values())) > alpha]
@@ -55,7 +59,7 @@ def _histograms(record: Record, scores: Mapping[str, Mapping[str, Values]]) -> P
             caption += f", except the guard's, which comes from its calibration texts at α = {alpha:g}"
         entries = _histogram(axes, sets, limit, record.ood_sets)
     legend(figure, entries)
-    return Picture("histograms", "Scores", f"{caption}. The axes are squeezed far from the test texts' median.", figure)
+    return Picture("histograms", "Scores", f"{caption}.", figure)
 
 
 def _histogram(axes: Axes, sets: Mapping[str, Values], limit: float, order: list[str]) -> dict[str, Artist]:

@@ -41,15 +41,22 @@ def _headline(record: Record) -> str:
         clauses.append(f"the classifier is right on {accuracy:.1%} of the test texts")
     if sets:
         best = max(record.detectors, key=lambda name: record.mean(name, "auroc"))
-        who = f"{best}, the best of {len(record.detectors)} detectors here," if len(record.detectors) > 1 else best
+        who = (
+            f"{best}, the best of {len(record.detectors)} detectors on these very texts,"
+            if len(record.detectors) > 1
+            else best
+        )
         clauses.append(
             f"{who} has AUROC {100 * record.mean(best, 'auroc'):.1f} "
             f"{f'against {sets[0]}' if len(sets) == 1 else f'on average over {len(sets)} OOD sets'} and lets "
             f"{record.mean(best, 'far95'):.1%} of the OOD texts through when it accepts 95% of the test texts"
         )
-    elif guard := record.results.get("guard"):
-        clauses.append(f"the guard rejects {guard['rejected']['test']:.1%} of the test texts at α = {guard['alpha']:g}")
-    return f"In this run {', and '.join(clauses) or 'there are no labels and no OOD set to measure with'}."
+    sentence = f"In this run {', and '.join(clauses) or 'there are no labels and no OOD set to measure with'}."
+    if not (guard := record.results.get("guard")):
+        return sentence
+    own, *others = (guard["rejected"][name] for name in ("test", *sets) if name in guard["rejected"])
+    caught = f" and {np.mean(others):.1%} of the OOD texts" if others else ""
+    return f"{sentence} At α = {guard['alpha']:g} the guard rejects {own:.1%} of the test texts{caught}."
 
 
 def _detectors(record: Record) -> Iterator[Table]:

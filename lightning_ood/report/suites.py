@@ -82,6 +82,8 @@ def parts(experiments: Sequence[Experiment]) -> Iterator[Table | Picture]:
     chosen = [method[suite] for suite in _TITLES for method in methods if suite in method]
     if not chosen:
         return
+    # Figures compare only within a block of the same benchmarks.
+    chosen.sort(key=lambda each: (list(_TITLES).index(each.suite), len(each.missing), each.missing))
     rows = list(map(_row, chosen))
     notes = [
         " ".join(LEGEND[:2]),
@@ -107,6 +109,7 @@ def _row(average: Average) -> dict[str, Cell]:
     return {
         "Suite": _TITLES[average.suite],
         "Benchmarks": f"incomplete, {covered}" if average.missing else covered,
+        "Has": ", ".join(average.parts) if average.missing else None,
         "Model": average.experiments[0].model,
         EXPERIMENT: ", ".join(map(str, sorted(each.number for each in average.experiments))),
         "Detector": average.detector,
@@ -140,6 +143,8 @@ def _trade_off(pairs: Sequence[tuple[Average, Average]]) -> Picture:
     if theirs_for := {each.method.backbone for pair in pairs for each in pair if each.theirs("far95") is not None}:
         sample = Line2D([], [], color=GREY, alpha=0.6, marker="o", linewidth=0.8)
         entries.append((sample, f"published, for {' or '.join(sorted(theirs_for))}"))
+    if any(average.missing for pair in pairs for average in pair):
+        entries.append((Line2D([], [], linestyle=""), "hollow: not all benchmarks"))
     if any(label.endswith("*") for _, label in entries):
         entries.append((Line2D([], [], linestyle=""), "* departs from the paper's recipe"))
     axes.set(xlabel="FAR95 under non-semantic shift (%)", ylabel="FAR95 under semantic shift (%)", aspect=1)

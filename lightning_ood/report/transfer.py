@@ -13,6 +13,7 @@ RCA = (
     "RCA* is the points of accuracy on the source that a model loses by learning from a target's pairs instead of the "
     "source's. One that is over two deviations above 0 marks a shift."
 )
+NEGATIVE = "The negative model should find paraphrases unlikely, so a good one has an AUROC far below 50."
 _C_FROM = {"validation": "chosen on the source's validation pairs", "calibration": "chosen on the calibration pairs"}
 
 
@@ -57,6 +58,10 @@ def facts(experiment: Experiment) -> list[str]:
         found.append(f"Left out, since not all seeds have the same pairs of it: {', '.join(sorted(unshared))}.")
     if cut := [f"{name} {count:,}" for name, count in results["truncated"].items() if count]:
         found.append(f"Pairs cut at max_length: {', '.join(cut)}.")
+    found += [NEGATIVE] * (results["variant"] == "negative")
+    scored = {name: next(iter(results["transfer"][name].values())) for name in targets}
+    if alike := [name for name, row in scored.items() if "accuracy" in row and "auroc" not in row]:
+        found.append(f"Only one label, so there is no AUROC and macro F1 says little: {', '.join(alike)}.")
     if "calibration" in results:
         constants = ", ".join(dict.fromkeys(f"{run['calibration']['c']:.3g}" for run in runs))
         found.append(f"C = {constants}, {_C_FROM.get(results['calibration']['c_from'], 'as given')}.")

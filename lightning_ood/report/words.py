@@ -6,7 +6,7 @@ from typing import Any
 
 METRICS = {"auroc": "AUROC", "far95": "FAR95", "frr95": "FRR95", "aupr_in": "AUPR-in", "aupr_out": "AUPR-out"}
 LEGEND = (
-    "Figures are percentages. Higher AUROC and AUPR are better, and lower FAR95 and FRR95.",
+    "Figures are percentages. Lower is better for FAR95 and FRR95, and higher for the others.",
     "FAR95: OOD texts accepted when 95% of in-distribution texts are.",
     "FRR95: in-distribution texts rejected when 95% of OOD texts are.",
 )

@@ -72,7 +72,9 @@ class TextFile:
                 raise UserError(f"{self.name}, line {done + ahead + 1}: not {self.encoding} text. {_REMEDY}") from None
 
     def _choose_encoding(self) -> str:
-        match = charset_normalizer.from_bytes(self._sample(), cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
+        matches = charset_normalizer.from_bytes(self._sample(), cp_isolation=["utf_8", "utf_16", "cp1252"])
+        # Bytes are not valid UTF-8 by accident, but among symbols `Ã©` can get a better mark than `é`.
+        match = min(matches, key=lambda each: each.encoding == "cp1252", default=None)
         if match is None:
             raise UserError(f"{self.name} is damaged, or is not UTF-8, UTF-16 or Windows-1252 text. {_REMEDY}")
         if match.encoding == "cp1252":

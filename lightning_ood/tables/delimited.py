@@ -44,7 +44,8 @@ def read(file: TextFile, options: ReadOptions, lenient: bool) -> Contents:
         delimiters, head[0] = declared[1], "\n"
     splits = {delimiter: _split_head(head, delimiter) for delimiter in delimiters}
     layout = _find_layout(head, splits, options.text_column)
-    if options.format == "txt" and not (layout and _is_table(layout, splits[layout.delimiter])):
+    bare = options.format == "txt" and options.bare_texts
+    if bare and not (layout and _is_table(layout, splits[layout.delimiter])):
         return _plain_lines(file, head, options.text_column, blanks=lenient)
     if layout is None:
         raise no_text_column(file.name, options.text_column, max(map(grid.likely_columns, splits.values()), key=len))

@@ -36,12 +36,16 @@ class Contents:
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """How to read a file. A format ignores the options that it has no use for, so one set serves many files."""
+    """How to read a file. A format ignores the options that it has no use for, so one set serves many files.
+
+    Without `bare_texts`, a file that has no header is never taken for one text a line.
+    """
 
     text_column: str = "text"
     sheet: str | None = None
     encoding: str | None = None
     format: str | None = None
+    bare_texts: bool = True
 
 
 @dataclass(frozen=True)

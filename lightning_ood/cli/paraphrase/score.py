@@ -36,8 +36,6 @@ def run(args: list[str]) -> int:
         counts = score_table(predictor, table, second, options.output, method=options.method, c=options.c)
     rows = counts.pop("rows", 0)
     shares = "".join(f"\n{count:12,}  {count / rows:7.2%}  {name}" for name, count in counts.most_common() if count)
-    print(
-        f"Scored {rows:,} row(s) with C = {predictor.c if options.c is None else options.c:.3g}.{shares}",
-        file=sys.stderr,
-    )
+    constant = f" with C = {predictor.c if options.c is None else options.c:.3g}"
+    print(f"Scored {rows:,} row(s){constant * (options.method not in ('idp', 'classifier'))}.{shares}", file=sys.stderr)
     return 0

@@ -1,10 +1,12 @@
 """One command of a sweep, and how things stand with it."""
 
+import re
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from textwrap import shorten
 
 from lightning_ood.experiments.sweeps.suite import Experiment
 from lightning_ood.runs.directory import Run
@@ -85,18 +87,19 @@ class Job:
             return "finished", ""
         if self.lacking:
             return "waiting", f"for {', '.join(self.lacking)}"
-        if self.log.is_file():
-            return "unfinished", f"{self._last_words()} (see {self.log})"
-        return "unfinished" if self.run.started else "not started", ""
+        if self.log.is_file() and (error := self._error()):
+            return "failed", f"{error} (see {self.log})"
+        if self.log.is_file() or self.run.started:
+            return "unfinished", "running, or stopped"
+        return "not started", ""
 
-    def _last_words(self) -> str:
-        """The latest attempt's error message, or else its last line."""
+    def _error(self) -> str:
+        """The latest attempt's message, or else the last line of its traceback. srun only says that a task failed."""
         with self.log.open("rb") as file:
-            file.seek(max(self.log.stat().st_size - 8000, 0))
-            lines = file.read().decode(errors="replace").rpartition(ATTEMPT)[2].splitlines()
-        lines = [line for line in lines if line.strip()]
-        own = [line for line in lines if "srun: " not in line] or lines or [""]  # srun only says that a task failed.
-        return ([line for line in own if "error: " in line] or own)[-1].rpartition("error: ")[2][:300]
+            file.seek(max(self.log.stat().st_size - 100_000, 0))
+            text = file.read().decode(errors="replace").rpartition(ATTEMPT)[2]
+        own = re.findall(r"(?<!: )\berror: (.+)", text) or re.findall(r"\b(\w+(?:Error|Exception): .+)", text)
+        return shorten(own[-1], 300) if own else ""
 
 
 ATTEMPT = "=== Starting: "  # Begins each attempt in a log.

@@ -1,7 +1,6 @@
 """The data and the disk space that a run needs, from its settings alone."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,6 @@ from lightning_ood.catalogue.pair_registry import PAIR_SETS, usual_targets, whol
 from lightning_ood.catalogue.registry import BENCHMARKS
 from lightning_ood.data.pair_files import target_files
 from lightning_ood.encoding.pretrained import load_config
-from lightning_ood.errors import UserError
 from lightning_ood.tables import FORMATS
 
 _BYTES_A_TEXT = 1000  # Its copies in `texts/` and `scores/`, and its scores.
@@ -38,6 +36,13 @@ def missing_data(settings: Mapping[str, Any]) -> list[str]:
     return absent + [f"{name} needs a manual download (see `lightning datasets`)" for name in manual]
 
 
+def check_models(settings: Mapping[str, Any]) -> None:
+    sections = [settings.get("model", {}).get("init_args"), settings.get("generator"), settings.get("classifier")]
+    for section in filter(None, sections):
+        if section.get("backbone"):
+            _size(section["backbone"])
+
+
 def downloads(settings: Mapping[str, Any]) -> dict[str, float]:
     """The megabytes of each data file that is still to be fetched."""
     locations = [location for need in _needs(settings) if (location := need.locate())]
@@ -45,7 +50,7 @@ def downloads(settings: Mapping[str, Any]) -> dict[str, float]:
 
 
 def disk_bytes(settings: Mapping[str, Any]) -> tuple[float, float]:
-    """Roughly, a finished run's checkpoints and all the rest. A UserError says which model's size is unknown."""
+    """Roughly, a finished run's checkpoints and all the rest."""
     if "generator" in settings:  # `paraphrase fit` keeps no optimiser state.
         weights = 3 * _size(settings["generator"]["backbone"])[0] + _size(settings["classifier"]["backbone"])[0]
         return weights, weights
@@ -85,16 +90,9 @@ def _sizes(settings: Mapping[str, Any]) -> Iterator[int]:
             yield min(size, cap or size)
 
 
-def _size(backbone: str) -> tuple[int, int]:
-    if (size := _measured(backbone)) is None:
-        raise UserError(backbone)
-    return size
-
-
 @cache
-def _measured(backbone: str) -> tuple[int, int] | None:
+def _size(backbone: str) -> tuple[int, int]:
     """The bytes of a model's weights, and its width. Only its small `config.json` is fetched."""
-    with suppress(ValueError), torch.device("meta"):
-        config = load_config(backbone)
+    config = load_config(backbone)
+    with torch.device("meta"):
         return 4 * sum(weights.numel() for weights in AutoModel.from_config(config).parameters()), config.hidden_size
-    return None

@@ -12,7 +12,7 @@ from lightning_ood.callbacks.recipe import SHAPING
 from lightning_ood.catalogue.registry import BENCHMARKS
 from lightning_ood.errors import UserError
 from lightning_ood.experiments.sweeps.jobs import Job
-from lightning_ood.experiments.sweeps.needs import data_options, missing_data
+from lightning_ood.experiments.sweeps.needs import check_models, data_options, missing_data
 from lightning_ood.experiments.twins import check_twin
 from lightning_ood.files import digest
 from lightning_ood.progress import progress
@@ -67,12 +67,15 @@ def _check(group: Sequence[Job], settings: Settings, worked_out: Callable[[], Re
     try:
         if lacking := missing_data(settings):
             raise UserError(f"missing data: {'; '.join(lacking)}")
-        started = [job for job in group if job.run.started]
-        recipe = worked_out() if started or prepare else {}
-        for job in started:
-            now, before = recipe | {"seed": job.seed}, job.run.read_recipe()
+        if any(job.due for job in group):
+            check_models(settings)
+        beside = [Run(path.parent) for path in sorted(group[0].run.path.parent.glob("seed-*/recipe.json"))]
+        recipe = worked_out() if beside or prepare else {}
+        for job in group if beside else ():
+            run = job.run if job.run.started else beside[0]  # One folder's seeds have one recipe.
+            now, before = recipe | ({"seed": job.seed} if run == job.run else {}), run.read_recipe()
             if changes := differences({key: before.get(key) for key in now}, now):
-                job.obstacle = f"its folder has another recipe: {'; '.join(changes)}. Choose another --run_dir."
+                job.obstacle = f"{run.path} has another recipe: {'; '.join(changes)}. Choose another --run_dir."
     except UserError as error:
         for job in group:
             job.obstacle = " ".join(str(error).split())

@@ -18,11 +18,7 @@ def forecast(jobs: Sequence[Job], root: Path, settings: Mapping[str, Any], drop_
     due = [settings[job.experiment.name] for job in jobs if job.due and job.experiment]
     if files := {url: size for each in due for url, size in downloads(each).items()}:
         print(f"Data to download: {sum(files.values()):.0f} MB. --prepare fetches it, with the models.")
-    try:
-        sizes = [disk_bytes(each) for each in due]
-    except UserError as model:
-        print(f"Disk space: unknown, since the model {model} was not found.")
-        return
+    sizes = [disk_bytes(each) for each in due]
     twins = [bool(job.twin) for job in jobs if job.due and job.experiment]
     checkpoints = [0 if twin else own for (own, _), twin in zip(sizes, twins, strict=True)]
     rest = sum(rest for _, rest in sizes)
