@@ -13,7 +13,9 @@ RCA = (
     "RCA* is the points of accuracy on the source that a model loses by learning from a target's pairs instead of the "
     "source's. One that is over two deviations above 0 marks a shift."
 )
-NEGATIVE = "The negative model should find paraphrases unlikely, so a good one has an AUROC far below 50."
+NEGATIVE = (
+    "For the negative model a higher loss counts for a paraphrase, as in IDP, so its own AUROC is often below 50."
+)
 _C_FROM = {"validation": "chosen on the source's validation pairs", "calibration": "chosen on the calibration pairs"}
 
 
