@@ -34,8 +34,11 @@ def wandb_running(
 
 
 def _close(failure: object, *_: object) -> None:
-    with suppress(ConnectionError):  # A scheduler's SIGTERM also ends wandb's own process.
+    try:
         wandb.finish(exit_code=1 if failure else 0)
+    except ConnectionError:  # A scheduler's SIGTERM also ends wandb's own process.
+        with suppress(ConnectionError):
+            wandb.teardown()  # Or it would try again at exit, with a traceback.
 
 
 def _start(logger: WandbLogger, folder: Path, group: str, config: Mapping[str, Any], history: Sequence[Row]) -> None:
