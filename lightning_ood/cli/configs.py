@@ -102,6 +102,12 @@ def named_run(args: list[str], configs: list[Path]) -> "Run | None":
     return next((run for run in map(Run, holders) if run.started), None)
 
 
+def with_continued_run(args: list[str], configs: list[Path]) -> list[str]:
+    """With `--ckpt_path`, `args` and the folder of the run that they continue."""
+    continued = named_run(args, configs) if peek(args, "--ckpt_path") else None
+    return [*args, f"--run_dir={continued.path}"] if continued else args
+
+
 def run_name(configs: list[Path]) -> str | None:
     """The first config's name with the shipped overlays', such as `sst2+cpu`. A run's `config.yaml` names nothing."""
     if not configs or configs[0].stem == "config":

@@ -2,14 +2,13 @@
 
 from pathlib import Path
 
-from lightning_ood.cli.configs import is_overlay, named_run, peek, read_yaml, with_config_paths, with_data_prefix
+from lightning_ood.cli.configs import is_overlay, read_yaml, with_config_paths, with_continued_run, with_data_prefix
 from lightning_ood.errors import UserError
 
 
 def run(args: list[str]) -> int:
     args, configs = checked_arguments(args)  # Before the slow imports, so that a misspelt name shows at once.
-    if peek(args, "--ckpt_path") and (continued := named_run(args, configs)):
-        args.append(f"--run_dir={continued.path}")
+    args = with_continued_run(args, configs)
     if is_gapx(configs):
         from lightning_ood.cli.paraphrase import fit
 

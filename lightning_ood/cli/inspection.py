@@ -18,10 +18,14 @@ from lightning_ood.experiments.ood_training import OODTraining
 from lightning_ood.experiments.quiet import quiet_lightning
 
 # A recipe leaves out devices and logging, and a login node has none of the devices.
-_ANYWHERE = {"accelerator": "cpu", "devices": 1, "num_nodes": 1, "strategy": "auto", "logger": "false"}
-_ANYWHERE["plugins"] = (
-    "lightning_fabric.plugins.environments.LightningEnvironment"  # And not SLURM's, in an allocation.
-)
+_ANYWHERE = {
+    "accelerator": "cpu",
+    "devices": 1,
+    "num_nodes": 1,
+    "strategy": "auto",
+    "logger": "false",
+    "plugins": "lightning_fabric.plugins.environments.LightningEnvironment",  # Not SLURM's, in an allocation.
+}
 
 
 class _Parsing(Command):

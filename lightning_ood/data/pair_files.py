@@ -6,7 +6,7 @@ from pathlib import Path
 
 from lightning_ood.catalogue.checks import check_name
 from lightning_ood.catalogue.examples import Example, checked_label, checked_text
-from lightning_ood.catalogue.pair_registry import PAIR_SETS
+from lightning_ood.catalogue.pair_registry import PAIR_SETS, usual_targets
 from lightning_ood.catalogue.pairs import Pairs
 from lightning_ood.catalogue.splitting import cut
 from lightning_ood.data.hub import open_source
@@ -67,6 +67,13 @@ def cut_pairs(pairs: Pairs, wanted: Collection[str], seed: int, source: str) -> 
     examples = [Example(str(row), str(key), label) for row, (key, label) in enumerate(rows)]
     splits = cut(examples, wanted, seed, source)
     return {name: pairs.take([int(example.where) for example in split]) for name, split in splits.items()}
+
+
+def targets_for(source: str, given: Sequence[str] | str | None) -> dict[str, str | None]:
+    """What `data.targets` stands for: a list, entries joined by commas, or with None the source's usual ones."""
+    if isinstance(given, str):
+        given = [entry.strip() for entry in given.split(",") if entry.strip()]
+    return target_files(usual_targets(source) if given is None else given)
 
 
 def target_files(entries: Sequence[str]) -> dict[str, str | None]:

@@ -6,10 +6,10 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Self
 
-from lightning_ood.catalogue.pair_registry import PUBLISHED, load_pairs, usual_targets
+from lightning_ood.catalogue.pair_registry import PUBLISHED, load_pairs
 from lightning_ood.catalogue.pairs import PairCorpus, Pairs, prepared
 from lightning_ood.data.base import BaseData
-from lightning_ood.data.pair_files import PairReader, cut_pairs, target_files
+from lightning_ood.data.pair_files import PairReader, cut_pairs, targets_for
 from lightning_ood.encoding.word_models import words
 from lightning_ood.errors import UserError
 from lightning_ood.tables import ReadOptions
@@ -68,9 +68,7 @@ class PairData(BaseData):
         self.labelled_targets = True  # Otherwise, labels are read only for the source's own splits.
         files = {"train": train, "validation": validation, "test": test, "calibration": calibration}
         self._files = {name: str(file) for name, file in files.items() if file}
-        if isinstance(targets, str):
-            targets = [entry.strip() for entry in targets.split(",") if entry.strip()]
-        self._targets = target_files(usual_targets(self.name) if targets is None else targets)
+        self._targets = targets_for(self.name, targets)
         self._reader = PairReader(
             ReadOptions(text1_column, sheet, encoding, format, bare_texts=False), text2_column, label_column
         )

@@ -25,7 +25,7 @@ from lightning_ood.experiments.twins import check_twin, take_weights
 from lightning_ood.files import digest, write_text
 from lightning_ood.modules.base import BaseModule, check_fits
 from lightning_ood.report.settings import ReportSettings
-from lightning_ood.runs.claims import continuing, default_path, differences, starting, starting_beside, writing
+from lightning_ood.runs.claims import continuing, default_path, recipe_changes, starting, starting_beside, writing
 from lightning_ood.runs.directory import Run
 
 CHECKPOINT_MINUTES = 15.0
@@ -203,8 +203,7 @@ class Training(ABC):
         return path
 
     def _check_continues(self, recipe: dict[str, Any]) -> None:
-        now, before = recipe | {"seed": self.seed}, self.run.read_recipe()
-        if changes := differences({key: before.get(key) for key in now}, now):
+        if changes := recipe_changes(self.run.read_recipe(), recipe | {"seed": self.seed}):
             other = "" if self.run.finished else f", or continue that one as it was: {self.run.continuation}"
             raise UserError(
                 f"The run in {self.run.path} has another recipe: {'; '.join(changes)}. "

@@ -61,7 +61,7 @@ def folder_for(recipe: Mapping[str, Any], default: Path, named: str | None) -> R
     for number in count(1):
         run = Run(Path(named).expanduser() if named else _numbered(default, number))
         before = run.read_recipe() if run.started else {}
-        changes = differences({key: before.get(key) for key in recipe}, recipe)
+        changes = recipe_changes(before, recipe)
         if not changes or not run.occupants():
             break
         if named:
@@ -96,6 +96,11 @@ def continuing(path: Path) -> Path:
     if len(unfinished) > 1:
         raise UserError(f"Several runs are unfinished: {', '.join(map(str, unfinished))}. Name one with --run_dir.")
     return unfinished[0] if unfinished else path
+
+
+def recipe_changes(stored: Mapping[str, Any], recipe: Mapping[str, Any]) -> list[str]:
+    """Where `recipe` differs from a run's `recipe.json`, which also holds keys that shape no result."""
+    return differences({key: stored.get(key) for key in recipe}, recipe)
 
 
 def differences(old: Any, new: Any, key: str = "") -> list[str]:

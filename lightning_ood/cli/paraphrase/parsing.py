@@ -7,7 +7,14 @@ from typing import Any, NamedTuple
 import yaml
 
 from lightning_ood.callbacks import TransferTracker
-from lightning_ood.cli.configs import PAIRS, is_overlay, named_run, peek, run_name, with_config_paths, with_data_prefix
+from lightning_ood.cli.configs import (
+    PAIRS,
+    is_overlay,
+    run_name,
+    with_config_paths,
+    with_continued_run,
+    with_data_prefix,
+)
 from lightning_ood.cli.lightning import TRAINER_DEFAULTS, HelpFormatter, PairParser, add_run_options, trainer_settings
 from lightning_ood.cli.quiet import quieten_libraries
 from lightning_ood.data import PairData
@@ -38,8 +45,7 @@ def parsed(command: str, args: list[str], about: str) -> Parsed:
     args, configs = with_config_paths(with_data_prefix(args), PAIRS)
     if not args or (configs and is_overlay(configs[0])):
         raise UserError(f"Start from a config, as in `lightning paraphrase {command} --config quickstart`.")
-    if peek(args, "--ckpt_path") and (continued := named_run(args, configs)):
-        args.append(f"--run_dir={continued.path}")
+    args = with_continued_run(args, configs)
     name = f"lightning paraphrase {command}"
     parser = PairParser(
         prog=name, usage=f"{name} [options]", description=about + _COMMON, formatter_class=HelpFormatter

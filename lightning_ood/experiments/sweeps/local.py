@@ -50,7 +50,8 @@ def run_here(jobs: Sequence[Job], at_once: int | None, drop_checkpoints: bool) -
                     running.append(_start(job, free[:wanted], at_once))
             if not running:
                 return
-            time.sleep(0.2)
+            while all(each.process.poll() is None for each in running):
+                time.sleep(0.2)
             for each in [each for each in running if each.process.poll() is not None]:
                 running.remove(each)
                 ended += 1

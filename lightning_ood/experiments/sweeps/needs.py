@@ -9,9 +9,9 @@ import torch
 from transformers import AutoModel
 
 from lightning_ood.catalogue.locate import Need
-from lightning_ood.catalogue.pair_registry import PAIR_SETS, usual_targets, whole
+from lightning_ood.catalogue.pair_registry import PAIR_SETS, whole
 from lightning_ood.catalogue.registry import BENCHMARKS
-from lightning_ood.data.pair_files import target_files
+from lightning_ood.data.pair_files import targets_for
 from lightning_ood.encoding.pretrained import load_config
 from lightning_ood.tables import FORMATS
 
@@ -65,9 +65,7 @@ def disk_bytes(settings: Mapping[str, Any]) -> tuple[float, float]:
 
 
 def _targets(data: Mapping[str, Any]) -> dict[str, str | None]:
-    given = data.get("targets", [])
-    given = [entry.strip() for entry in given.split(",") if entry.strip()] if isinstance(given, str) else given
-    return target_files(usual_targets("" if data.get("train") else data["benchmark"]) if given is None else given)
+    return targets_for("" if data.get("train") else str(data.get("benchmark")), data.get("targets", []))
 
 
 def _needs(settings: Mapping[str, Any]) -> list[Need]:

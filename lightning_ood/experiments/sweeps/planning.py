@@ -16,7 +16,7 @@ from lightning_ood.experiments.sweeps.needs import check_models, data_options, m
 from lightning_ood.experiments.twins import check_twin
 from lightning_ood.files import digest
 from lightning_ood.progress import progress
-from lightning_ood.runs.claims import differences
+from lightning_ood.runs.claims import recipe_changes
 from lightning_ood.runs.directory import Run
 
 Settings = Mapping[str, Any]
@@ -73,8 +73,7 @@ def _check(group: Sequence[Job], settings: Settings, worked_out: Callable[[], Re
         recipe = worked_out() if beside or prepare else {}
         for job in group if beside else ():
             run = job.run if job.run.started else beside[0]  # One folder's seeds have one recipe.
-            now, before = recipe | ({"seed": job.seed} if run == job.run else {}), run.read_recipe()
-            if changes := differences({key: before.get(key) for key in now}, now):
+            if changes := recipe_changes(run.read_recipe(), recipe | ({"seed": job.seed} if run == job.run else {})):
                 job.obstacle = f"{run.path} has another recipe: {'; '.join(changes)}. Choose another --run_dir."
     except UserError as error:
         for job in group:
