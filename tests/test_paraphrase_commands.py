@@ -149,9 +149,10 @@ def test_test_pairs_never_choose_c(run, command, refused):
     assert "none that is also a test pair" in refused(command("fit", *files))
 
 
-def test_a_word_model_sends_none_of_its_words_to_wandb():
-    options = ["--data.benchmark=questions", *SMALL, "--trainer.logger=true", "--trainer.max_epochs=1", "--run_dir=run"]
-    assert main(["fit", "--config=pairs-bow", *options]) == 0
+def test_a_word_model_sends_none_of_its_words_to_wandb(tmp_path):
+    options = ["--data.benchmark=questions", *SMALL, "--trainer.logger=true", "--trainer.max_epochs=1"]
+    # In full, since wandb's own process may have started in another working folder.
+    assert main(["fit", "--config=pairs-bow", *options, f"--run_dir={tmp_path / 'run'}"]) == 0
     sent = b"".join(tiny.snapshot("run/wandb").values())
     assert b"variant" in sent
     assert b"vocabulary" not in sent
