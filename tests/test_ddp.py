@@ -64,6 +64,8 @@ def shared(request, arguments, tmp_path_factory):
     done = in_ranks(count, commands, folder)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("Written to") == len(commands)
+    assert "Threads at the end" in done.stdout
+    assert "gloo" not in done.stdout  # Such a thread can abort a process that has done its work.
     return folder, count
 
 

@@ -1,5 +1,6 @@
 """Where a pass runs: device, precision and the processes that share it."""
 
+import atexit
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -50,6 +51,15 @@ def _patient(world: object) -> Any:
     Unlike NCCL, Gloo notices at once that a process has died, and takes no GPU memory for what is gathered.
     """
     return torch.distributed.new_group(backend="gloo", timeout=timedelta(days=7))
+
+
+@atexit.register
+def _end_groups() -> None:
+    """Let Gloo's threads end while Python still runs. One that frees its last tensors any later aborts the process."""
+    if _patient.cache_info().currsize:
+        _patient.cache_clear()
+        if torch.distributed.is_initialized():
+            torch.distributed.destroy_process_group()
 
 
 def find_device(name: str | None) -> torch.device:
