@@ -1,4 +1,10 @@
-"""Users' arrays as checked tensors."""
+"""Users' arrays as checked tensors, and tensors too large to hold in memory."""
+
+import math
+import os
+import tempfile
+import warnings
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -6,23 +12,49 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from lightning_ood.errors import UserError
+from lightning_ood.files import cache_dir
 
 Array = Tensor | ArrayLike
 
+_MAPPED_BYTES = 2**28
+
 
 def finite_tensor(values: Array, what: str, ndim: int) -> Tensor:
-    """`values` as a tensor without gradient, in their own precision (float64 for Python numbers)."""
-    if isinstance(values, Tensor):
-        tensor = values.detach()
-    else:
-        try:
-            # torch shares the memory of an array only if that is contiguous and writable.
-            tensor = torch.from_numpy(np.require(values, requirements=["C", "W"]))
-        except (TypeError, ValueError) as error:
-            raise UserError(f"The {what} must be an array of numbers: {error}") from error
+    """`values` as a tensor without gradient, in their own precision (float64 for Python numbers).
+
+    It shares their memory, which may be a read-only file, so it must not be written to.
+    """
+    try:
+        tensor = values.detach() if isinstance(values, Tensor) else _sharing(np.require(values, requirements=["C"]))
+    except (TypeError, ValueError) as error:
+        raise UserError(f"The {what} must be an array of numbers: {error}") from error
     if tensor.ndim != ndim:
         raise UserError(f"The {what} must have {ndim} dimension(s), one row a text, not shape {tuple(tensor.shape)}.")
-    if not tensor.isfinite().all():
-        row = int((~tensor.isfinite()).nonzero()[0, 0])
+    if not all_finite(tensor):
+        rows = tensor.reshape(len(tensor), -1)
+        row = int((~(rows.amin(1).isfinite() & rows.amax(1).isfinite())).nonzero()[0, 0])
         raise UserError(f"Row {row} of the {what} holds NaN or infinity. Every value must be finite.")
     return tensor
+
+
+def _sharing(array: np.ndarray) -> Tensor:
+    if array.flags.writeable:
+        return torch.from_numpy(array)
+    with warnings.catch_warnings(action="ignore"):  # That torch has no read-only tensors.
+        return torch.from_numpy(array)
+
+
+def all_finite(tensor: Tensor) -> bool:
+    """Told by the extremes, since `isfinite` makes copies of the whole."""
+    return not (tensor.is_floating_point() and tensor.numel()) or all(map(math.isfinite, tensor.aminmax()))
+
+
+def roomy(*shape: int) -> Tensor:
+    """An empty float32 tensor. A large one lies in a nameless file in the cache, which the system can page out."""
+    if (size := 4 * math.prod(shape)) >= _MAPPED_BYTES and hasattr(os, "posix_fallocate"):
+        with suppress(OSError):  # Without the space, it takes memory.
+            cache_dir().mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=cache_dir()) as file:
+                os.posix_fallocate(file.fileno(), 0, size)  # A full disk would otherwise kill the process later.
+                return torch.from_numpy(np.memmap(file, np.float32, "r+", shape=shape))
+    return torch.empty(shape, dtype=torch.float32)

@@ -252,7 +252,8 @@ def test_the_wheel_runs_alone_with_its_configs_and_sample(fit_args):
     assert "lightning = lightning_ood.cli:main\nlightning-ood = lightning_ood.cli:main" in entry_points.read_text()
     code = (
         "import json, sys; from lightning_ood.cli import main, shipped_configs; from lightning_ood.catalogue import *;"
-        "main(['--help']); size = len(get_benchmark('quickstart').load().train);"
+        "main(['--help']); main(['datasets']);"
+        "size = len(get_benchmark('quickstart').load().train);"
         "print(json.dumps([size, 'torch' in sys.modules, [str(path) for path in shipped_configs().values()]]))"
     )
     output = subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"PYTHONPATH": "site"}, text=True)

@@ -8,6 +8,7 @@ from safetensors.torch import load, save
 from lightning_ood import detectors
 from lightning_ood.detectors import D2U, KNN, LOF, MSP, Energy, Fusion, Mahalanobis, MCDropout, MeanValue
 from lightning_ood.errors import UserError
+from lightning_ood.tensors import finite_tensor
 
 LABELS = np.arange(90) % 3
 
@@ -80,6 +81,7 @@ def test_a_score_does_not_depend_on_its_batch(case, monkeypatch):
     for module in (detectors.base, detectors.mahalanobis, detectors.neighbours):
         monkeypatch.setattr(module, "CHUNK_ROWS", 7)
     monkeypatch.setattr(detectors.neighbours, "_BLOCK_CELLS", 1000)
+    monkeypatch.setattr(detectors.mahalanobis, "_STRIP", 3)
     torch.testing.assert_close(new().fit(train, LABELS).score(inside), together)
 
 
@@ -136,3 +138,26 @@ def test_bad_input_is_named(case):
     inside[4] = np.nan
     with pytest.raises(UserError, match="Row 4"):
         new().fit(train).score(inside)
+
+
+def test_a_read_only_file_is_read_in_place(case, tmp_path):
+    new, train, _, _ = case
+    for dtype in (np.float32, np.float64):
+        np.save(path := tmp_path / f"{dtype.__name__}.npy", train.astype(dtype))
+        mapped = np.load(path, mmap_mode="r")
+        assert finite_tensor(mapped, "features", train.ndim).data_ptr() == mapped.ctypes.data
+        expected = new().fit(train.astype(dtype), LABELS).score(train)
+        torch.testing.assert_close(new().fit(mapped, LABELS).score(mapped), expected)
+
+
+def test_a_subclass_that_works_in_place_gets_copies():
+    class Centred(KNN):
+        def learn(self, features, labels):
+            super().learn(features.sub_(1), labels)
+
+        def compute(self, features):
+            return super().compute(features.sub_(1))
+
+    rows = torch.arange(12.0, dtype=torch.float64).view(4, 3)
+    torch.testing.assert_close(Centred(2).fit(rows).score(rows), KNN(2).fit(rows - 1).score(rows - 1))
+    assert rows.flatten().tolist() == list(range(12))

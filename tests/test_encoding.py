@@ -1,5 +1,8 @@
 import math
 import shutil
+import weakref
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from random import Random
 
@@ -7,6 +10,8 @@ import pytest
 import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
+from lightning_ood import tensors
+from lightning_ood.encoding import attention, passes
 from lightning_ood.encoding.batches import HEADS
 from lightning_ood.encoding.cache import CachedEncoder
 from lightning_ood.encoding.encoder import DropoutPasses, Encoder
@@ -51,6 +56,91 @@ def test_features_are_those_of_each_text_alone_whatever_its_batch(backbone, kind
     for rows in (list(range(len(TEXTS))), [5], [14, 0, 12, 0]):
         found = encoder.values([TEXTS[row] for row in rows], OUTPUTS, HERE)
         torch.testing.assert_close(found, {name: expected[name][rows] for name in OUTPUTS}, atol=2e-5, rtol=0)
+    for name in OUTPUTS:  # Each alone leaves out other work.
+        torch.testing.assert_close(encoder.values(TEXTS, [name], HERE), {name: expected[name]}, atol=2e-5, rtol=0)
+
+
+def test_a_pass_keeps_no_earlier_blocks_output_and_ends_on_first_tokens_if_it_can(backbone):
+    encoder, alive, widths = Encoder(backbone()), [], []
+    outputs = weakref.WeakSet()
+
+    def note(block, args, states):
+        outputs.add(states.untyped_storage())
+        alive.append(len(outputs))
+        widths.append(states.shape[1])
+
+    for block in encoder.model.base_model.encoder.layer:
+        block.register_forward_hook(note)
+    tokens = sum(map(len, encoder.tokenize(TEXTS[:5])))
+    encoder.values(TEXTS[:5], OUTPUTS, HERE)
+    encoder.values(TEXTS[:5], ["logits", "last_cls"], HERE)
+    assert alive == [1, 2, 2] * 2  # The block's input and its output.
+    assert widths == [tokens] * 5 + [5]
+
+
+def test_what_the_variable_length_kernel_is_given_means_the_same_attention(backbone, monkeypatch):
+    """The kernel needs a GPU, so here its documented formula stands in for it. tests/test_gpu.py has the real one."""
+    calls = []
+
+    def by_hand(query, key, value, bounds, key_bounds, longest, longest_key, *, scale):
+        assert (bounds.dtype, longest, longest_key) == (torch.int32, bounds.diff().max(), key_bounds.diff().max())
+        calls.append(1)
+        texts = [slice(*ends) for ends in pairwise(bounds.tolist())]
+        weights = [(torch.einsum("qhd,khd->hqk", query[text], key[text]) * scale).softmax(-1) for text in texts]
+        return torch.cat([torch.einsum("hqk,khd->qhd", w, value[text]) for w, text in zip(weights, texts, strict=True)])
+
+    encoder = Encoder(backbone(), 3)
+    monkeypatch.setattr(attention, "varlen_attn", by_hand)
+    monkeypatch.setattr(attention, "_has_varlen_kernel", lambda query: True)
+    encoder(encoder.tokenize(TEXTS), OUTPUTS)
+    assert not calls  # Training has dropout.
+    expected = one_at_a_time(plain_copy(encoder, backbone()), encoder.tokenize(TEXTS))
+    torch.testing.assert_close(encoder.values(TEXTS, OUTPUTS, HERE), expected, atol=2e-5, rtol=0)
+    assert calls
+
+
+@pytest.mark.parametrize("kind", ["roberta", "distilbert"])
+def test_compiled_blocks_give_the_plain_output_and_serve_batches_of_any_size(backbone, monkeypatch, kind):
+    """Dynamo traces as it would for a user, and the slow generation of code is left out."""
+    graphs = []
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=lambda graph, _: graphs.append(1) or graph))
+    encoder = Encoder(backbone(kind, dropout=0.0), 3)
+    plain, tokens = plain_copy(encoder, backbone(kind, dropout=0.0)), encoder.tokenize(TEXTS)
+    torch.compiler.reset()
+    encoder.compile_blocks()
+    counts = []
+    for rows in (tokens[:3], tokens[:4], tokens[4:9], tokens):
+        torch.testing.assert_close(encoder(rows, OUTPUTS), one_at_a_time(plain, rows), atol=2e-5, rtol=0)
+        counts.append(len(graphs))
+    assert 0 < counts[1] == counts[-1]
+    assert encoder.model.state_dict().keys() == plain.state_dict().keys()
+
+
+def test_bf16_stays_near_the_plain_output(backbone):
+    encoder = Encoder(backbone(), 3)
+    expected = one_at_a_time(plain_copy(encoder, backbone()), encoder.tokenize(TEXTS))
+    found = encoder.values(TEXTS, OUTPUTS, Placement(precision="bfloat16"))
+    torch.testing.assert_close(found, expected, atol=0.05, rtol=0)
+    assert (found["last_cls"] - expected["last_cls"]).abs().max() > 1e-4
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="only Linux lists a process's mapped files")
+def test_large_and_stored_features_are_memory_mapped(backbone, monkeypatch):
+    def mapped_file(tensor):
+        for line in Path("/proc/self/maps").read_text().splitlines():
+            start, end = (int(address, 16) for address in line.split()[0].split("-"))
+            if start <= tensor.data_ptr() < end:
+                return str(cache_dir()) in line
+        return None
+
+    encoder = Encoder(backbone())
+    expected = encoder.values(TEXTS, POOLINGS, HERE)
+    monkeypatch.setattr(tensors, "_MAPPED_BYTES", 100)
+    monkeypatch.setattr(passes, "_ROUND_TEXTS", 3)
+    fresh, stored = (CachedEncoder(encoder).values(TEXTS, POOLINGS, HERE) for _ in range(2))
+    torch.testing.assert_close([fresh, stored], [expected, expected])
+    assert [mapped_file(values["last_cls"]) for values in (expected, fresh, stored)] == [False, True, True]
+    assert [path.name for path in cache_dir().iterdir()] == ["features"]
 
 
 @pytest.mark.parametrize("kind", HEADS)

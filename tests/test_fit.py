@@ -10,6 +10,7 @@ from sklearn.covariance import ShrunkCovariance
 from sklearn.metrics import roc_auc_score
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
+from lightning_ood import Guard
 from lightning_ood.callbacks import OODTracker
 from lightning_ood.callbacks.checkpoints import ReplacingCheckpointIO
 from lightning_ood.cli import main
@@ -185,6 +186,25 @@ def test_other_precisions_finish(fit, backbone, tmp_path, kind, precision):
     results = fit(tmp_path, f"--trainer.precision={precision}", "--trainer.max_epochs=1", model=backbone(kind))
     assert results["precision"] == ("bfloat16" if "bf16" in precision else "float32")
     assert list(results["ood"]["new_intents"]) == DETECTORS
+    scored = tiny.scores(tmp_path, "test")  # The saved guard computes as the run did when it calibrated.
+    served = [each.ood_score for each in Guard.load(tmp_path).predict(scored["text"])]
+    assert served == pytest.approx(scored["ood_score"], abs=1e-4)
+
+
+@pytest.mark.parametrize(("algorithm", "norm"), [("norm", 2), ("value", float("inf"))])
+def test_bf16_has_the_fused_optimiser_and_clips(fit, tmp_path, algorithm, norm):
+    clipping = ["--trainer.gradient_clip_val=1e-3", f"--trainer.gradient_clip_algorithm={algorithm}"]
+    fit(tmp_path, "--trainer.precision=bf16-mixed", "--trainer.max_steps=1", "--ood.track_size=0", *clipping)
+    [adam] = torch.load(tmp_path / "checkpoints" / "last.ckpt", weights_only=True)["optimizer_states"]
+    assert all(group["fused"] for group in adam["param_groups"])
+    gradient = torch.cat([state["exp_avg"].flatten() for state in adam["state"].values()]) / (1 - 0.9)
+    assert gradient.norm(norm).item() == pytest.approx(1e-3, rel=1e-3)
+
+
+def test_compiling_is_no_part_of_the_recipe(backbone):
+    plain, compiled = (Classifier(["a", "b"], backbone(), compile=choice) for choice in (False, True))
+    assert compiled.network.model.base_model.encoder.layer[0]._compiled_call_impl
+    assert compiled.recipe() == plain.recipe()
 
 
 @pytest.mark.parametrize(

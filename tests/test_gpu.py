@@ -8,6 +8,10 @@ import pytest
 import torch
 
 from lightning_ood import Guard
+from lightning_ood.encoding import attention
+from lightning_ood.encoding.encoder import Encoder
+from lightning_ood.encoding.placement import Placement
+from lightning_ood.encoding.pooling import POOLINGS
 from tests import tiny
 from tests.spies import SPY, spied
 
@@ -58,3 +62,22 @@ def test_a_stopped_run_continues_with_the_gpus_random_state(fit, tmp_path, monke
     fit(tmp_path / "stopped", *settings, "--ckpt_path=last")
     losses = [tiny.logged(tmp_path / name, "train/loss") for name in ("stopped", "whole")]
     torch.testing.assert_close(*losses, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+def test_variable_length_attention_agrees_with_the_cpu(backbone, monkeypatch, precision):
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("the kernel needs Ampere or later")
+    calls, kernel = [], attention.varlen_attn
+    monkeypatch.setattr(attention, "varlen_attn", lambda *args, **options: calls.append(1) or kernel(*args, **options))
+    encoder = Encoder(backbone())
+    found = encoder.values(tiny.FRESH, POOLINGS, Placement(torch.device("cuda"), precision))
+    assert calls
+    torch.testing.assert_close(found, encoder.values(tiny.FRESH, POOLINGS, Placement()), atol=0.1, rtol=0)
+
+
+def test_neighbours_are_searched_on_the_models_device(backbone):
+    guards = [Guard.fit(tiny.TEXTS, backbone=backbone(), detector="knn_pre", device=name) for name in ("cuda", "cpu")]
+    assert [guard._scorer.panel.detectors[0].bank.device.type for guard in guards] == ["cuda", "cpu"]
+    found, expected = ([each.ood_score for each in guard.predict(tiny.FRESH)] for guard in guards)
+    assert found == pytest.approx(expected, abs=1e-4)

@@ -41,6 +41,8 @@ class ResultsWriter(Finisher):
         trained = self.steps["done"] > 0
         predicts = trained or module.ready
         epoch = self.restore_best(trainer, module) if predicts else 0
+        if trained:
+            module.float()  # As `evaluate` and the guard will run it, whatever `bf16-true` made of it.
         panel = Panel(self.detectors if predicts else on_pretrained_views(self.detectors))
         plan = self.plan if self.plan and self.plan.classifies == predicts else None  # Not if stopped before a step.
         features: dict[str, Features] = {}
@@ -54,11 +56,11 @@ class ResultsWriter(Finisher):
         test: dict[str, float | None] = {"accuracy": None, "macro_f1": None}
         if predicts and (corpus.test.labels or module.main_view != LOGITS):
             test |= module.summarise(features["test"][module.main_view], torch.tensor(corpus.test.labels or []))
-        scores = score_splits(panel, corpus.splits, features)
+        scores = score_splits(panel, corpus.splits, features, placement.device)
         report = None
         verdicts: dict[str, dict[str, Any]] = {}
         if plan and isinstance(module, Classifier):
-            guard = plan.build(module.encoders(trained), features, placement.precision)
+            guard = plan.build(module.encoders(trained), features, placement)
             guard.save(self.run.guard)
             report, verdicts = audit(guard, corpus, {name: features[name] for name in scores}, plan.settings.alpha)
         for name, split in corpus.splits.items():

@@ -121,7 +121,9 @@ class OODTracker(Rounds):
         if placement.rank:
             return {}
         test, labels = features["test"], self._sample["test"].labels
-        tracked: dict[str, Any] = measure(score_splits(panel, self._sample, features)) if detects else {}
+        tracked: dict[str, Any] = (
+            measure(score_splits(panel, self._sample, features, placement.device)) if detects else {}
+        )
         metrics = log_keys("track", tracked)
         if classifies and labels:
             metrics["track/accuracy"] = module.summarise(test[LOGITS], torch.tensor(labels))["accuracy"]

@@ -19,6 +19,7 @@ _COMMANDS = {
     "score": "give each row of a file a label, and say whether to trust it",
     "drift": "test whether a batch of texts has moved away from a guard's calibration texts",
     "recalibrate": "write a new guard, calibrated on fresh texts",
+    "export": "write a guard as ONNX, to serve it without torch",
     "validate": "run a checkpoint over the validation split",
     "test": "run a checkpoint over the test split",
     "evaluate": "add detectors or OOD files to finished runs, or combine runs into an ensemble",

@@ -25,16 +25,17 @@ def read_options(options: Namespace, column: str = "text") -> ReadOptions:
     return ReadOptions(name, options.sheet, options.encoding, options.format, bare_texts=column == "text")
 
 
-def guard_parser(command: str, description: str) -> ArgumentParser:
-    """For a command that applies a guard to a file."""
+def guard_parser(command: str, description: str, applies: bool = True) -> ArgumentParser:
+    """For a command on a guard, which most of them apply to a file."""
     parser = ArgumentParser(prog=f"lightning {command}", description=description, allow_abbrev=False)
     parser.add_argument("run", type=Path, metavar="RUN", help="a finished run, or a guard's folder")
-    parser.add_argument("file", metavar="FILE", help="a file of texts, or - for standard input")
-    parser.add_argument("--device", help="cpu, cuda:1, ... (default: an accelerator, if there is one)")
     parser.add_argument(
         "--allow_user_classes", action="store_true", help="import detector classes that the guard names"
     )
-    add_reading_options(parser)
+    if applies:
+        parser.add_argument("file", metavar="FILE", help="a file of texts, or - for standard input")
+        parser.add_argument("--device", help="cpu, cuda:1, ... (default: an accelerator, if there is one)")
+        add_reading_options(parser)
     return parser
 
 

@@ -23,10 +23,5 @@ def run(args: list[str]) -> int:
     saved.check_free(output, "guard")
     guard = load_guard(options).recalibrate(texts)
     guard.save(output)
-    alpha = guard._calibration.at_least(0.05)
-    low, high = guard.false_alarm_interval(alpha)
-    print(
-        f"Written to {output}, with {guard.calibration_size} calibration texts. At alpha {alpha:g} it rejects "
-        f"{low:.2%} to {high:.2%} of familiar texts in the long run (95% interval)."
-    )
+    print(f"Written to {output}, with {guard._calibration.summary()}")
     return 0

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lightning_ood.errors import UserError
 from lightning_ood.tensors import Array, finite_tensor
 
-CHUNK_ROWS = 4096
+CHUNK_ROWS = 2048
 
 
 class Detector(nn.Module, ABC):
@@ -21,9 +21,14 @@ class Detector(nn.Module, ABC):
     """
 
     input_dimensions: ClassVar[int] = 2
-    # For a detector that converts its training rows piece by piece, to spare the memory of a float64 copy.
+    # For a `learn` that converts its rows piece by piece and writes to none, which spares a float64 copy of them all.
     _takes_any_precision: ClassVar[bool] = False
     width: Tensor
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "learn" in vars(cls):
+            cls._takes_any_precision = vars(cls).get("_takes_any_precision", False)
 
     def __init__(self) -> None:
         super().__init__()
@@ -51,13 +56,16 @@ class Detector(nn.Module, ABC):
         if np.shape(given) != (len(rows),):
             raise UserError(f"{len(rows)} rows of features need as many labels, not shape {tuple(np.shape(given))}.")
         classes = torch.from_numpy(np.unique(given, return_inverse=True)[1]).to(rows.device)
-        self.learn(rows if self._takes_any_precision and rows.is_floating_point() else rows.double(), classes)
+        shared = self._takes_any_precision and rows.is_floating_point()
+        self.learn(rows if shared else rows.to(torch.float64, copy=True), classes)
         self.width = torch.tensor(rows.shape[-1], device=rows.device)
         return self
 
     @torch.no_grad()
     def score(self, features: Array) -> Tensor:
         """One float64 score a row, on the device of `features`."""
+        if torch.compiler.is_exporting():  # A graph can hold neither checks nor a loop over chunks.
+            return self.compute(torch.as_tensor(features).to(torch.float64, copy=True)).double()
         name = type(self).__name__
         rows = finite_tensor(features, "features", self.input_dimensions)
         if self.learns and not self.width:
@@ -67,11 +75,13 @@ class Detector(nn.Module, ABC):
         if not len(rows):
             return rows.new_empty(0, dtype=torch.float64)
         device = self.width.device if self.learns else rows.device
-        chunks = [self.compute(chunk.to(device, torch.float64)) for chunk in rows.split(CHUNK_ROWS)]
-        scores = torch.cat([finite_tensor(chunk, f"scores of {name}", ndim=1) for chunk in chunks])
-        if len(scores) != len(rows):
-            raise UserError(f"{name}.compute gave {len(scores)} scores for {len(rows)} rows. Return one a row.")
-        return scores.to(rows.device, torch.float64)
+        scores = rows.new_empty(len(rows), dtype=torch.float64)
+        for chunk, place in zip(rows.split(CHUNK_ROWS), scores.split(CHUNK_ROWS), strict=True):
+            found = finite_tensor(self.compute(chunk.to(device, torch.float64, copy=True)), f"scores of {name}", ndim=1)
+            if len(found) != len(chunk):
+                raise UserError(f"{name}.compute gave {len(found)} scores for {len(chunk)} rows. Return one a row.")
+            place.copy_(found)
+        return scores
 
     def forward(self, features: Array) -> Tensor:
         return self.score(features)

@@ -7,6 +7,8 @@ from torch.nn.functional import normalize
 from lightning_ood.detectors.base import CHUNK_ROWS, Detector
 from lightning_ood.errors import UserError
 
+_STRIP = 192
+
 
 class Mahalanobis(Detector):
     """min over classes c of (z − μ_c)ᵀ Σ⁻¹ (z − μ_c), with no square root. Lee et al. (2018).
@@ -43,8 +45,10 @@ class Mahalanobis(Detector):
         means /= counts[:, None]
         scatter = means.new_zeros(width, width)
         for rows, classes in chunks:
-            residuals = self._scaled(rows) - means[classes]
-            scatter.addmm_(residuals.T, residuals)
+            residuals = means.index_select(0, classes).sub_(self._scaled(rows))
+            for start in range(0, width, _STRIP):  # The scatter is symmetric, and `eigh` reads only its lower half.
+                strip = slice(start, start + _STRIP)
+                scatter[strip, : strip.stop].addmm_(residuals[:, strip].T, residuals[:, : strip.stop])
 
         variances, axes = torch.linalg.eigh(scatter / len(features))
         variances = variances.lerp(variances.mean(), self.shrinkage)
@@ -58,7 +62,7 @@ class Mahalanobis(Detector):
 
     def compute(self, features: Tensor) -> Tensor:
         whitened = (self._scaled(features) - self.centre) @ self.whitening
-        nearest = torch.cdist(whitened, self.means).argmin(1)
+        nearest = (self.means.square().sum(1) - 2 * (whitened @ self.means.T)).argmin(1)
         return (whitened - self.means[nearest]).square().sum(1)
 
     def _scaled(self, rows: Tensor) -> Tensor:

@@ -1,18 +1,16 @@
 """Two ways to put a batch through a Hugging Face classifier: packed without padding, or padded."""
 
-from collections.abc import Callable, Sequence
-from itertools import groupby
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AttentionInterface, AttentionMaskInterface
 
-from lightning_ood.encoding.passes import Tokens
-
-PACKED_ATTENTION = "lightning_ood_packed"
+from lightning_ood.encoding.attention import Packing
+from lightning_ood.encoding.passes import Tokens, Values
+from lightning_ood.encoding.pooling import Pool
 
 # The architectures whose packed output is tested against their padded output (packing is silently wrong for some
 # others), each with its head as a function of first-token states of shape (texts, 1, width).
@@ -21,38 +19,6 @@ HEADS: dict[str, Callable[[Any, Tensor], Tensor]] = {
     "roberta": lambda model, first: model.classifier(first),
     "xlm-roberta": lambda model, first: model.classifier(first),
 }
-
-Runs = list[tuple[int, int]]  # (texts, tokens in each) for every stretch of equally long texts
-
-
-def _split(row: Tensor, runs: Runs) -> list[Tensor]:
-    """View a packed (tokens, ...) tensor as one (texts, tokens, ...) batch for each run."""
-    parts = row.split([texts * length for texts, length in runs])
-    return [part.unflatten(0, run) for part, run in zip(parts, runs, strict=True)]
-
-
-def _packed_attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, runs: Runs | None = None, **options: Any
-) -> tuple[Tensor, None]:
-    """Attend within each text. Equally long texts form one batch, so no mask is needed."""
-    if runs is None:  # Somebody calls the model in the ordinary way.
-        return AttentionInterface()["sdpa"](module, query, key, value, mask, **options)
-    outputs = []
-    for batch in zip(*(_split(states[0].transpose(0, 1), runs) for states in (query, key, value)), strict=True):
-        q, k, v = (states.transpose(1, 2) for states in batch)
-        attended = scaled_dot_product_attention(q, k, v, dropout_p=options["dropout"], scale=options["scaling"])
-        outputs.append(attended.transpose(1, 2).flatten(0, 1))
-    return torch.cat(outputs)[None], None
-
-
-def _mask_if_padded(attention_mask: Tensor | None = None, **options: Any) -> Any:
-    if attention_mask is None:
-        return None
-    return AttentionMaskInterface()["sdpa"](attention_mask=attention_mask, **options)
-
-
-AttentionInterface.register(PACKED_ATTENTION, _packed_attention)
-AttentionMaskInterface.register(PACKED_ATTENTION, _mask_if_padded)
 
 
 def padded(tokens: Tokens, pad_id: int, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -63,24 +29,41 @@ def padded(tokens: Tokens, pad_id: int, device: torch.device) -> tuple[Tensor, T
 
 
 class PackedBatch:
-    """All texts in one row, each with positions of its own."""
+    """All texts in one row, shortest first, each with positions of its own.
 
-    def __init__(self, model: Any, tokens: Tokens, every_layer: bool) -> None:
+    The batch travels through the model as the keyword `packed`, so the hooks keep no state and threads can share them.
+
+    Attributes:
+        values: `logits`, `last_cls` and the poolings that were asked for, in the order of `tokens`.
+    """
+
+    def __init__(self, model: Any, tokens: Tokens, poolings: Collection[str]) -> None:
         order = sorted(range(len(tokens)), key=lambda row: len(tokens[row]))
-        self._place = torch.tensor(order, device=model.device).argsort()
-        self._runs = [(len(list(rows)), length) for length, rows in groupby(len(tokens[row]) for row in order)]
+        self.packing = Packing([len(tokens[row]) for row in order], model.device)
+        depth = model.config.num_hidden_layers
+        self.pool = Pool({*poolings, "last_cls"}, depth)
+        # Not with dropout on, where a seed's random numbers would then depend on which poolings are asked for.
+        self.trims = not model.training and not self.pool.averages_tokens(depth - 1)
         ids = torch.tensor([token for row in order for token in tokens[row]])
         pad_id = model.base_model.embeddings.position_embeddings.padding_idx
-        positions = torch.cat([self._positions(batch, pad_id).flatten() for batch in _split(ids, self._runs)])
-        output = model.base_model(
+        positions = torch.cat([self._positions(batch, pad_id).flatten() for batch in self.packing.split(ids)])
+        model.base_model(
             input_ids=ids[None].to(model.device),
             position_ids=positions[None].to(model.device),
             token_type_ids=torch.zeros_like(ids[None], device=model.device),
-            output_hidden_states=every_layer,
-            runs=self._runs,
+            packed=self,
         )
-        self.layers: Sequence[Tensor] = output.hidden_states[1:] if every_layer else [output.last_hidden_state]
-        self.logits = HEADS[model.config.model_type](model, self.first(self.layers[-1])[:, None])
+        place = torch.tensor(order).argsort().to(model.device)
+        self.values: Values = {name: rows[place] for name, rows in self.pool.values().items()}
+        self.values["logits"] = HEADS[model.config.model_type](model, self.values["last_cls"][:, None].to(model.dtype))
+
+    @staticmethod
+    def add_hooks(model: Any) -> None:
+        """Once for each model. They do nothing in an ordinary call."""
+        blocks = model.base_model.encoder.layer
+        for number, block in enumerate(blocks):
+            block.register_forward_hook(partial(_pool_block, number), with_kwargs=True)
+        blocks[-1].attention.register_forward_hook(_keep_first_tokens, with_kwargs=True)
 
     @staticmethod
     def _positions(ids: Tensor, pad_id: int | None) -> Tensor:
@@ -90,24 +73,46 @@ class PackedBatch:
         return real.cumsum(1) * real + pad_id
 
     def first(self, states: Tensor) -> Tensor:
-        return torch.cat([batch[:, 0] for batch in _split(states[0], self._runs)])[self._place]
+        return (states[0] if self.trims else states[0, self.packing.bounds[:-1]]).float()
 
     def mean(self, states: Tensor) -> Tensor:
-        return torch.cat([batch.float().mean(1) for batch in _split(states[0], self._runs)])[self._place]
+        return torch.cat([batch.float().mean(1) for batch in self.packing.split(states[0])])
+
+
+@torch.compiler.disable
+def _pool_block(number: int, block: nn.Module, args: Any, options: dict[str, Any], states: Tensor) -> None:
+    if batch := options.get("packed"):
+        batch.pool.add(number, states, batch)
+
+
+@torch.compiler.disable
+def _keep_first_tokens(attention: nn.Module, args: Any, options: dict[str, Any], output: tuple[Any, ...]) -> Any:
+    """After the last attention no token affects another, so those that nothing reads can skip the rest."""
+    if (batch := options.get("packed")) and batch.trims:
+        return output[0][:, batch.packing.bounds[:-1]], *output[1:]
+    return None
 
 
 class PaddedBatch:
-    """The model's own forward pass, for every architecture."""
+    """The model's own forward pass, for every architecture.
 
-    def __init__(self, model: Any, tokens: Tokens) -> None:
-        ids, self._mask = padded(tokens, model.config.pad_token_id, model.device)
-        output = model(input_ids=ids, attention_mask=self._mask, output_hidden_states=True)
-        states = output.encoder_hidden_states if model.config.is_encoder_decoder else output.hidden_states
-        self.layers: Sequence[Tensor] = states[1:]
-        self.logits: Tensor = output.logits
+    Attributes:
+        values: `logits` and the poolings that were asked for.
+    """
+
+    def __init__(self, model: Any, ids: Tensor, mask: Tensor, poolings: Collection[str]) -> None:
+        self._mask = mask
+        output = model(input_ids=ids, attention_mask=mask, output_hidden_states=bool(poolings))
+        self.values: Values = {"logits": output.logits}
+        if poolings:
+            _, *blocks = output.encoder_hidden_states if model.config.is_encoder_decoder else output.hidden_states
+            pool = Pool(poolings, len(blocks))
+            for number, states in enumerate(blocks):
+                pool.add(number, states, self)
+            self.values |= pool.values()
 
     def first(self, states: Tensor) -> Tensor:
-        return states[:, 0]
+        return states[:, 0].float()
 
     def mean(self, states: Tensor) -> Tensor:
         return (states.float() * self._mask[..., None]).sum(1) / self._mask.sum(1, keepdim=True)

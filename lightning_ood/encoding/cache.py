@@ -25,7 +25,7 @@ def write_features(path: Path, values: Tensor) -> None:
 
 
 def read_features(path: Path) -> Tensor | None:
-    """The stored features, or None if they are absent or damaged: they can always be computed again."""
+    """The stored features, memory-mapped, or None if they are absent or damaged: they can always be computed again."""
     try:
         return load_file(path)["values"]
     except (OSError, SafetensorError, KeyError):

@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-from lightning_ood.encoding.batches import HEADS, PACKED_ATTENTION, PackedBatch, PaddedBatch
+from lightning_ood.encoding.attention import PACKED_ATTENTION
+from lightning_ood.encoding.batches import HEADS, PackedBatch, PaddedBatch, padded
 from lightning_ood.encoding.passes import Tokens, Values, borrowed, run_pass, token_budget
 from lightning_ood.encoding.placement import Placement
-from lightning_ood.encoding.pooling import HEAD_POOLING, POOLINGS
+from lightning_ood.encoding.pooling import HEAD_POOLING
 from lightning_ood.encoding.pretrained import Pretrained, load_config
 from lightning_ood.errors import UserError
 
@@ -51,6 +53,8 @@ class Encoder(Pretrained):
             backbone, AutoModelForSequenceClassification, config, max_length, ignore_mismatched_sizes=True, **options
         )
         self.packs = kind in HEADS
+        if self.packs:
+            PackedBatch.add_hooks(self.model)
         self.linear = None
 
     @classmethod
@@ -80,13 +84,24 @@ class Encoder(Pretrained):
 
     def forward(self, tokens: Tokens, outputs: Collection[str]) -> Values:
         """Each of `outputs` (`logits` or a pooling) for one batch, with gradients."""
-        poolings = {name: POOLINGS[name] for name in self.poolings(outputs)}
-        every_layer = any(pooling.every_layer for pooling in poolings.values())
-        batch = PackedBatch(self.model, tokens, every_layer) if self.packs else PaddedBatch(self.model, tokens)
-        values = {name: pooling(batch) for name, pooling in poolings.items()}
+        if not self.packs:
+            return self.of_padded(*padded(tokens, self.model.config.pad_token_id, self.model.device), outputs)
+        return self._chosen(PackedBatch(self.model, tokens, self.poolings(outputs)).values, outputs)
+
+    def of_padded(self, ids: Tensor, mask: Tensor, outputs: Collection[str]) -> Values:
+        """As `forward`, through the model's ordinary call."""
+        return self._chosen(PaddedBatch(self.model, ids, mask, sorted(self.poolings(outputs))).values, outputs)
+
+    def _chosen(self, values: Values, outputs: Collection[str]) -> Values:
         if "logits" in outputs:
-            values["logits"] = batch.logits.float() if self.linear is None else self.linear_logits(values)
+            values["logits"] = values["logits"].float() if self.linear is None else self.linear_logits(values)
         return {name: values[name] for name in outputs}
+
+    def compile_blocks(self) -> None:
+        """`torch.compile` each block for any number of tokens. They share one compilation, and no weight is renamed."""
+        blocks = [layer for layer in self.model.modules() if isinstance(layer, GradientCheckpointingLayer)]
+        for block in blocks or [self.model.base_model]:
+            block.compile(dynamic=True)
 
     def poolings(self, outputs: Collection[str]) -> set[str]:
         """Those that `outputs` take."""

@@ -9,9 +9,12 @@ from torch import Tensor, nn
 
 from lightning_ood.encoding.placement import Placement
 from lightning_ood.progress import progress
+from lightning_ood.tensors import roomy
 
 Tokens = Sequence[Sequence[int]]
 Values = dict[str, Tensor]
+
+_ROUND_TEXTS = 16384  # How many a process computes before their values go to their place.
 
 
 class Source(Protocol):
@@ -30,16 +33,20 @@ def token_budget(placement: Placement) -> int:
 @contextmanager
 def borrowed(model: nn.Module, placement: Placement, dropout: bool = False) -> Iterator[None]:
     """Run `model` without gradients, then put back its device, each layer's mode and the random state."""
-    modes = {layer: layer.training for layer in model.modules()}
+    switched = [layer for layer in model.modules() if layer.training != dropout]
     home = next(model.parameters()).device
-    model.to(placement.device).train(dropout)
+    if moves := home != placement.device:
+        model.to(placement.device)
+    for layer in switched:
+        layer.training = dropout
     try:
         with torch.no_grad(), placement.isolated_random_state() if dropout else nullcontext(), placement.autocast():
             yield
     finally:
-        model.to(home)
-        for layer, mode in modes.items():
-            layer.training = mode
+        if moves:
+            model.to(home)
+        for layer in switched:
+            layer.training = not dropout
 
 
 def batches_by_length(rows: list[int], tokens: Tokens, budget: int) -> Iterator[list[int]]:
@@ -58,24 +65,39 @@ def run_pass(
 
     Copies of a text are computed once. Longest texts go first, so a lack of memory shows at the start.
     """
-    positions: dict[tuple[int, ...], int] = {}
-    order = torch.tensor([positions.setdefault(tuple(row), len(positions)) for row in tokens])
-    distinct = list(positions)
-    mine = sorted(range(len(distinct)), key=lambda row: -len(distinct[row]))[placement.rank :: placement.world_size]
+    firsts: dict[tuple[int, ...], int] = {}
+    originals = torch.tensor([firsts.setdefault(tuple(row), number) for number, row in enumerate(tokens)])
+    ranked = sorted(firsts.values(), key=lambda row: -len(tokens[row]))
+    share, size = slice(placement.rank, None, placement.world_size), _ROUND_TEXTS * placement.world_size
 
     values: Values = {}
-    done = 0
-    total = sum(len(distinct[row]) for row in mine)
+    total = sum(len(tokens[row]) for row in ranked[share])
     with progress(label if placement.rank == 0 else "", "tokens", total) as bar:
-        for batch in batches_by_length(mine, distinct, budget):
-            texts = [distinct[row] for row in batch]
-            for name, value in compute(texts).items():
-                if name not in values:
-                    values[name] = torch.empty(len(mine), *value.shape[1:], dtype=torch.float32)
-                values[name][done : done + len(batch)] = value
-            done += len(batch)
-            bar.update(sum(map(len, texts)))
+        for start in range(0, len(ranked), size):
+            mine = ranked[start : start + size][share]
+            for rows, computed in placement.gather((mine, _computed(mine, tokens, compute, budget, bar.update))):
+                for name, value in computed.items():
+                    if name not in values:
+                        values[name] = roomy(len(tokens), *value.shape[1:])
+                    values[name][torch.tensor(rows)] = value
+    for copies in (originals != torch.arange(len(tokens))).nonzero()[:, 0].split(_ROUND_TEXTS):
+        for value in values.values():
+            value[copies] = value[originals[copies]]
+    return values
 
-    shards = [shard for shard in placement.gather((mine, values)) if shard[0]]
-    place = torch.tensor([row for rows, _ in shards for row in rows]).argsort()[order]
-    return {name: torch.cat([shard[name] for _, shard in shards])[place] for name in shards[0][1]}
+
+def _computed(
+    rows: list[int], tokens: Tokens, compute: Callable[[Tokens], Values], budget: int, advance: Callable[[int], object]
+) -> Values:
+    """The values stay on the device until the end, so that it need not wait for the processor after each batch."""
+    values: Values = {}
+    done = 0
+    for batch in batches_by_length(rows, tokens, budget):
+        texts = [tokens[row] for row in batch]
+        for name, value in compute(texts).items():
+            if name not in values:
+                values[name] = value.new_empty(len(rows), *value.shape[1:], dtype=torch.float32)
+            values[name][done : done + len(batch)] = value
+        done += len(batch)
+        advance(sum(map(len, texts)))
+    return {name: value.cpu() for name, value in values.items()}

@@ -165,11 +165,12 @@ class Pretrained(nn.Module):
                 weights.update(tensor.contiguous().numpy())
         return weights.hexdigest()
 
+    def tokenizer_rules(self) -> dict[str, Any]:
+        if self.tokenizer.is_fast:
+            return {**json.loads(self.tokenizer.backend_tokenizer.to_str()), "truncation": None, "padding": None}
+        return {"vocab": self.tokenizer.get_vocab(), "lower": getattr(self.tokenizer, "do_lower_case", None)}
+
     def _fingerprint(self) -> str:
         architecture = json.loads(self.model.config.to_json_string(use_diff=True))
-        if self.tokenizer.is_fast:
-            rules = json.loads(self.tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
-        else:
-            rules = {"vocab": self.tokenizer.get_vocab(), "lower": getattr(self.tokenizer, "do_lower_case", None)}
         settings = {key: value for key, value in architecture.items() if key not in _INCIDENTAL}
-        return digest([self.content["weights"], settings, rules, self.tokenizer.truncation_side])
+        return digest([self.content["weights"], settings, self.tokenizer_rules(), self.tokenizer.truncation_side])

@@ -78,7 +78,7 @@ def extend(
                 {*results["features"].get(name, []), *store_features(run, name, encoded)}
             )
 
-        scores = score_splits(panel, splits, features)
+        scores = score_splits(panel, splits, features, device)
         for name, columns in scores.items():
             if name in new_sets:
                 split = new_sets[name]

@@ -68,12 +68,12 @@ def fit_guard(
     model: Mapping[str, Any],
     epochs: int | None,
     seed: int,
-    device: torch.device,
+    placement: Placement,
 ) -> Guard:
     """`model` has arguments of `Classifier`."""
     if epochs is not None and (not isinstance(epochs, int) or epochs < 1):
         raise UserError(f"epochs is {epochs!r}. Give at least 1, or freeze_encoder=True to fine-tune nothing.")
-    data, placement = BenchmarkData(Own(lambda: corpus)), Placement(device)
+    data = BenchmarkData(Own(lambda: corpus))
     data.order_seed = seed
     backbone = model["backbone"] or model["classifier"] or BACKBONE
     with placement.isolated_random_state(), torch.inference_mode(False), torch.enable_grad():
@@ -82,7 +82,7 @@ def fit_guard(
         module.align(data)
         plan = plan_for(module, data, settings, module.fine_tunes, {})
         if module.fine_tunes:
-            _fine_tune(module, data, epochs or epochs_for(len(corpus.train), data.batch_size), device)
+            _fine_tune(module, data, epochs or epochs_for(len(corpus.train), data.batch_size), placement)
         elif module.network.linear is not None:
             module.fit_head(data.corpus, placement)
         features = {
@@ -91,7 +91,7 @@ def fit_guard(
             )
             for name in ("train", "validation", "calibration")
         }
-        return plan.build(module.encoders(module.fine_tunes), features, placement.precision)
+        return plan.build(module.encoders(module.fine_tunes), features, placement)
 
 
 class _BestEpoch(Callback):
@@ -115,7 +115,8 @@ class _BestEpoch(Callback):
             raise exception
 
 
-def _fine_tune(module: Classifier, data: BenchmarkData, epochs: int, device: torch.device) -> None:
+def _fine_tune(module: Classifier, data: BenchmarkData, epochs: int, placement: Placement) -> None:
+    device = placement.device
     steps = epochs * -(-len(data.corpus.train) // data.batch_size)
     with quiet_lightning(), progress("Fine-tuning", "steps", steps) as bar:
         best = _BestEpoch(bar)
@@ -123,6 +124,7 @@ def _fine_tune(module: Classifier, data: BenchmarkData, epochs: int, device: tor
             accelerator=device.type,
             devices=1 if device.index is None or device.type == "cpu" else [device.index],
             plugins=[LightningEnvironment()],  # One process, even inside a cluster's job.
+            precision="bf16-mixed" if placement.precision == "bfloat16" else "32-true",
             max_epochs=epochs,
             gradient_clip_val=1.0,
             callbacks=[best],

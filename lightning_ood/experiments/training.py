@@ -42,6 +42,8 @@ def settle(settings: dict[str, Any], module: BaseModule, data: BaseData) -> None
         settings["max_epochs"] = data.default_epochs() or module.published["max_epochs"][0]
     if 0 in (settings["max_steps"], settings["limit_train_batches"]) or not module.fine_tunes:
         settings["max_epochs"] = 0
+    if settings["max_epochs"] == 0 and str(settings["precision"]).endswith("16-true"):
+        settings["precision"] = settings["precision"].replace("true", "mixed")  # Rounded weights serve only training.
     if settings["enable_checkpointing"] is False:
         raise UserError("A run is evaluated from its best checkpoint. Remove trainer.enable_checkpointing=false.")
     if settings["overfit_batches"]:

@@ -1,5 +1,6 @@
 """Split-conformal p-values, and what follows from them. All of it rests on ranks among the calibration scores."""
 
+import logging
 import math
 from collections.abc import Iterable, Sequence
 from numbers import Real
@@ -20,6 +21,8 @@ CAVEATS: dict[Guarantee, str] = {
     ),
     "unverified": "the given classifier may have been trained on its calibration texts",
 }
+
+log = logging.getLogger(__name__)
 
 
 def check_share(name: str, value: object) -> None:
@@ -86,6 +89,26 @@ class Calibration:
         rejected = self.rejected_ranks(alpha)
         low, high = betaincinv(rejected, len(self) + 1 - rejected, [(1 - level) / 2, (1 + level) / 2])
         return float(low), float(high)
+
+    def summary(self) -> str:
+        low, high = self.interval(alpha := self.at_least(0.05))
+        return (
+            f"{len(self)} calibration texts. At alpha {alpha:g} it rejects {low:.2%} to {high:.2%} of familiar texts "
+            "in the long run (95% interval)."
+        )
+
+    def warn(self) -> None:
+        if caveat := CAVEATS[self.guarantee]:
+            log.warning(
+                "The guard's false-alarm rate is %s: %s. Recalibrate it on fresh texts.", self.guarantee, caveat
+            )
+        if len(self) < rows_needed(0.05):
+            log.warning(
+                "With %d calibration texts, alpha must be at least %g. The default of 0.05 needs %d.",
+                len(self),
+                self.at_least(0.05),
+                rows_needed(0.05),
+            )
 
     def drift(self, chunks: Iterable[Sequence[float | None]], alpha: float, min_effect: float) -> Drift:
         """The one-sided, two-sample Kolmogorov–Smirnov test of a batch's m scores against the n of calibration.

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 from lightning_ood.catalogue.benchmark import Label
-from lightning_ood.encoding.placement import find_device
-from lightning_ood.errors import UserError
+from lightning_ood.encoding.placement import Placement, find_device
+from lightning_ood.errors import UserError, unknown
 from lightning_ood.guard import storage
-from lightning_ood.guard.calibration import CAVEATS, Calibration, Guarantee, rows_needed
+from lightning_ood.guard.calibration import Calibration, Guarantee
 from lightning_ood.guard.scorer import Scorer
 from lightning_ood.guard.settings import GuardSettings
 from lightning_ood.guard.verdicts import Drift, Verdict
@@ -53,6 +53,7 @@ class Guard:
         store_texts: bool = False,
         seed: int = 0,
         device: str | None = None,
+        precision: Literal["float32", "bfloat16"] = "float32",
     ) -> "Guard":
         """Train and calibrate a guard on familiar texts alone.
 
@@ -73,10 +74,13 @@ class Guard:
             store_texts: Keep the training texts in the guard, so that `predict` can show the nearest ones.
             seed: Chooses the splits, and seeds training.
             device: Such as `cpu` or `cuda:1`: by default an accelerator, if there is one.
+            precision: Of the encoder's matrix products, in training, in calibration and from then on in `predict`.
         """
         from lightning_ood.experiments.guarding import corpus_of, fit_guard
 
-        place = find_device(device)
+        if precision not in ("float32", "bfloat16"):
+            raise unknown("precision", precision, ["float32", "bfloat16"])
+        placement = Placement(find_device(device), precision)
         settings = GuardSettings(dict(detector) if isinstance(detector, Mapping) else str(detector), store_texts)
         model = {
             "backbone": backbone and os.fspath(backbone),
@@ -88,9 +92,9 @@ class Guard:
         if not isinstance(seed, Integral):
             raise UserError(f"seed is {seed!r}. Give a whole number.")
         seed = int(seed)
-        guard = fit_guard(corpus_of(texts, labels, groups, calibration, seed), settings, model, epochs, seed, place)
-        guard._scorer.serve_on(place)
-        guard._warn()
+        guard = fit_guard(corpus_of(texts, labels, groups, calibration, seed), settings, model, epochs, seed, placement)
+        guard._scorer.serve_on(placement.device)
+        guard._calibration.warn()
         return guard
 
     @classmethod
@@ -150,26 +154,8 @@ class Guard:
         Copies count once. Texts that this guard was trained or validated on are left out, as are empty ones and, if its
         guarantee was in doubt, those that it was calibrated and tested on.
         """
-        given = list(one_a_row(texts, "texts"))
-        valid = [str(text) for text in given if not fault_of(text)]
-        fresh = [valid[row] for row in unseen_rows(valid, set(self._scorer.seen.tolist()))]
-        verdicts = (verdict for chunk in self._scorer.assess(fresh) for verdict in chunk)
-        scores = [verdict.ood_score for verdict in verdicts if verdict.ood_score is not None]
-        left_out = "copies, empty, or texts that the guard was made with"
-        if not scores:
-            raise UserError(
-                f"There is nothing to calibrate on: all {len(given)} rows are {left_out}. Give fresh texts."
-            )
-        if len(scores) < len(given):
-            log.warning("%d of %d rows are left out: they are %s.", len(given) - len(scores), len(given), left_out)
-        if (moved := self._calibration.drift([scores], alpha=0.01, min_effect=0.1)).alarm:
-            log.warning(
-                "These texts are less familiar than the earlier calibration texts (effect size %.2f). If some are out "
-                "of scope, the new guard will accept their like. Make sure that all of them are texts to accept.",
-                moved.effect_size,
-            )
-        guard = type(self)(self._scorer, Calibration(scores, "exact"))
-        guard._warn()
+        guard = type(self)(self._scorer, Calibration(list(self._fresh(texts).values()), "exact"))
+        guard._calibration.warn()
         return guard
 
     def false_alarm_interval(self, alpha: float = 0.05, *, level: float = 0.95) -> tuple[float, float]:
@@ -205,22 +191,31 @@ class Guard:
     def __reduce__(self) -> NoReturn:
         raise TypeError("A guard cannot be pickled. Write it with save(), and call Guard.load() in each process.")
 
+    def _fresh(self, texts: Iterable[str | None]) -> dict[str, float]:
+        """The score of each text that may calibrate this guard."""
+        given = list(one_a_row(texts, "texts"))
+        valid = [str(text) for text in given if not fault_of(text)]
+        fresh = [valid[row] for row in unseen_rows(valid, set(self._scorer.seen.tolist()))]
+        found = (verdict.ood_score for chunk in self._scorer.assess(fresh) for verdict in chunk)
+        scores = {text: score for text, score in zip(fresh, found, strict=True) if score is not None}
+        left_out = "copies, empty, or texts that the guard was made with"
+        if not scores:
+            raise UserError(
+                f"There is nothing to calibrate on: all {len(given)} rows are {left_out}. Give fresh texts."
+            )
+        if len(scores) < len(given):
+            log.warning("%d of %d rows are left out: they are %s.", len(given) - len(scores), len(given), left_out)
+        if (moved := self._calibration.drift([list(scores.values())], alpha=0.01, min_effect=0.1)).alarm:
+            log.warning(
+                "These texts are less familiar than the earlier calibration texts (effect size %.2f). If some are out "
+                "of scope, the new guard will accept their like. Make sure that all of them are texts to accept.",
+                moved.effect_size,
+            )
+        return scores
+
     def _decide(self, verdict: Verdict, alpha: float) -> Verdict:
         if verdict.ood_score is None:
             return verdict
         p_value = float(self._calibration.p_values(verdict.ood_score))
         accepted = bool(p_value > alpha)
         return replace(verdict, p_value=p_value, accepted=accepted, reason=None if accepted else verdict.reason)
-
-    def _warn(self) -> None:
-        if caveat := CAVEATS[self.guarantee]:
-            log.warning(
-                "The guard's false-alarm rate is %s: %s. Recalibrate it on fresh texts.", self.guarantee, caveat
-            )
-        if self.calibration_size < rows_needed(0.05):
-            log.warning(
-                "With %d calibration texts, alpha must be at least %g. The default of 0.05 needs %d.",
-                self.calibration_size,
-                self._calibration.at_least(0.05),
-                rows_needed(0.05),
-            )

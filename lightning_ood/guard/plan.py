@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch.nn.functional import normalize
 
-from lightning_ood.catalogue import Corpus
+from lightning_ood.catalogue import Corpus, Split
 from lightning_ood.catalogue.benchmark import Label
 from lightning_ood.encoding.encoder import Encoder
 from lightning_ood.encoding.placement import Placement
@@ -24,6 +24,13 @@ from lightning_ood.scoring.views import LOGITS, Features, View
 from lightning_ood.texts import copy_key, unseen_rows
 
 log = logging.getLogger(__name__)
+
+
+def calibration_rows(train: Split, validation: Split, calibration: Split | None, seen: set[int]) -> list[int]:
+    """Those of `calibration`, or else of `validation`, that repeat no earlier text. `seen` gets the other splits."""
+    unseen_rows(train.texts, seen)
+    fresh = unseen_rows(validation.texts, seen)
+    return unseen_rows(calibration.texts, set(seen)) if calibration else fresh
 
 
 class Plan:
@@ -52,10 +59,9 @@ class Plan:
         self._part_names = [name_of(part, known) for part in self.panel.parts]
 
         self._seen: set[int] = set()
-        self._distinct = unseen_rows(corpus.train.texts, self._seen)
+        self._distinct = unseen_rows(corpus.train.texts, set())
         self._held_out = "calibration" if corpus.calibration else "validation"
-        fresh = unseen_rows(corpus.validation.texts, self._seen)
-        self._rows = unseen_rows(corpus.calibration.texts, set(self._seen)) if corpus.calibration else fresh
+        self._rows = calibration_rows(corpus.train, corpus.validation, corpus.calibration, self._seen)
         if not self._rows:
             raise UserError(f"Every {self._held_out} text was also trained or validated on. Give texts of its own.")
         if corpus.calibration and (repeated := len(corpus.calibration) - len(self._rows)):
@@ -82,10 +88,15 @@ class Plan:
             return self.panel.views(split)
         return self.panel.views("test") | logits
 
-    def build(self, encoders: Mapping[str, Encoder], features: Mapping[str, Features], precision: str) -> Guard:
+    def build(self, encoders: Mapping[str, Encoder], features: Mapping[str, Features], placement: Placement) -> Guard:
         """Fit on `train` and `validation`, and calibrate."""
         corpus = self.corpus
-        self.panel.fit(features["train"], training_classes(corpus.train, features["train"]), features["validation"])
+        self.panel.fit(
+            features["train"],
+            training_classes(corpus.train, features["train"]),
+            features["validation"],
+            placement.device,
+        )
         classes: list[Label] = list(corpus.origin.labels or corpus.classes)
         kept = None
         if self.settings.store_texts:
@@ -98,21 +109,22 @@ class Plan:
         [scores] = self.panel.score(held_out).values()
         scorer = Scorer(
             {name: encoders[name] for name in used},
-            self._as_saved(held_out, scores),
+            self._as_saved(held_out, scores, placement.device),
             self._part_names,
             classes if self.classifies else None,
-            Placement(precision=precision),
+            Placement(precision=placement.precision),
             torch.tensor(sorted(self._seen)),
             kept,
         )
         return Guard(scorer, Calibration(scores.numpy(), self._guarantee))
 
-    def _as_saved(self, features: Features, scores: torch.Tensor) -> Panel:
+    def _as_saved(self, features: Features, scores: torch.Tensor, device: torch.device) -> Panel:
         """The panel as loading will rebuild it, which must give the scores that were calibrated on."""
         panel = Panel(self.specs)
         remedy = "Keep all that it learns with register_buffer, and draw no random numbers in compute."
         try:
             panel.detectors.load_state_dict(self.panel.detectors.state_dict())
+            panel.search_on(device)
             [again] = panel.score(features).values()
         except Exception as error:  # A user's class can fail in any way without its attributes.
             raise UserError(

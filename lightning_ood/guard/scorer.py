@@ -17,7 +17,7 @@ from lightning_ood.guard.neighbours import TrainingTexts
 from lightning_ood.guard.verdicts import Verdict
 from lightning_ood.progress import progress
 from lightning_ood.scoring.panel import Panel
-from lightning_ood.scoring.views import LOGITS, Features, encode
+from lightning_ood.scoring.views import LOGITS, Features, View, encode
 from lightning_ood.texts import fault_of
 
 _CHUNK_TEXTS, _CHUNK_CHARACTERS = 512, 1 << 22
@@ -51,11 +51,23 @@ class Scorer:
         [name] = self.panel.specs
         return name
 
+    @property
+    def views(self) -> set[View]:
+        """Those that a verdict reads."""
+        return self.panel.views("test") | ({LOGITS} if self.classes else set())
+
+    @property
+    def reasons(self) -> list[str]:
+        return [f"unfamiliar:{name}" for name in self.part_names]
+
     def serve_on(self, device: torch.device) -> None:
         """Move the encoders for good, which a pass would otherwise do each time."""
-        self.placement = Placement(device, self.placement.precision)
+        self.placement = Placement(
+            torch.empty(0, device=device).device, self.placement.precision
+        )  # `cuda` has a number.
         for encoder in self.encoders.values():
-            encoder.to(device).eval().requires_grad_(False)
+            encoder.to(device).eval()
+        self.panel.search_on(device)
 
     def assess(self, texts: Iterable[Any], nearest: int = 0) -> Iterator[list[Verdict]]:
         """Verdicts for any values, a chunk at a time. A scored text has the `reason` that a rejection would give."""
@@ -71,8 +83,7 @@ class Scorer:
                 yield verdicts
 
     def _assess(self, texts: Sequence[str], nearest: int) -> list[Verdict]:
-        views = self.panel.views("test") | ({LOGITS} if self.classes else set())
-        views |= {neighbours.VIEW} if nearest else set()
+        views = self.views | ({neighbours.VIEW} if nearest else set())
         try:
             with self._lock:
                 features = encode(texts, views, self.encoders, self.placement, finite=False)
@@ -105,7 +116,7 @@ class Scorer:
         scores, parts = self.panel.explain(self.detector, features)
         columns: dict[str, list[Any]] = {
             "ood_score": scores.tolist(),
-            "reason": [f"unfamiliar:{self.part_names[part]}" for part in parts.tolist()],
+            "reason": list(map(self.reasons.__getitem__, parts.tolist())),
         }
         if self.classes:
             confidence, predictions = features[LOGITS].double().softmax(1).max(1)

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import torch
 from pytorch_lightning import LightningModule, Trainer
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_ood.data.base import Batch
 from lightning_ood.data.datamodule import BenchmarkData
@@ -90,9 +91,21 @@ class BaseModule(LightningModule, ABC):
 
     @property
     def fuses(self) -> bool:
-        """Whether to use the fused optimiser, which Lightning refuses to combine with autocast and clipping."""
-        refused = "mixed" in str(self.trainer.precision) and bool(self.trainer.gradient_clip_val)
+        """Whether to use the fused optimiser. With float16 it unscales gradients itself, too late for clipping."""
+        refused = self.trainer.precision == "16-mixed" and bool(self.trainer.gradient_clip_val)
         return self.device.type in ("cpu", "cuda") and not refused
+
+    def configure_gradient_clipping(
+        self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
+    ) -> None:
+        """Lightning refuses to clip for a fused optimiser under autocast, though bfloat16 has nothing to unscale."""
+        plugin = self.trainer.precision_plugin
+        if not (gradient_clip_val and self.trainer.precision == "bf16-mixed"):
+            super().configure_gradient_clipping(optimizer, gradient_clip_val, gradient_clip_algorithm)
+        elif gradient_clip_algorithm == "value":
+            plugin.clip_grad_by_value(optimizer, gradient_clip_val)
+        else:
+            plugin.clip_grad_by_norm(optimizer, gradient_clip_val)
 
     def global_batch(self, batch: Batch, *shares: Tensor) -> list[Tensor]:
         """Per-text tensors of all ranks, joined. Gradient flows to this rank's rows, scaled to undo DDP's mean."""

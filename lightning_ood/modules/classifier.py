@@ -48,6 +48,7 @@ class Classifier(TextModule):
         freeze_encoder: Leave the encoder as it is, and fit a linear head on its features. One class implies this.
         classifier: A Hugging Face classifier that is fine-tuned already, with `backbone` as its base. It is not
             trained, and keeps its own classes.
+        compile: Put the encoder's blocks through `torch.compile`, which takes a minute or so before the first step.
     """
 
     source_names = ("pre", "ft", "mc")
@@ -78,6 +79,7 @@ class Classifier(TextModule):
         recadam: Recall | None = None,
         freeze_encoder: bool = False,
         classifier: str | None = None,
+        compile: bool = False,
     ) -> None:
         super().__init__(backbone, _rate_for(backbone) if lr is None else lr)
         if isinstance(loss, str) and loss not in LOSSES:
@@ -102,6 +104,8 @@ class Classifier(TextModule):
             self.network = Encoder(backbone, len(classes) if self.fine_tunes else 2, max_length)
             if self.ready:
                 self.network.linear = nn.Linear(self.network.model.config.hidden_size, len(classes))
+        if compile:
+            self.network.compile_blocks()
         self.classes = self.network.own_classes if classifier else classes
         if head_epochs and not self.network.packs:
             raise UserError(
@@ -150,7 +154,8 @@ class Classifier(TextModule):
         if not self.fine_tunes and not self.classifier:
             return CachedEncoder(self.network)
         with torch.random.fork_rng(devices=[]):  # Loading draws weights for a new head.
-            return CachedEncoder(Encoder(self.backbone, max_length=self.network.max_length).requires_grad_(False))
+            # It keeps `requires_grad`, without which autocast would convert its weights again for every batch.
+            return CachedEncoder(Encoder(self.backbone, max_length=self.network.max_length))
 
     def has_own_encoder(self, trained: bool) -> bool:
         return trained or bool(self.classifier)
@@ -184,6 +189,7 @@ class Classifier(TextModule):
             "loss": describe(self.loss),
             "recadam": self.recadam and asdict(self.recadam),
         }
+        recipe.pop("compile", None)  # Like the device, it changes only rounding and random numbers.
         if self.classifier:
             given = digest([self.network.fingerprint, [weights.tolist() for weights in self._head_weights()]])
             recipe |= {"backbone": self.pretrained.encoder.fingerprint, "classifier": given}

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lightning_ood.catalogue import Split
@@ -30,9 +31,11 @@ def training_classes(split: Split, features: Features) -> list[int] | None:
     return split.labels or (features[LOGITS].argmax(1).tolist() if LOGITS in features else None)
 
 
-def score_splits(panel: Panel, splits: Mapping[str, Split], features: Mapping[str, Features]) -> Scores:
+def score_splits(
+    panel: Panel, splits: Mapping[str, Split], features: Mapping[str, Features], device: torch.device
+) -> Scores:
     """Fit the panel on the training and validation splits alone, then score the test split and the OOD sets."""
-    panel.fit(features["train"], training_classes(splits["train"], features["train"]), features["validation"])
+    panel.fit(features["train"], training_classes(splits["train"], features["train"]), features["validation"], device)
     return {name: panel.score(features[name]) for name in splits if is_scored(name)}
 
 

@@ -6,13 +6,20 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
-from lightning_ood.detectors import Detector, Fusion
+from lightning_ood.detectors import KNN, LOF, Detector, Fusion
 from lightning_ood.scoring.specs import Spec, build, views_of
 from lightning_ood.scoring.views import Features, View
+
+CPU = torch.device("cpu")
 
 
 def _key(spec: Spec) -> str:
     return json.dumps(spec, sort_keys=True)
+
+
+def _place_of(detector: nn.Module, device: torch.device) -> torch.device:
+    """Only the searches gain from a GPU. A user's class may need a CPU, and Apple's GPUs have no float64."""
+    return device if type(detector) in (KNN, LOF) and device.type == "cuda" else CPU
 
 
 class Panel:
@@ -46,13 +53,22 @@ class Panel:
             specs = []
         return {view for spec in specs for view in views_of(spec)}
 
-    def fit(self, train: Features, labels: list[int] | None, validation: Features) -> None:
+    def detector_of(self, part: Spec) -> Detector:
+        return self._nodes[_key(part)][1]
+
+    def search_on(self, device: torch.device) -> None:
+        """Move the fitted neighbour searches to the model's device."""
+        for detector in self.detectors:
+            detector.to(_place_of(detector, device))
+
+    def fit(self, train: Features, labels: list[int] | None, validation: Features, device: torch.device = CPU) -> None:
+        """Neighbours are searched on `device`, the model's."""
         scores: dict[str, Tensor] = {}
         for spec, detector in self._nodes.values():
             if "fuse" in spec:
                 detector.fit(self._input(spec, validation, scores))
             elif detector.learns:
-                detector.fit(self._input(spec, train, scores), labels)
+                detector.fit(self._input(spec, train, scores).to(_place_of(detector, device)), labels)
 
     def score(self, features: Features) -> dict[str, Tensor]:
         scores: dict[str, Tensor] = {}
@@ -63,7 +79,7 @@ class Panel:
         scores: dict[str, Tensor] = {}
 
         def most_alarmed(spec: Spec) -> Tensor:
-            fusion = self._nodes[_key(spec)][1]
+            fusion = self.detector_of(spec)
             if "fuse" not in spec or not isinstance(fusion, Fusion):
                 return torch.full_like(total, self.parts.index(spec), dtype=torch.long)
             top = fusion.terms(self._input(spec, features, scores)).argmax(1, keepdim=True)
@@ -75,12 +91,18 @@ class Panel:
     def _score(self, spec: Spec, features: Features, scores: dict[str, Tensor]) -> Tensor:
         key = _key(spec)
         if key not in scores:
-            scores[key] = self._nodes[key][1].score(self._input(spec, features, scores))
+            scores[key] = self.detector_of(spec).score(self._input(spec, features, scores))
         return scores[key]
 
     def _input(self, spec: Spec, features: Features, scores: dict[str, Tensor]) -> Tensor:
         if "fuse" in spec:
             return torch.stack([self._score(part, features, scores) for part in spec["fuse"]], dim=1)
-        # Always a copy, so that a detector that works in place cannot spoil another's features.
-        parts = [features[view] for view in views_of(spec)]
-        return torch.stack(parts).mean(0) if spec["combine"] == "average" else torch.cat(parts, dim=1)
+        return read_views(spec, features)
+
+
+def read_views(part: Spec, features: Features) -> Tensor:
+    """What a detector on views is given."""
+    views = [features[view] for view in views_of(part)]
+    if len(views) == 1:
+        return views[0]
+    return torch.stack(views).mean(0) if part["combine"] == "average" else torch.cat(views, dim=1)

@@ -11,6 +11,7 @@ from lightning_ood.encoding.passes import Source
 from lightning_ood.encoding.placement import Placement
 from lightning_ood.encoding.pooling import POOLINGS
 from lightning_ood.errors import UserError, unknown
+from lightning_ood.tensors import all_finite
 
 
 class View(NamedTuple):
@@ -60,7 +61,7 @@ def encode(
     for source, wanted in passes.items():
         title = label and f"{label} ({wanted[-1].source})"
         values = source.values(texts, list(dict.fromkeys(view.output for view in wanted)), placement, title)
-        if finite and not all(value.isfinite().all() for value in values.values()):
+        if finite and not all(map(all_finite, values.values())):
             raise UserError(f"{title}: the model gives NaN or infinity. Lower --model.lr, or use float32.")
         features |= {view: values[view.output] for view in wanted}
     return features

@@ -1,0 +1,84 @@
+"""Attention over texts that lie in one row without padding, registered through transformers' own interface."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import accumulate, groupby
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention.varlen import varlen_attn
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface, AttentionMaskInterface
+
+PACKED_ATTENTION = "lightning_ood_packed"
+
+
+class Packing:
+    """Where each text lies in the row.
+
+    Attributes:
+        runs: (texts, tokens in each) for every stretch of equally long texts.
+    """
+
+    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
+        self.lengths, self.device = lengths, device
+        self.runs = [(len(list(texts)), length) for length, texts in groupby(lengths)]
+
+    @cached_property
+    def bounds(self) -> Tensor:
+        """Where each text starts, and where the last one ends."""
+        return torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32, device=self.device)
+
+    def split(self, row: Tensor) -> list[Tensor]:
+        """View a (tokens, ...) tensor as one (texts, tokens, ...) batch for each run."""
+        parts = row.split([texts * length for texts, length in self.runs])
+        return [part.unflatten(0, run) for part, run in zip(parts, self.runs, strict=True)]
+
+
+def _has_varlen_kernel(query: Tensor) -> bool:
+    """PyTorch's is FlashAttention, which takes 16-bit numbers on Ampere or later."""
+    return (
+        query.is_cuda
+        and query.dtype in (torch.bfloat16, torch.float16)
+        and query.shape[-1] % 8 == 0
+        and query.shape[-1] <= 128
+        and torch.backends.cuda.is_flash_attention_available()
+        and torch.cuda.get_device_capability(query.device) >= (8, 0)
+    )
+
+
+@torch.compiler.disable  # Every batch has other runs, and each would be compiled anew.
+def _within_texts(packing: Packing, rows: list[Tensor], dropout: float, scale: float) -> Tensor:
+    """Queries, keys, values and the result are (tokens, heads, width)."""
+    query, key, value = rows
+    if not dropout and _has_varlen_kernel(query):  # That kernel has no dropout.
+        longest = max(packing.lengths)
+        attended = varlen_attn(query, key, value, packing.bounds, packing.bounds, longest, longest, scale=scale)
+        assert isinstance(attended, Tensor)
+        return attended
+    outputs = []
+    for batch in zip(*map(packing.split, rows), strict=True):  # Equally long texts need no mask.
+        q, k, v = (states.transpose(1, 2) for states in batch)
+        attended = scaled_dot_product_attention(q, k, v, dropout_p=dropout, scale=scale)
+        outputs.append(attended.transpose(1, 2).flatten(0, 1))
+    return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+
+
+def _attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, packed: Any = None, **options: Any
+) -> tuple[Tensor, None]:
+    if packed is None:  # Somebody calls the model in the ordinary way.
+        return AttentionInterface()["sdpa"](module, query, key, value, mask, **options)
+    rows = [states[0].transpose(0, 1) for states in (query, key, value)]
+    return _within_texts(packed.packing, rows, options["dropout"], options["scaling"])[None], None
+
+
+def _mask_if_padded(attention_mask: Tensor | None = None, **options: Any) -> Any:
+    if attention_mask is None:
+        return None
+    return AttentionMaskInterface()["sdpa"](attention_mask=attention_mask, **options)
+
+
+AttentionInterface.register(PACKED_ATTENTION, _attention)
+AttentionMaskInterface.register(PACKED_ATTENTION, _mask_if_padded)

@@ -1,0 +1,1 @@
+"""A guard as ONNX: encoders, detector and calibration in one graph."""

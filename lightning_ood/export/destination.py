@@ -1,0 +1,51 @@
+"""Where an export goes, whole or not at all."""
+
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from lightning_ood.errors import UserError
+from lightning_ood.runs.directory import Run
+
+_NEEDED = {"export.json", "guard.onnx"}
+_OWN = {*_NEEDED, "guard.onnx.data", "onnx_guard.py", "tokenizer.json", "pre_tokenizer.json", "__pycache__"}
+
+
+def run_of(guard: Path) -> Run | None:
+    """The finished run that wrote this guard, if it still lies there."""
+    run = Run(guard.resolve().parent)
+    return run if run.finished and run.guard == guard.resolve() else None
+
+
+def beside(guard: Path, int8: bool) -> Path:
+    """The default: `RUN/onnx`, or `GUARD-onnx`."""
+    guard = guard if guard.name.strip(".") else guard.resolve()
+    return guard.with_name(("onnx" if run_of(guard) else f"{guard.name}-onnx") + "-int8" * int8)
+
+
+def check_free(folder: Path) -> None:
+    names = {entry.name for entry in folder.iterdir()} if folder.is_dir() else {""} if folder.exists() else set()
+    if names and not _NEEDED <= names <= _OWN:
+        raise UserError(f"{folder} holds more than an earlier export, so it was left alone. Name a new --output.")
+
+
+@contextmanager
+def replacing_folder(folder: Path) -> Iterator[Path]:
+    """Yield an empty folder, which takes the place of `folder` only if the block succeeds."""
+    place = folder.resolve()
+    new, old = (place.with_name(f".{place.name}.{uuid.uuid4().hex}.tmp") for _ in range(2))
+    try:
+        new.mkdir(parents=True)
+        yield new
+        check_free(folder)
+        if place.exists():
+            place.rename(old)
+        new.rename(place)
+    except OSError as error:
+        raise UserError(f"Cannot write the export to {folder}: {error}. Free some space, or name another.") from error
+    finally:
+        shutil.rmtree(new, ignore_errors=True)
+        if old.exists():
+            shutil.rmtree(old, ignore_errors=True) if place.exists() else old.rename(place)

@@ -1,0 +1,51 @@
+"""Changes to a traced graph."""
+
+import logging
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+
+def in_int8(model: ir.Model) -> ir.Model:
+    """The encoders' matrix products in 8 bits. Detectors, which are float64, stay as they are.
+
+    Each token's activations get scales of their own. With one scale for a whole batch, as in ordinary dynamic
+    quantisation, a text's score would depend on its neighbours, and calibration would not hold.
+    """
+    logging.root.addHandler(placeholder := logging.NullHandler())  # Or the import would set up logging for everyone.
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    logging.root.removeHandler(placeholder)
+    exact = [
+        node.name
+        for node in model.graph
+        if node.op_type == "MatMul" and node.inputs[1] is not None and node.inputs[1].dtype != ir.DataType.FLOAT
+    ]
+    quantizer = MatMulNBitsQuantizer(
+        ir.to_proto(model), bits=8, block_size=32, is_symmetric=True, accuracy_level=4, nodes_to_exclude=exact
+    )
+    quantizer.process()
+    return ir.from_proto(quantizer.model.model)
+
+
+def add_p_values(model: ir.Model) -> None:
+    """Put the output `p_value` first. It reads a constant that `calibrate` fills."""
+    graph, tape = model.graph, ir.tape.Tape(model.graph)
+    score = graph.outputs[0]
+    calibration = tape.initializer(ir.tensor(np.zeros(1)), "calibration")
+    columns = tape.initializer(ir.tensor(np.array([1], dtype=np.int64)), "calibration_axis")
+    as_high = tape.op("GreaterOrEqual", [calibration, tape.op("Unsqueeze", [score, columns])])
+    flags = tape.op("Cast", [as_high], {"to": ir.DataType.DOUBLE})
+    count = tape.op("ReduceSum", [flags, columns], {"keepdims": 0})
+    size = tape.op("Cast", [tape.op("Size", [calibration])], {"to": ir.DataType.DOUBLE})
+    p_value = tape.op("Div", [count, size])
+    p_value.name, p_value.type, p_value.shape = "p_value", score.type, score.shape
+    graph.outputs.insert(0, p_value)
+
+
+def calibrate(model: ir.Model, scores: NDArray[np.float64]) -> None:
+    """An infinite score joins them for the text itself: p = (1 + those at least as high) / (n + 1)."""
+    constant = model.graph.initializers["calibration"]
+    constant.const_value = ir.tensor(np.append(scores, np.inf), name=constant.name)
+    constant.shape = ir.Shape([len(scores) + 1])

@@ -1,0 +1,109 @@
+"""The folder of an export. `docs/export.md` describes it."""
+
+import json
+import logging
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from tokenizers import Tokenizer
+
+from lightning_ood import __version__
+from lightning_ood.encoding.encoder import Encoder
+from lightning_ood.encoding.placement import Placement
+from lightning_ood.errors import UserError
+from lightning_ood.export import editing, onnx_guard
+from lightning_ood.export.graph import input_names, readers, refusing, scoring_graph
+from lightning_ood.export.onnx_guard import FORMAT, GRAPH, MANIFEST, OnnxGuard
+from lightning_ood.guard.calibration import Calibration, Guarantee
+from lightning_ood.guard.guard import Guard
+from lightning_ood.guard.scorer import Scorer
+from lightning_ood.progress import progress
+from lightning_ood.texts import MAX_CHARACTERS
+
+# Of several lengths, one beyond every model's, since a traced graph can hold on to the shape that it was traced with.
+_TRIALS = ["Hi", "Isn't  Café 42 open?", "Where is the order that I placed on Monday?", "Is it 注文, or not? " * 200]
+
+log = logging.getLogger(__name__)
+
+
+def write(guard: Guard, folder: Path, int8: bool, texts: Sequence[str] | None, guarantee: Guarantee) -> Calibration:
+    """Write `guard` into an empty folder, and return the calibration that its graph holds.
+
+    With `texts`, that is calibrated on them as it will run, with `guarantee`. Without, it keeps the guard's own.
+    """
+    scorer, calibration = replace(guard._scorer, placement=Placement()), guard._calibration
+    manifest: dict[str, Any] = {
+        "format": FORMAT,
+        "version": __version__,
+        "precision": "int8" if int8 else "float32",
+        "detector": scorer.detector,
+        "classes": scorer.classes,
+        "reasons": scorer.reasons,
+        "too_long": MAX_CHARACTERS,
+        "tokenizers": [_write_tokenizer(encoder, prefix, folder) for prefix, encoder in readers(scorer).items()],
+    }
+    shutil.copyfile(onnx_guard.__file__, folder / "onnx_guard.py")
+
+    def store(model: ir.Model, calibration: Calibration) -> None:
+        editing.calibrate(model, calibration.scores)
+        ir.save(model, folder / GRAPH, external_data=f"{GRAPH}.data")  # One file could hold 2 GB at most.
+        described = manifest | {"calibration_size": len(calibration), "guarantee": calibration.guarantee}
+        (folder / MANIFEST).write_text(json.dumps(described, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+    log.info("Tracing the guard, which takes about a minute.")
+    model = scoring_graph(scorer)
+    editing.add_p_values(model)
+    store(model, calibration)
+    _compare(scorer, folder, calibration)
+    if int8:
+        with refusing("This guard in int8", "Leave out --int8."):
+            model = editing.in_int8(model)
+        store(model, calibration)
+    if texts is not None:
+        calibration = Calibration(_scores(OnnxGuard(folder), texts), guarantee)
+        store(model, calibration)
+    return calibration
+
+
+def _write_tokenizer(encoder: Encoder, prefix: str, folder: Path) -> dict[str, Any]:
+    """With the guard's truncation and padding, so that the file is right in any language."""
+    source, pad_id = encoder.tokenizer, encoder.model.config.pad_token_id
+    if not source.is_fast:
+        raise UserError(
+            f"The guard's tokenizer ({type(source).__name__}) cannot be exported: it is written in Python. Fit one on "
+            "a backbone that has a tokenizer.json, or serve it with Guard.load."
+        )
+    tokenizer = Tokenizer.from_str(source.backend_tokenizer.to_str())
+    tokenizer.enable_truncation(encoder.max_length, direction=source.truncation_side)
+    tokenizer.enable_padding(pad_id=pad_id, pad_token=tokenizer.id_to_token(pad_id))
+    (folder / (name := f"{prefix}tokenizer.json")).write_text(tokenizer.to_str(), encoding="utf-8")
+    reading = {"max_characters": encoder.max_characters, "cut_at": source.truncation_side}
+    return {"file": name, "inputs": input_names(prefix), "pad_id": pad_id, **reading}
+
+
+def _compare(scorer: Scorer, folder: Path, calibration: Calibration) -> None:
+    expected = [verdict for chunk in scorer.assess(_TRIALS) for verdict in chunk]
+    with refusing("This guard", "Serve it with Guard.load."):
+        exported = OnnxGuard(folder)
+        found = [*exported.predict(_TRIALS[:-1], alpha=0.5), *exported.predict(_TRIALS[-1:], alpha=0.5)]
+        for field, scale in (("ood_score", calibration.scores.std()), ("confidence", 1)):
+            ours, theirs = (np.array([getattr(each, field) for each in side], float) for side in (found, expected))
+            if not np.allclose(ours, theirs, rtol=1e-3, atol=1e-2 * scale, equal_nan=True):
+                raise ValueError(f"on trial texts its graph's {field} is {ours}, where the guard's is {theirs}")
+
+
+def _scores(exported: OnnxGuard, texts: Sequence[str]) -> list[float]:
+    scores = []
+    with progress("Calibrating", "texts", len(texts)) as bar:
+        for start in range(0, len(texts), 256):
+            verdicts = exported.predict(texts[start : start + 256], alpha=0.5)
+            scores += [verdict.ood_score for verdict in verdicts if verdict.ood_score is not None]
+            bar.update(len(verdicts))
+    if not scores:
+        raise UserError(f"None of the {len(texts)} calibration texts can be scored. Give texts with words in them.")
+    return scores

@@ -1,0 +1,125 @@
+"""A guard's own modules, traced into ONNX. No formula is written a second time."""
+
+import logging
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import onnx_ir as ir
+import onnxruntime
+import torch
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+from torch import Tensor, nn
+
+from lightning_ood.detectors import Detector
+from lightning_ood.encoding.encoder import Encoder
+from lightning_ood.errors import UserError
+from lightning_ood.export.onnx_guard import OUTPUTS
+from lightning_ood.guard.scorer import Scorer
+from lightning_ood.scoring.panel import read_views
+from lightning_ood.scoring.views import LOGITS, Features, encode
+
+OPSET = 20
+
+
+def readers(scorer: Scorer) -> dict[str, Encoder]:
+    """An encoder for each way of tokenising, by the prefix of its inputs. Most guards have one, with no prefix."""
+    sources = {view.source for view in scorer.views}
+    first, last = scorer.encoders[min(sources)], scorer.encoders[max(sources)]  # `ft` and `pre`, if both are read.
+    return {"": first} if _tokenizing(first) == _tokenizing(last) else {"": first, "pre_": last}
+
+
+def _tokenizing(encoder: Encoder) -> tuple[object, ...]:
+    return (
+        encoder.tokenizer_rules(),
+        encoder.tokenizer.truncation_side,
+        encoder.max_length,
+        encoder.model.config.pad_token_id,
+    )
+
+
+def input_names(prefix: str) -> list[str]:
+    return [f"{prefix}input_ids", f"{prefix}attention_mask"]
+
+
+class _Scoring(nn.Module):
+    def __init__(self, scorer: Scorer) -> None:
+        super().__init__()
+        self.scorer = scorer
+        self.encoders = nn.ModuleList(dict.fromkeys(scorer.encoders[view.source] for view in sorted(scorer.views)))
+        self.detectors = scorer.panel.detectors
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        features: Features = {}
+        for encoder, tokens in zip(self.encoders, (inputs[:2], inputs[-2:]), strict=False):
+            assert isinstance(encoder, Encoder)
+            views = [view for view in sorted(self.scorer.views) if self.scorer.encoders[view.source] is encoder]
+            values = encoder.of_padded(tokens[0], tokens[1], [view.output for view in views])
+            features |= {view: values[view.output] for view in views}
+        verdict = self.scorer.panel.explain(self.scorer.detector, features)
+        if not self.scorer.classes:
+            return verdict
+        probabilities = features[LOGITS].double().softmax(1)
+        return *verdict, probabilities.argmax(1), probabilities.amax(1)
+
+
+def scoring_graph(scorer: Scorer) -> ir.Model:
+    """From padded ids to every output but the p-value, in float32 and float64."""
+    for name, part in zip(scorer.part_names, scorer.panel.parts, strict=True):
+        if "." in part["class_path"]:
+            trial = encode(["one text", "and another"], scorer.views, scorer.encoders, scorer.placement)
+            _check(name, scorer.panel.detector_of(part), read_views(part, trial))
+    inputs: dict[str, Tensor] = {}
+    axes = []
+    for prefix, encoder in readers(scorer).items():
+        ids = torch.tensor(encoder.tokenize(["a " * 7]) * 2)
+        inputs |= zip(input_names(prefix), (ids, torch.ones_like(ids)), strict=True)
+        axes += [{0: "texts", 1: f"{prefix}tokens"}] * 2
+    kinds = " and ".join(sorted({encoder.model.config.model_type for encoder in scorer.encoders.values()}))
+    with refusing(f"The guard's model ({kinds})", "Fit one on a BERT or RoBERTa encoder, or serve it with Guard.load."):
+        return _traced(_Scoring(scorer), inputs, (tuple(axes),), OUTPUTS[1:] if scorer.classes else OUTPUTS[1:-2])
+
+
+def _check(name: str, detector: Detector, features: Tensor) -> None:
+    """A user's class goes first and alone, so that a failure has its name."""
+    remedy = "Write its `compute` with torch operations alone and no branch on values, or choose another detector."
+    with refusing(f"The detector {name} ({type(detector).__name__})", remedy), tempfile.TemporaryDirectory() as folder:
+        torch.export.export(detector, (features,), strict=False)  # Alone it could pass by a route that models cannot.
+        ir.save(_traced(detector, {"features": features}, ({0: "texts"},), ["score"]), path := Path(folder, "a.onnx"))
+        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        session.run(None, {"features": features[[0, 1, 0]].numpy()})
+
+
+def _traced(module: nn.Module, inputs: Mapping[str, Tensor], axes: tuple, outputs: Sequence[str]) -> ir.Model:
+    with torch.no_grad():
+        program = torch.onnx.export(
+            module.eval(),
+            tuple(inputs.values()),
+            input_names=list(inputs),
+            output_names=list(outputs),
+            dynamic_shapes=axes,
+            opset_version=OPSET,
+            verbose=False,
+        )
+    assert program is not None
+    ClearMetadataAndDocStringPass()(program.model)  # They hold the paths of source files.
+    return program.model
+
+
+@contextmanager
+def refusing(what: str, remedy: str) -> Iterator[None]:
+    """Without the converters' chatter, and with their many kinds of failure as one that names `what`."""
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except OSError:
+        raise
+    except Exception as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise UserError(f"{what} cannot be exported: {cause}\n{remedy}") from error
+    finally:
+        logging.disable(level)
