@@ -80,7 +80,8 @@ def test_a_score_does_not_depend_on_its_batch(case, monkeypatch):
     assert detector.score(inside[:0]).shape == (0,)
     for module in (detectors.base, detectors.mahalanobis, detectors.neighbours):
         monkeypatch.setattr(module, "CHUNK_ROWS", 7)
-    monkeypatch.setattr(detectors.neighbours, "_BLOCK_CELLS", 1000)
+    monkeypatch.setattr(detectors.search, "_BLOCK_ROWS", 7)
+    monkeypatch.setattr(detectors.search, "_MEASURED_CELLS", 500)
     monkeypatch.setattr(detectors.mahalanobis, "_STRIP", 3)
     torch.testing.assert_close(new().fit(train, LABELS).score(inside), together)
 

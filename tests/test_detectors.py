@@ -3,13 +3,14 @@
 import numpy as np
 import pytest
 import torch
+from scipy.spatial.distance import cdist
 from scipy.special import logsumexp, softmax
 from scipy.stats import entropy, zscore
 from sklearn.covariance import EmpiricalCovariance, ShrunkCovariance
 from sklearn.neighbors import LocalOutlierFactor, NearestNeighbors
 from sklearn.preprocessing import normalize
 
-from lightning_ood.detectors import D2U, KNN, LOF, MSP, Energy, Fusion, Mahalanobis, MCDropout
+from lightning_ood.detectors import D2U, KNN, LOF, MSP, Energy, Fusion, Mahalanobis, MCDropout, search
 from lightning_ood.errors import UserError
 
 
@@ -66,6 +67,22 @@ def test_neighbours_in_tight_clusters_far_apart():
     )
     expected = -LocalOutlierFactor(novelty=True, algorithm="kd_tree").fit(train.astype(float)).score_samples(queries)
     np.testing.assert_allclose(LOF().fit(train).score(queries), expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_search_is_exact_whatever_the_spread_scale_and_blocks(seed, monkeypatch):
+    random = np.random.default_rng(seed)
+    monkeypatch.setattr(search, "_BLOCK_ROWS", int(random.integers(5, 400)))
+    centres = random.normal(size=(4, 24)) + random.choice([0, 1000])
+    spreads = 10.0 ** random.uniform(-5, 0, (4, 1))
+    scale, dtype = random.choice([1e-25, 1, 1e22]), random.choice([np.float32, np.float64])
+    classes = random.integers(4, size=360)
+    points = ((centres[classes] + spreads[classes] * random.normal(size=(360, 24))) * scale).astype(dtype)
+    queries, bank, k = points[:60], points[50:], int(random.choice([1, 10, 307, 310]))
+    distances, rows = search.nearest(torch.from_numpy(queries), torch.from_numpy(bank), k)
+    expected = cdist(queries, bank)
+    np.testing.assert_allclose(distances, np.sort(expected)[:, :k], rtol=1e-12)
+    np.testing.assert_allclose(np.take_along_axis(expected, rows.numpy(), 1), distances, rtol=1e-12)
 
 
 @pytest.mark.parametrize("offset", [0, 2000])

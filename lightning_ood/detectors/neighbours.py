@@ -7,46 +7,8 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from lightning_ood.detectors.base import CHUNK_ROWS, Detector
+from lightning_ood.detectors.search import nearest
 from lightning_ood.errors import UserError, unknown
-
-_BLOCK_CELLS = 2**20
-
-
-def nearest(queries: Tensor, bank: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Euclidean distances (float64, ascending) and row numbers of each query's `k` nearest rows of `bank`.
-
-    The search is in float64, because fine-tuning can collapse a class until float32 no longer ranks its rows. The
-    neighbours are then measured directly, since the expanded square loses the digits of small distances. Both go a
-    block at a time, so the memory that they take does not grow with the bank.
-    """
-    if torch.compiler.is_exporting():
-        return _measured(queries, bank, _closest(queries, bank, k)[1])
-    found = []
-    for block in queries.split(CHUNK_ROWS):
-        block = block.double()
-        keys, rows = _closest(block, bank[:CHUNK_ROWS], k)
-        for start in range(CHUNK_ROWS, len(bank), CHUNK_ROWS):
-            more_keys, more_rows = _closest(block, bank[start : start + CHUNK_ROWS], k)
-            keys, rows = torch.cat([keys, more_keys], 1), torch.cat([rows, more_rows + start], 1)
-            keys, kept = keys.topk(min(k, keys.shape[1]), largest=False, sorted=False)
-            rows = rows.gather(1, kept)
-        size = max(1, _BLOCK_CELLS // (k * bank.shape[1]))
-        found += [_measured(part, bank, near) for part, near in zip(block.split(size), rows.split(size), strict=True)]
-    distances, rows = map(torch.cat, zip(*found, strict=True))
-    return distances, rows
-
-
-def _closest(queries: Tensor, bank: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """The squared distances, less the query's own square, and the numbers of up to `k` rows."""
-    searched = bank.double()
-    keys = torch.addmm(searched.square().sum(1), queries, searched.T, alpha=-2)
-    smallest, rows = keys.topk(min(k, len(bank)), largest=False, sorted=False)
-    return smallest, rows
-
-
-def _measured(queries: Tensor, bank: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-    distances, order = bank[rows].double().sub_(queries[:, None]).norm(dim=2).sort(dim=1)
-    return distances, rows.gather(1, order)
 
 
 def _checked(k: int) -> int:

@@ -58,11 +58,13 @@ class PackedBatch:
         self.values["logits"] = HEADS[model.config.model_type](model, self.values["last_cls"][:, None].to(model.dtype))
 
     @staticmethod
-    def add_hooks(model: Any) -> None:
-        """Once for each model. They do nothing in an ordinary call."""
+    def prepare(model: Any) -> None:
+        """Once for each model. An ordinary call gives what it gave before."""
         blocks = model.base_model.encoder.layer
         for number, block in enumerate(blocks):
             block.register_forward_hook(partial(_pool_block, number), with_kwargs=True)
+            if model.config.hidden_act == "gelu":
+                block.intermediate.intermediate_act_fn = _InPlaceGELU()
         blocks[-1].attention.register_forward_hook(_keep_first_tokens, with_kwargs=True)
 
     @staticmethod
@@ -77,6 +79,13 @@ class PackedBatch:
 
     def mean(self, states: Tensor) -> Tensor:
         return torch.cat([batch.float().mean(1) for batch in self.packing.split(states[0])])
+
+
+class _InPlaceGELU(nn.Module):
+    """Where no gradient needs its input, which is a block's largest tensor."""
+
+    def forward(self, states: Tensor) -> Tensor:
+        return nn.functional.gelu(states) if torch.is_grad_enabled() else torch.ops.aten.gelu_(states)
 
 
 @torch.compiler.disable

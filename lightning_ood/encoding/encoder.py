@@ -54,7 +54,7 @@ class Encoder(Pretrained):
         )
         self.packs = kind in HEADS
         if self.packs:
-            PackedBatch.add_hooks(self.model)
+            PackedBatch.prepare(self.model)
         self.linear = None
 
     @classmethod

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from lightning_ood.catalogue.benchmark import Label
-from lightning_ood.detectors.neighbours import nearest
+from lightning_ood.detectors.search import nearest
 from lightning_ood.guard.verdicts import Neighbour
 from lightning_ood.scoring.views import View
 

@@ -1,0 +1,88 @@
+"""An exported guard on a CPU: MiniLM fine-tuned for an epoch on CLINC, with the default detector."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+from scipy.stats import betabinom
+
+from benchmarks.speed.harness import Bench, Timed, Work
+from lightning_ood import Guard
+from lightning_ood.catalogue import Split, get_benchmark
+from lightning_ood.cli import main
+from lightning_ood.export.onnx_guard import OnnxGuard
+from lightning_ood.metrics import auroc
+from lightning_ood.runs import saved
+from lightning_ood.texts import unseen_rows
+
+PEER, ALPHAS = "pipeline that only classifies", (0.01, 0.05, 0.1)
+CALIBRATION, FRESH, REQUESTS = 1500, 2000, 200
+
+
+def one_at_a_time(answer: Callable[[str], Any], texts: list[str]) -> Work:
+    def seconds(text: str) -> float:
+        start = time.perf_counter()
+        answer(text)
+        return time.perf_counter() - start
+
+    seconds(texts[0])
+    return lambda: Timed(None, median(map(seconds, texts)))
+
+
+def guarding(load: Callable[[Path], Any], folder: Path, texts: list[str]) -> Work:
+    guard = load(folder)
+    return one_at_a_time(lambda text: guard.predict([text]), texts)
+
+
+def classifying(folder: Path, texts: list[str]) -> Work:
+    from transformers import pipeline
+
+    from lightning_ood.encoding.pretrained import quietly
+
+    with quietly():
+        return one_at_a_time(pipeline("text-classification", str(folder), device="cpu"), texts)
+
+
+def exported(bench: Bench) -> None:
+    """Calibration and fresh texts are drawn from one pool, as the promise assumes. The guard is kept for next time."""
+    corpus, folder = get_benchmark("clinc").load(), bench.folder / "guard"
+    pool = Split(corpus.train.texts + corpus.validation.texts, corpus.train.labels + corpus.validation.labels)
+    rows = np.random.default_rng(0).permutation(unseen_rows(pool.texts, set()))
+    calibration, fresh, rest = (pool.take(part.tolist()) for part in np.split(rows, [CALIBRATION, CALIBRATION + FRESH]))
+    if not (folder / "guard.json").exists():
+        Guard.fit(rest.texts, rest.labels, epochs=1, calibration=calibration.texts).save(folder)
+    (file := bench.folder / "calibration.txt").write_text("\n".join(calibration.texts), encoding="utf-8")
+    exports = {"float32": bench.folder / "guard-onnx", "int8": bench.folder / "guard-onnx-int8"}
+    if main(["export", str(folder)]) or main(["export", str(folder), "--int8", "--calibration", str(file)]):
+        raise SystemExit(2)
+
+    requests, in_python = fresh.texts[:REQUESTS], partial(Guard.load, device="cpu")
+    contenders = {
+        "ours": partial(guarding, OnnxGuard, exports["float32"], requests),
+        PEER: partial(classifying, saved.read(folder, "guard")[1] / "ft", requests),
+        "ours in int8": partial(guarding, OnnxGuard, exports["int8"], requests),
+        "ours in Python": partial(guarding, in_python, folder, requests),
+    }
+    bench.table(title := "One short text through the exported guard", bench.race(title, contenders), {PEER: 1})
+
+    [ood] = corpus.ood.values()
+    guards = {"Python": in_python(folder), **{name: OnnxGuard(path) for name, path in exports.items()}}
+    verdicts = {name: guard.predict(fresh.texts + ood.texts) for name, guard in guards.items()}
+    p_values = {name: np.array([each.p_value for each in found]) for name, found in verdicts.items()}
+    ranks = round(abs(p_values["float32"] - p_values["Python"]).max() * (CALIBRATION + 1))
+    bench.check(f"In float32, {FRESH + len(ood):,} p-values are within {ranks} rank(s) of Python's.", ranks <= 1)
+    for alpha in ALPHAS:
+        allowed = int(alpha * (CALIBRATION + 1))
+        low, high = np.divide(betabinom.interval(0.99, FRESH, allowed, CALIBRATION + 1 - allowed), FRESH)
+        rate = (p_values["int8"][:FRESH] <= alpha).mean()
+        finding = f"At alpha {alpha:g} int8 rejects {rate:.2%} of fresh texts (99% interval: {low:.2%} to {high:.2%})."
+        bench.check(finding, low <= rate <= high)
+    for name, path in exports.items():
+        accuracy = np.mean([each.prediction for each in verdicts[name][:FRESH]] == np.array(fresh.labels))
+        area = auroc(*np.split(np.array([each.ood_score for each in verdicts[name]]), [FRESH]))
+        size = sum(file.stat().st_size for file in path.iterdir()) / 1e6
+        print(f"- In {name} it takes {size:.0f} MB, with accuracy {100 * accuracy:.2f} and AUROC {100 * area:.2f}.")

@@ -1,0 +1,65 @@
+"""Exact nearest neighbours, a block at a time, so that the memory they take does not grow with the bank."""
+
+import torch
+from torch import Tensor
+
+_BLOCK_ROWS, _MEASURED_CELLS = 2048, 2**18
+_SPARE = 6  # Further candidates, among which rounding may have hidden a neighbour.
+
+
+def nearest(queries: Tensor, bank: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Euclidean distances (float64, ascending) and row numbers of each query's `k` nearest rows of `bank`.
+
+    Candidates are ranked in float32. Fine-tuning can collapse a class until that no longer tells its rows apart, so a
+    query whose candidates are in doubt is ranked again in float64. They are then measured directly, since the expanded
+    square loses the digits of small distances.
+    """
+    if torch.compiler.is_exporting():  # A graph cannot choose, and takes the sure way.
+        searched = bank.double()
+        keys = searched.square().sum(1) - 2 * (queries @ searched.T)
+        return _measured(queries, searched, keys.topk(k, largest=False).indices)
+    count = min(k + _SPARE, len(bank))
+    # The bound on rounding does not hold where torch may multiply float32 with fewer digits.
+    quick = torch.get_float32_matmul_precision() == "highest"
+    distances = queries.new_empty(len(queries), k, dtype=torch.float64)
+    rows = torch.empty_like(distances, dtype=torch.long)
+    for start in range(0, len(queries), _BLOCK_ROWS):
+        block = queries[start : start + _BLOCK_ROWS]
+        keys, found, error = _ranked(block, bank, count, torch.float32 if quick else torch.float64)
+        if quick and count < len(bank) and (unsure := ~(keys[:, -1] - keys[:, k - 1] > 2 * error)).any():
+            found[unsure] = _ranked(block[unsure], bank, count, torch.float64)[1]
+            quick = bool(unsure.float().mean() < 0.5)  # Otherwise the first try costs more than it saves.
+        size = max(1, _MEASURED_CELLS // (count * bank.shape[1]))
+        for offset in range(0, len(block), size):
+            near, which = _measured(block[offset : offset + size], bank, found[offset : offset + size])
+            place = slice(start + offset, start + offset + len(near))
+            distances[place], rows[place] = near[:, :k], which[:, :k]
+    return distances, rows
+
+
+def _ranked(queries: Tensor, bank: Tensor, count: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    """Each query's least keys, ascending; their rows; and the most that rounding can have changed one of its keys.
+
+    A key is a squared distance less the query's own square. All rows are moved towards the origin to save digits.
+    """
+    size, width = min(len(bank), _BLOCK_ROWS), bank.shape[1]
+    centre = bank[:64].mean(0).to(torch.promote_types(bank.dtype, dtype))
+    queries = (queries - centre).to(dtype)
+    # Reused, since fresh memory for each block would add a third to the time.
+    moved, cells = queries.new_empty(size, width), queries.new_empty(len(queries) * size)
+    best, rows, radius = queries[:, :0], queries[:, :0].long(), queries.new_zeros(())
+    for start in range(0, len(bank), size):
+        part = torch.sub(bank[start : start + size], centre, out=moved[: len(bank) - start])
+        norms, keys = part.norm(dim=1), cells[: len(queries) * len(part)].view(len(queries), len(part))
+        torch.addmm(norms.square(), queries, part.T, alpha=-2, out=keys)
+        more, more_rows = keys.topk(min(count, len(part)), largest=False, sorted=False)
+        best, rows = torch.cat([best, more], 1), torch.cat([rows, more_rows + start], 1)
+        best, kept = best.topk(min(count, best.shape[1]), largest=False)
+        rows, radius = rows.gather(1, kept), radius.maximum(norms.max())
+    limits = torch.finfo(dtype)
+    return best, rows, (width + 8) * (limits.eps / 2 * radius * (radius + 2 * queries.norm(dim=1)) + limits.tiny)
+
+
+def _measured(queries: Tensor, bank: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    distances, order = bank[rows].double().sub_(queries[:, None]).norm(dim=2).sort(dim=1)
+    return distances, rows.gather(1, order)
