@@ -1,6 +1,7 @@
 """The exported guard against the Python guard."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -159,3 +160,9 @@ def test_nothing_but_an_earlier_export_is_written_over(run, tmp_path, refused):
     assert "own files" in refused(["export", run, "--output", run / "guard" / "onnx"])
     assert "holds no guard" in refused(["export", tmp_path / "mine"])
     assert json.loads((run / "onnx" / "export.json").read_text())["format"] == 1
+
+
+def test_the_pages_example_runs(run):
+    [code] = re.findall(r"```python\n(.*?)```", (tiny.ROOT / "docs/export.md").read_text(), re.DOTALL)
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=run / "onnx", text=True)
+    assert printed.split()[0] == Guard.load(run).predict(["where is my card?"])[0].prediction
