@@ -1,7 +1,9 @@
-"""An exported guard on a CPU: MiniLM fine-tuned for an epoch on CLINC, with the default detector."""
+"""Exported MiniLM guards for CLINC, with the default detector, on a CPU: one frozen, one fine-tuned for an epoch."""
 
+import sys
 import time
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -48,26 +50,33 @@ def classifying(folder: Path, texts: list[str]) -> Work:
 
 
 def exported(bench: Bench) -> None:
+    for kind, training in {"frozen": {"freeze_encoder": True}, "fine-tuned": {"epochs": 1}}.items():
+        _measure(bench, kind, training)
+
+
+def _measure(bench: Bench, kind: str, training: dict[str, Any]) -> None:
     """Calibration and fresh texts are drawn from one pool, as the promise assumes. The guard is kept for next time."""
-    corpus, folder = get_benchmark("clinc").load(), bench.folder / "guard"
+    corpus, folder = get_benchmark("clinc").load(), bench.folder / kind
     pool = Split(corpus.train.texts + corpus.validation.texts, corpus.train.labels + corpus.validation.labels)
     rows = np.random.default_rng(0).permutation(unseen_rows(pool.texts, set()))
     calibration, fresh, rest = (pool.take(part.tolist()) for part in np.split(rows, [CALIBRATION, CALIBRATION + FRESH]))
     if not (folder / "guard.json").exists():
-        Guard.fit(rest.texts, rest.labels, epochs=1, calibration=calibration.texts).save(folder)
+        Guard.fit(rest.texts, rest.labels, calibration=calibration.texts, **training).save(folder)
     (file := bench.folder / "calibration.txt").write_text("\n".join(calibration.texts), encoding="utf-8")
-    exports = {"float32": bench.folder / "guard-onnx", "int8": bench.folder / "guard-onnx-int8"}
-    if main(["export", str(folder)]) or main(["export", str(folder), "--int8", "--calibration", str(file)]):
-        raise SystemExit(2)
+    exports = {"float32": bench.folder / f"{kind}-onnx", "int8": bench.folder / f"{kind}-onnx-int8"}
+    with redirect_stdout(sys.stderr):
+        if main(["export", str(folder)]) or main(["export", str(folder), "--int8", "--calibration", str(file)]):
+            raise SystemExit(2)
 
     requests, in_python = fresh.texts[:REQUESTS], partial(Guard.load, device="cpu")
+    manifest, parts = saved.read(folder, "guard")
     contenders = {
         "ours": partial(guarding, OnnxGuard, exports["float32"], requests),
-        PEER: partial(classifying, saved.read(folder, "guard")[1] / "ft", requests),
+        PEER: partial(classifying, parts / manifest["sources"]["ft"], requests),
         "ours in int8": partial(guarding, OnnxGuard, exports["int8"], requests),
         "ours in Python": partial(guarding, in_python, folder, requests),
     }
-    bench.table(title := "One short text through the exported guard", bench.race(title, contenders), {PEER: 1})
+    bench.table(title := f"One short text through the exported {kind} guard", bench.race(title, contenders), {PEER: 1})
 
     [ood] = corpus.ood.values()
     guards = {"Python": in_python(folder), **{name: OnnxGuard(path) for name, path in exports.items()}}

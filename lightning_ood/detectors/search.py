@@ -14,10 +14,8 @@ def nearest(queries: Tensor, bank: Tensor, k: int) -> tuple[Tensor, Tensor]:
     query whose candidates are in doubt is ranked again in float64. They are then measured directly, since the expanded
     square loses the digits of small distances.
     """
-    if torch.compiler.is_exporting():  # A graph cannot choose, and takes the sure way.
-        searched = bank.double()
-        keys = searched.square().sum(1) - 2 * (queries @ searched.T)
-        return _measured(queries, searched, keys.topk(k, largest=False).indices)
+    if torch.compiler.is_exporting():
+        return _in_a_graph(queries, bank, k)
     count = min(k + _SPARE, len(bank))
     # The bound on rounding does not hold where torch may multiply float32 with fewer digits.
     quick = torch.get_float32_matmul_precision() == "highest"
@@ -58,6 +56,15 @@ def _ranked(queries: Tensor, bank: Tensor, count: int, dtype: torch.dtype) -> tu
         rows, radius = rows.gather(1, kept), radius.maximum(norms.max())
     limits = torch.finfo(dtype)
     return best, rows, (width + 8) * (limits.eps / 2 * radius * (radius + 2 * queries.norm(dim=1)) + limits.tiny)
+
+
+def _in_a_graph(queries: Tensor, bank: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """A graph cannot rank a second time, so it takes many more candidates instead."""
+    centre = bank[:64].mean(0)
+    moved = bank - centre
+    keys = moved.square().sum(1) - 2 * ((queries - centre).to(bank.dtype) @ moved.T)
+    distances, rows = _measured(queries, bank, keys.topk(min(k + 10 * _SPARE, len(bank)), largest=False).indices)
+    return distances[:, :k], rows[:, :k]
 
 
 def _measured(queries: Tensor, bank: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:

@@ -23,7 +23,7 @@ def in_int8(model: ir.Model) -> ir.Model:
         if node.op_type == "MatMul" and node.inputs[1] is not None and node.inputs[1].dtype != ir.DataType.FLOAT
     ]
     quantizer = MatMulNBitsQuantizer(
-        ir.to_proto(model), bits=8, block_size=32, is_symmetric=True, accuracy_level=4, nodes_to_exclude=exact
+        ir.to_proto(model), bits=8, block_size=128, is_symmetric=True, accuracy_level=4, nodes_to_exclude=exact
     )
     quantizer.process()
     return ir.from_proto(quantizer.model.model)

@@ -21,7 +21,7 @@ from lightning_ood.guard.scorer import Scorer
 from lightning_ood.scoring.panel import read_views
 from lightning_ood.scoring.views import LOGITS, Features, encode
 
-OPSET = 20
+OPSET = 23
 
 
 def readers(scorer: Scorer) -> dict[str, Encoder]:
