@@ -1,4 +1,4 @@
-"""Users' arrays as checked tensors, and tensors too large to hold in memory."""
+"""Users' arrays as checked tensors, tensors too large to hold in memory, and how exactly they multiply."""
 
 import math
 import os
@@ -58,3 +58,12 @@ def roomy(*shape: int) -> Tensor:
                 os.posix_fallocate(file.fileno(), 0, size)  # A full disk would otherwise kill the process later.
                 return torch.from_numpy(np.memmap(file, np.float32, "r+", shape=shape))
     return torch.empty(shape, dtype=torch.float32)
+
+
+def product_precision(device: torch.device) -> str:
+    """How torch may multiply float32 there, in the words of `get_float32_matmul_precision`.
+
+    That function raises an error once anyone has used the newer settings, as transformers does for TF32.
+    """
+    backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    return {"tf32": "high", "bf16": "medium"}.get(backend.matmul.fp32_precision, "highest")

@@ -280,3 +280,15 @@ def test_a_very_long_text_gives_the_tokens_of_the_whole_from_a_small_part(backbo
     monkeypatch.setattr(Encoder, "_ids", lambda self, given, length: read.extend(given) or ids(self, given, length))
     encoder.tokenize(["where is my order? " * 100_000])
     assert sum(map(len, read)) < 3000
+
+
+def test_torchs_newer_settings_for_fewer_digits_are_heeded(backbone, frozen_guard):
+    expected = [each.ood_score for each in frozen_guard.predict(TEXTS[:5])]
+    assert encodes(Encoder(backbone()))
+    torch.backends.mkldnn.matmul.fp32_precision = "bf16"
+    try:
+        assert tensors.product_precision(HERE.device) == "medium"
+        assert encodes(Encoder(backbone()))
+        assert [each.ood_score for each in frozen_guard.predict(TEXTS[:5])] == pytest.approx(expected, abs=0.5)
+    finally:
+        torch.backends.mkldnn.matmul.fp32_precision = "none"

@@ -9,6 +9,7 @@ from dataclasses import asdict
 
 import numpy as np
 import onnx
+import onnx_ir
 import onnxruntime
 import pytest
 import torch
@@ -17,13 +18,28 @@ from tokenizers import Tokenizer
 
 from lightning_ood import Guard
 from lightning_ood.cli import main
-from lightning_ood.detectors import Detector
+from lightning_ood.detectors import KNN, Detector
 from lightning_ood.export import folder as export_folder
+from lightning_ood.export import graph
 from lightning_ood.export.onnx_guard import OnnxGuard
 from lightning_ood.runs.directory import Run
 from tests import tiny
 
-ODD = ["", " ", None, float("nan"), 7, "\ud800", "注文 📦", "my <pad> order", "where is it " * 200, "x" * 70_000, "a"]
+ODD = [
+    "",
+    " ",
+    None,
+    float("nan"),
+    7,
+    "\ud800",
+    "注文 📦",
+    "my <pad> order",
+    "where is it " * 200,
+    "a " * 62,
+    "a " * 63,
+    "x" * 70_000,
+    "a",
+]
 TEXTS = [*tiny.FRESH, *tiny.CORPUS.ood["other_style"].texts[:20], *ODD, "a " * 5_000_001]
 
 
@@ -64,7 +80,14 @@ def test_verdicts_are_the_python_guards(run):
     exported = OnnxGuard(run / "onnx")
     check_alike(exported, Guard.load(run))
     assert exported.predict([]) == []
-    for texts, alpha in (("one text", 0.05), (["a"], 1e-4), (["a"], 1), (["a"], float("nan"))):
+    for texts, alpha in (
+        ("one text", 0.05),
+        (["a"], 1e-4),
+        (["a"], 1),
+        (["a"], "0.1"),
+        (None, 0.1),
+        (["a"], float("nan")),
+    ):
         with pytest.raises(ValueError, match=r"`texts`|alpha"):
             exported.predict(texts, alpha)
 
@@ -80,6 +103,20 @@ def test_the_folder_runs_alone_and_tells_nothing_of_where_it_was_made(run, tmp_p
     assert not any(part in (moved / "guard.onnx").read_bytes() for part in (b"site-packages", b"lightning_ood/"))
 
 
+@pytest.mark.parametrize("name", ["guard.onnx", "guard.onnx.data", "tokenizer.json", "export.json"])
+def test_a_missing_file_is_named(run, tmp_path, name):
+    (shutil.copytree(run / "onnx", tmp_path / "copy") / name).unlink()
+    with pytest.raises(FileNotFoundError, match=name):
+        OnnxGuard(tmp_path / "copy")
+
+
+def test_a_tokenizer_that_reads_differently_is_refused(run, tmp_path):
+    rules = shutil.copytree(run / "onnx", tmp_path / "copy") / "tokenizer.json"
+    rules.write_text(rules.read_text().replace('"Whitespace"', '"WhitespaceSplit"'))
+    with pytest.raises(ValueError, match="Install tokenizers=="):
+        OnnxGuard(tmp_path / "copy")
+
+
 def test_the_graph_alone_gives_p_values_from_the_tokenizers_own_batches(run):
     onnx.checker.check_model(run / "onnx" / "guard.onnx")
     texts = [*tiny.FRESH[:30], "where is it " * 200]
@@ -92,11 +129,12 @@ def test_the_graph_alone_gives_p_values_from_the_tokenizers_own_batches(run):
     assert p_values.tolist() == [(1 + (known >= score).sum()) / (len(known) + 1) for score in scores]
 
 
-def test_int8_is_calibrated_on_its_own_scores_whatever_the_batch(run):
+def test_int8_is_calibrated_on_its_own_scores_whatever_the_batch(run, capsys):
     export(run, "--int8")
     exported, size = OnnxGuard(run / "onnx-int8"), Guard.load(run).calibration_size
     nodes = [node.op_type for node in onnx.load(run / "onnx-int8" / "guard.onnx").graph.node]
-    assert nodes.count("MatMulNBits") >= 2 * 3 * 6
+    assert nodes.count("MatMulNBits") == 2 * 3 * 6  # Two encoders' blocks, and no part of a detector.
+    assert float(re.search(r"rank correlation of (\d\.\d+)", capsys.readouterr().err)[1]) > 0.99
     assert (exported.manifest["precision"], exported.manifest["guarantee"]) == ("int8", "exact")
     verdicts = exported.predict(Run(run).read_split("calibration").texts)
     ranks = np.sort([each.p_value * (size + 1) for each in verdicts])
@@ -148,6 +186,23 @@ def test_a_detector_that_cannot_be_exported_is_refused_by_name(backbone, run, tm
     assert tiny.snapshot(tmp_path) == before
 
 
+def test_the_graph_finds_the_neighbours_of_collapsed_classes_too(tmp_path):
+    random = np.random.default_rng(0)
+    spreads = np.array([1e-4, 0.3])[np.arange(1100) % 2, None]
+    rows = (np.eye(64)[np.arange(1100) % 2] + spreads * random.normal(size=(1100, 64)) / 8).astype(np.float32)
+    detector = KNN().fit(rows[100:])
+    model = graph._traced(detector, {"rows": torch.from_numpy(rows[:2])}, ({0: "texts"},), ["score"])
+    session = onnxruntime.InferenceSession(onnx_ir.to_proto(model).SerializeToString())
+    for queries in (rows[:100], rows[1:100:2]):
+        np.testing.assert_allclose(session.run(None, {"rows": queries})[0], detector.score(queries), rtol=1e-9)
+
+
+def test_a_runs_texts_do_not_calibrate_another_guard_in_its_place(run, tmp_path, refused):
+    guard = Guard.load(copy := shutil.copytree(run, tmp_path / "run"))
+    guard.recalibrate(tiny.CORPUS.test.texts[-guard.calibration_size :]).save(copy / "guard")
+    assert "--calibration FILE" in refused(["export", copy, "--int8"])
+
+
 def test_a_graph_that_gives_other_scores_is_refused(run, frozen_guard):
     with pytest.raises(ValueError, match="its graph's ood_score"):
         export_folder._compare(frozen_guard._scorer, run / "onnx", frozen_guard._calibration)
@@ -158,7 +213,7 @@ def test_nothing_but_an_earlier_export_is_written_over(run, tmp_path, refused):
     for output in (tmp_path / "mine", tmp_path / "mine" / "app.py", tmp_path, run):
         assert "left alone" in refused(["export", run, "--output", output])
     assert "own files" in refused(["export", run, "--output", run / "guard" / "onnx"])
-    assert "holds no guard" in refused(["export", tmp_path / "mine"])
+    assert "is an export" in refused(["export", tmp_path / "mine"])
     assert json.loads((run / "onnx" / "export.json").read_text())["format"] == 1
 
 

@@ -215,3 +215,11 @@ def test_a_users_class_is_imported_only_with_permission(backbone, tmp_path):
 def test_a_detector_that_would_not_survive_saving_is_refused(backbone):
     with pytest.raises(UserError, match="register_buffer"):
         Guard.fit(TEXTS, backbone=backbone(), detector={"class_path": f"{__name__}.Forgetful", "view": "pre.last_cls"})
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_a_bart_guard_loads_whatever_the_size_of_its_heads(backbone, tmp_path, classes):
+    labels = [row % classes for row in range(150)]
+    guard = Guard.fit(tiny.TEXTS[:150], labels, backbone=backbone("bart"), epochs=1)
+    guard.save(tmp_path / "guard")
+    assert Guard.load(tmp_path / "guard").predict(tiny.FRESH[:5]) == guard.predict(tiny.FRESH[:5])

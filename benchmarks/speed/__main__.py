@@ -28,7 +28,7 @@ def main() -> int:
     parser = ArgumentParser(prog="scripts/benchmark", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)} (default: all)")
     parser.add_argument("--rounds", type=int, default=3, help="the turns that each contender gets (default: 3)")
-    parser.add_argument("--device", help="cpu, cuda:1, ... (default: an accelerator, if there is one)")
+    parser.add_argument("--device", choices=["cpu", "cuda"], help="by default the first visible GPU, if there is one")
     parser.add_argument("--work", type=Path, default="runs/benchmark", help="a folder with 6 GB free")
     options = parser.parse_args()
     try:

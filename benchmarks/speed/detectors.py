@@ -3,13 +3,14 @@
 import sys
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from importlib.util import find_spec, module_from_spec
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 from numpy.lib.format import open_memmap
 
@@ -50,7 +51,8 @@ def contender(
 
 
 def ours(cls: type, train: np.ndarray, labels: np.ndarray, queries: np.ndarray, device: torch.device) -> Any:
-    return cls().fit(torch.from_numpy(train).to(device), labels).score(queries)
+    place = "cpu" if cls is Mahalanobis else device  # As in a run.
+    return cls().fit(torch.from_numpy(train).to(place), labels).score(queries)
 
 
 def sklearn_mahalanobis(train: np.ndarray, labels: np.ndarray, queries: np.ndarray, device: torch.device) -> Any:
@@ -101,7 +103,19 @@ def against_peers(bench: Bench) -> None:
 def on_file(cls: type, path: Path, count: int, scored: int) -> Work:
     mapped = np.load(path, mmap_mode="r")[:count]
     cls().fit(mapped[:900]).score(mapped[:10])
-    return lambda: len(cls().fit(mapped, np.arange(count) % CLASSES).score(mapped[:scored]))
+
+    def work() -> float:
+        """The most MB that the process held apart from files, looked at every 10 ms."""
+        peak = 0
+        with ThreadPoolExecutor(1) as pool:
+            job = pool.submit(lambda: cls().fit(mapped, np.arange(count) % CLASSES).score(mapped[:scored]))
+            while not wait([job], 0.01).done:
+                memory = psutil.Process().memory_info()
+                peak = max(peak, memory.rss - getattr(memory, "shared", 0))
+        assert len(job.result()) == scored
+        return peak / 1e6
+
+    return work
 
 
 def at_scale(bench: Bench) -> None:
@@ -120,11 +134,9 @@ def at_scale(bench: Bench) -> None:
         ways = {name: partial(on_file, cls, path, *sizes) for name, (cls, *sizes) in cases.items()}
         found = bench.race("At scale", ways, rounds=1)
     print()
-    for name, (cls, count, _) in cases.items():
-        mapped, peak = count * WIDTH * 4 / 1e6, found[name].peak
-        memory = f"a peak of {peak:.0f} MB, of which {mapped:.0f} are the mapped file"
+    for name, each in found.items():
         bench.check(
-            f"{name}: {median(found[name].seconds):.1f} s and {memory}.", peak - mapped * (cls is not KNN) < 2000
+            f"{name}: {each.seconds[0]:.1f} s, and {each.answer:.0f} MB beside mapped files.", each.answer < 2000
         )
     few, many, _ = (each.seconds[0] for each in found.values())
     bench.check(f"Ten times the rows take Mahalanobis {many / few:.1f} times as long.", many / few <= 12)

@@ -61,9 +61,9 @@ def sentence_transformers(texts: list[str], placement: Placement) -> Work:
     return lambda: model.encode(texts, batch_size=BATCH)
 
 
-def needed(texts: list[str]) -> float:
+def needed(texts: list[str], first_token: bool = True) -> float:
     ids = AutoTokenizer.from_pretrained(ROBERTA)(texts, truncation=True, max_length=LENGTH)["input_ids"]
-    return operations(AutoConfig.from_pretrained(ROBERTA), list(map(len, ids)))
+    return operations(AutoConfig.from_pretrained(ROBERTA), list(map(len, ids)), first_token)
 
 
 def short_texts(bench: Bench) -> None:

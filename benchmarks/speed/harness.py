@@ -96,11 +96,13 @@ class Bench:
         return 2 * product.numel() * 768 / min(seconds)
 
 
-def operations(config: Any, lengths: list[int]) -> float:
-    """Those of a whole forward pass over the real tokens, without padding."""
+def operations(config: Any, lengths: list[int], first_token: bool) -> float:
+    """Those of a forward pass without padding. For the `first_token` alone, no other needs the last feed-forward."""
     width = config.hidden_size
-    weights = 4 * width**2 + 2 * width * config.intermediate_size
-    return config.num_hidden_layers * sum(2 * weights * length + 4 * width * length**2 for length in lengths)
+    attention = sum(8 * width**2 * length + 4 * width * length**2 for length in lengths)
+    feed_forward = 4 * width * config.intermediate_size
+    skipped = (sum(lengths) - len(lengths)) * first_token
+    return config.num_hidden_layers * (attention + feed_forward * sum(lengths)) - feed_forward * skipped
 
 
 def gap(first: Tensor, second: Tensor) -> float:

@@ -10,6 +10,8 @@ from statistics import median
 from typing import Any
 
 import numpy as np
+import onnxruntime
+import torch
 from scipy.stats import betabinom
 
 from benchmarks.speed.harness import Bench, Timed, Work
@@ -35,6 +37,12 @@ def one_at_a_time(answer: Callable[[str], Any], texts: list[str]) -> Work:
     return lambda: Timed(None, median(map(seconds, texts)))
 
 
+def in_onnx(folder: Path) -> OnnxGuard:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    return OnnxGuard(folder, sess_options=options)
+
+
 def guarding(load: Callable[[Path], Any], folder: Path, texts: list[str]) -> Work:
     guard = load(folder)
     return one_at_a_time(lambda text: guard.predict([text]), texts)
@@ -55,7 +63,7 @@ def exported(bench: Bench) -> None:
 
 
 def _measure(bench: Bench, kind: str, training: dict[str, Any]) -> None:
-    """Calibration and fresh texts are drawn from one pool, as the promise assumes. The guard is kept for next time."""
+    """Calibration and fresh texts are drawn from one pool, as the promise assumes. A guard in --work is used again."""
     corpus, folder = get_benchmark("clinc").load(), bench.folder / kind
     pool = Split(corpus.train.texts + corpus.validation.texts, corpus.train.labels + corpus.validation.labels)
     rows = np.random.default_rng(0).permutation(unseen_rows(pool.texts, set()))
@@ -71,9 +79,9 @@ def _measure(bench: Bench, kind: str, training: dict[str, Any]) -> None:
     requests, in_python = fresh.texts[:REQUESTS], partial(Guard.load, device="cpu")
     manifest, parts = saved.read(folder, "guard")
     contenders = {
-        "ours": partial(guarding, OnnxGuard, exports["float32"], requests),
+        "ours": partial(guarding, in_onnx, exports["float32"], requests),
         PEER: partial(classifying, parts / manifest["sources"]["ft"], requests),
-        "ours in int8": partial(guarding, OnnxGuard, exports["int8"], requests),
+        "ours in int8": partial(guarding, in_onnx, exports["int8"], requests),
         "ours in Python": partial(guarding, in_python, folder, requests),
     }
     bench.table(title := f"One short text through the exported {kind} guard", bench.race(title, contenders), {PEER: 1})
@@ -90,8 +98,10 @@ def _measure(bench: Bench, kind: str, training: dict[str, Any]) -> None:
         rate = (p_values["int8"][:FRESH] <= alpha).mean()
         finding = f"At alpha {alpha:g} int8 rejects {rate:.2%} of fresh texts (99% interval: {low:.2%} to {high:.2%})."
         bench.check(finding, low <= rate <= high)
+    areas = {name: auroc(*np.split(-p_values[name], [FRESH])) for name in exports}
     for name, path in exports.items():
         accuracy = np.mean([each.prediction for each in verdicts[name][:FRESH]] == np.array(fresh.labels))
-        area = auroc(*np.split(np.array([each.ood_score for each in verdicts[name]]), [FRESH]))
         size = sum(file.stat().st_size for file in path.iterdir()) / 1e6
-        print(f"- In {name} it takes {size:.0f} MB, with accuracy {100 * accuracy:.2f} and AUROC {100 * area:.2f}.")
+        print(f"- In {name} it takes {size:.0f} MB, and has an accuracy of {100 * accuracy:.2f}.")
+    exact, reduced = (100 * area for area in areas.values())
+    bench.check(f"AUROC is {exact:.2f} in float32, and {reduced:.2f} in int8.", exact - reduced <= 0.3)

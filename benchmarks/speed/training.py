@@ -64,7 +64,7 @@ def ours(start: Path, device: torch.device, steps: int, exact: bool) -> Work:
         with quiet_lightning():
             pytorch_lightning.Trainer(
                 accelerator=device.type,
-                devices=[device.index] if device.index else 1,
+                devices=1,
                 max_steps=steps,
                 gradient_clip_val=None if exact else 1.0,
                 limit_val_batches=0,
@@ -108,6 +108,7 @@ def peer(start: Path, device: torch.device, steps: int, exact: bool) -> Work:
                 report_to="none",
                 disable_tqdm=True,
             )
+            settings._n_gpu = min(1, settings.n_gpu)  # It would spread each batch, and enlarge it, over all GPUs.
             padding = transformers.DataCollatorWithPadding(tokenizer)
             trainer = transformers.Trainer(model, settings, padding, rows, callbacks=[callback])
             trainer.remove_callback(transformers.PrinterCallback)
@@ -129,7 +130,11 @@ def steps(bench: Bench) -> None:
             return {name: partial(way, start, bench.device, steps, exact) for name, way in ways.items()}
 
         found = bench.race(title := f"{count} training steps on sst2", contenders(count + 1, exact=False))
-        work = 3 * needed([text for batch in _batches(count + 1)[1:] for text in batch["texts"]]) / bench.rate()
+        work = (
+            3
+            * needed([text for batch in _batches(count + 1)[1:] for text in batch["texts"]], first_token=False)
+            / bench.rate()
+        )
         bench.table(title, found, {PEER: 1.2}, work)
         first, second = (each.answer for each in bench.race("Gradients", contenders(1, exact=True), 1).values())
     share = gap(first, second) / abs(second).max()

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
+from torch._dynamo.exc import BackendCompilerFailed
 
 from lightning_ood.errors import UserError
 
@@ -45,6 +46,11 @@ def plain_exits() -> Iterator[None]:
     except (MisconfigurationException, ValueError, RuntimeError, ImportError) as error:
         if isinstance(error.__cause__, UserError):  # jsonargparse wraps what an optional class raises.
             raise error.__cause__ from None
+        if isinstance(error, BackendCompilerFailed):
+            cause = str(error.inner_exception).partition("\n")[0]
+            raise UserError(
+                f"torch.compile failed: {cause}\nInstall a compiler, or leave out --model.compile."
+            ) from error
         *_, (raiser, _) = traceback.walk_tb(error.__traceback__)
         if not raiser.f_globals["__name__"].startswith(("pytorch_lightning.", "lightning_fabric.")):
             raise

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from lightning_ood.tensors import product_precision
+
 _BLOCK_ROWS, _MEASURED_CELLS = 2048, 2**18
 _SPARE = 6  # Further candidates, among which rounding may have hidden a neighbour.
 
@@ -18,7 +20,7 @@ def nearest(queries: Tensor, bank: Tensor, k: int) -> tuple[Tensor, Tensor]:
         return _in_a_graph(queries, bank, k)
     count = min(k + _SPARE, len(bank))
     # The bound on rounding does not hold where torch may multiply float32 with fewer digits.
-    quick = torch.get_float32_matmul_precision() == "highest"
+    quick = product_precision(bank.device) == "highest"
     distances = queries.new_empty(len(queries), k, dtype=torch.float64)
     rows = torch.empty_like(distances, dtype=torch.long)
     for start in range(0, len(queries), _BLOCK_ROWS):
@@ -54,16 +56,29 @@ def _ranked(queries: Tensor, bank: Tensor, count: int, dtype: torch.dtype) -> tu
         best, rows = torch.cat([best, more], 1), torch.cat([rows, more_rows + start], 1)
         best, kept = best.topk(min(count, best.shape[1]), largest=False)
         rows, radius = rows.gather(1, kept), radius.maximum(norms.max())
-    limits = torch.finfo(dtype)
-    return best, rows, (width + 8) * (limits.eps / 2 * radius * (radius + 2 * queries.norm(dim=1)) + limits.tiny)
+    return best, rows, _rounding(queries, radius)
+
+
+def _rounding(queries: Tensor, radius: Tensor) -> Tensor:
+    """The worst case of a dot product, with a few more roundings. No moved row of the bank is longer than `radius`."""
+    limits, width = torch.finfo(queries.dtype), queries.shape[1]
+    return (width + 8) * (limits.eps / 2 * radius * (radius + 2 * queries.norm(dim=1)) + limits.tiny)
 
 
 def _in_a_graph(queries: Tensor, bank: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """A graph cannot rank a second time, so it takes many more candidates instead."""
-    centre = bank[:64].mean(0)
-    moved = bank - centre
-    keys = moved.square().sum(1) - 2 * ((queries - centre).to(bank.dtype) @ moved.T)
-    distances, rows = _measured(queries, bank, keys.topk(min(k + 10 * _SPARE, len(bank)), largest=False).indices)
+    """The same without blocks. One doubt has the whole batch ranked again, so it takes many more candidates."""
+    count, centre = min(k + 10 * _SPARE, len(bank)), bank[:64].mean(0)
+
+    def again(queries: Tensor, bank: Tensor, rows: Tensor) -> Tensor:
+        exact = bank.double()
+        return (exact.square().sum(1) - 2 * (queries @ exact.T)).topk(count, largest=False).indices
+
+    near, moved = (queries - centre).to(bank.dtype), bank - centre
+    squares = moved.square().sum(1)
+    keys, rows = (squares - 2 * (near @ moved.T)).topk(count, largest=False)
+    sure = (keys[:, -1] - keys[:, k - 1] > 2 * _rounding(near, squares.max().sqrt())).all()
+    rows = torch.cond(sure, lambda queries, bank, rows: rows.clone(), again, (queries, bank, rows))
+    distances, rows = _measured(queries, bank, rows)
     return distances[:, :k], rows[:, :k]
 
 

@@ -1,7 +1,6 @@
 """Attention over texts that lie in one row without padding, registered through transformers' own interface."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from itertools import accumulate, groupby
 from typing import Any
 
@@ -19,16 +18,13 @@ class Packing:
 
     Attributes:
         runs: (texts, tokens in each) for every stretch of equally long texts.
+        bounds: Where each text starts, and where the last one ends.
     """
 
     def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
-        self.lengths, self.device = lengths, device
         self.runs = [(len(list(texts)), length) for length, texts in groupby(lengths)]
-
-    @cached_property
-    def bounds(self) -> Tensor:
-        """Where each text starts, and where the last one ends."""
-        return torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32, device=self.device)
+        self.bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32).to(device)
+        self.longest = max(lengths)
 
     def split(self, row: Tensor) -> list[Tensor]:
         """View a (tokens, ...) tensor as one (texts, tokens, ...) batch for each run."""
@@ -53,8 +49,8 @@ def _within_texts(packing: Packing, rows: list[Tensor], dropout: float, scale: f
     """Queries, keys, values and the result are (tokens, heads, width)."""
     query, key, value = rows
     if not dropout and _has_varlen_kernel(query):  # That kernel has no dropout.
-        longest = max(packing.lengths)
-        attended = varlen_attn(query, key, value, packing.bounds, packing.bounds, longest, longest, scale=scale)
+        bounds, longest = packing.bounds, packing.longest
+        attended = varlen_attn(query, key, value, bounds, bounds, longest, longest, scale=scale)
         assert isinstance(attended, Tensor)
         return attended
     outputs = []

@@ -47,13 +47,13 @@ class PackedBatch:
         ids = torch.tensor([token for row in order for token in tokens[row]])
         pad_id = model.base_model.embeddings.position_embeddings.padding_idx
         positions = torch.cat([self._positions(batch, pad_id).flatten() for batch in self.packing.split(ids)])
+        place = torch.tensor(order).argsort().to(model.device)  # Later, the copy would wait for the pass.
         model.base_model(
             input_ids=ids[None].to(model.device),
             position_ids=positions[None].to(model.device),
             token_type_ids=torch.zeros_like(ids[None], device=model.device),
             packed=self,
         )
-        place = torch.tensor(order).argsort().to(model.device)
         self.values: Values = {name: rows[place] for name, rows in self.pool.values().items()}
         self.values["logits"] = HEADS[model.config.model_type](model, self.values["last_cls"][:, None].to(model.dtype))
 

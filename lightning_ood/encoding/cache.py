@@ -13,6 +13,7 @@ from lightning_ood.encoding.encoder import Encoder
 from lightning_ood.encoding.passes import Values
 from lightning_ood.encoding.placement import Placement
 from lightning_ood.files import cache_dir, digest, replacing
+from lightning_ood.tensors import product_precision
 
 FORMAT = 1
 
@@ -47,7 +48,7 @@ class CachedEncoder:
         return values
 
     def _pooled(self, texts: Sequence[str], outputs: Collection[str], placement: Placement, label: str) -> Values:
-        precision = [placement.precision, torch.get_float32_matmul_precision(), str(self.encoder.model.dtype)]
+        precision = [placement.precision, product_precision(placement.device), str(self.encoder.model.dtype)]
         key = digest([FORMAT, self.encoder.fingerprint, self.encoder.max_length, precision, list(texts)])
         paths = {name: cache_dir() / "features" / f"{key}.{name}.safetensors" for name in outputs}
         found = {name: values for name, path in paths.items() if (values := read_features(path)) is not None}

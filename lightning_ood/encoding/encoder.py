@@ -1,5 +1,6 @@
 """A text encoder with its classification head: one pass gives logits and every pooling."""
 
+import logging
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -16,6 +17,8 @@ from lightning_ood.encoding.placement import Placement
 from lightning_ood.encoding.pooling import HEAD_POOLING
 from lightning_ood.encoding.pretrained import Pretrained, load_config
 from lightning_ood.errors import UserError
+
+log = logging.getLogger(__name__)
 
 
 def is_causal(config: Any) -> bool:
@@ -99,6 +102,7 @@ class Encoder(Pretrained):
 
     def compile_blocks(self) -> None:
         """`torch.compile` each block for any number of tokens. They share one compilation, and no weight is renamed."""
+        log.info("The encoder will be compiled, so its first steps and passes pause for a minute or so.")
         blocks = [layer for layer in self.model.modules() if isinstance(layer, GradientCheckpointingLayer)]
         for block in blocks or [self.model.base_model]:
             block.compile(dynamic=True)

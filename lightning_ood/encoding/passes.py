@@ -89,7 +89,7 @@ def run_pass(
 def _computed(
     rows: list[int], tokens: Tokens, compute: Callable[[Tokens], Values], budget: int, advance: Callable[[int], object]
 ) -> Values:
-    """The values stay on the device until the end, so that it need not wait for the processor after each batch."""
+    """The values stay on the device until the end, so that the next batch is prepared while it works."""
     values: Values = {}
     done = 0
     for batch in batches_by_length(rows, tokens, budget):

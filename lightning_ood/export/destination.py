@@ -1,6 +1,8 @@
 """Where an export goes, whole or not at all."""
 
 import shutil
+import signal
+import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,7 +28,9 @@ def beside(guard: Path, int8: bool) -> Path:
 
 
 def check_free(folder: Path) -> None:
-    names = {entry.name for entry in folder.iterdir()} if folder.is_dir() else {""} if folder.exists() else set()
+    if file := next((path for path in (folder, *folder.parents) if path.is_file()), None):
+        raise UserError(f"{file} is a file, so it was left alone. Name a folder as --output.")
+    names = {entry.name for entry in folder.iterdir()} if folder.is_dir() else set()
     if names and not _NEEDED <= names <= _OWN:
         raise UserError(f"{folder} holds more than an earlier export, so it was left alone. Name a new --output.")
 
@@ -36,6 +40,7 @@ def replacing_folder(folder: Path) -> Iterator[Path]:
     """Yield an empty folder, which takes the place of `folder` only if the block succeeds."""
     place = folder.resolve()
     new, old = (place.with_name(f".{place.name}.{uuid.uuid4().hex}.tmp") for _ in range(2))
+    earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that it clears up.
     try:
         new.mkdir(parents=True)
         yield new
@@ -44,8 +49,9 @@ def replacing_folder(folder: Path) -> Iterator[Path]:
             place.rename(old)
         new.rename(place)
     except OSError as error:
-        raise UserError(f"Cannot write the export to {folder}: {error}. Free some space, or name another.") from error
+        raise UserError(f"Cannot write the export to {folder}: {error.strerror or error}. Name another.") from error
     finally:
+        signal.signal(signal.SIGTERM, earlier)
         shutil.rmtree(new, ignore_errors=True)
         if old.exists():
             shutil.rmtree(old, ignore_errors=True) if place.exists() else old.rename(place)

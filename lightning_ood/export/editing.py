@@ -8,22 +8,22 @@ from numpy.typing import NDArray
 
 
 def in_int8(model: ir.Model) -> ir.Model:
-    """The encoders' matrix products in 8 bits. Detectors, which are float64, stay as they are.
+    """The encoders' matrix products in 8 bits. Detectors stay as they are.
 
     Each token's activations get scales of their own. With one scale for a whole batch, as in ordinary dynamic
-    quantisation, a text's score would depend on its neighbours, and calibration would not hold.
+    quantisation, a text's neighbours would set how coarsely it is rounded, and calibration would not hold.
     """
     logging.root.addHandler(placeholder := logging.NullHandler())  # Or the import would set up logging for everyone.
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
     logging.root.removeHandler(placeholder)
-    exact = [
-        node.name
-        for node in model.graph
-        if node.op_type == "MatMul" and node.inputs[1] is not None and node.inputs[1].dtype != ir.DataType.FLOAT
-    ]
+    exact: set[ir.Node | None] = set()
+    for node in model.graph.all_nodes():  # A detector starts by making its features float64.
+        if any(value and (value.dtype == ir.DataType.DOUBLE or value.producer() in exact) for value in node.inputs):
+            exact.add(node)
+    names = [node.name for node in exact if node]
     quantizer = MatMulNBitsQuantizer(
-        ir.to_proto(model), bits=8, block_size=128, is_symmetric=True, accuracy_level=4, nodes_to_exclude=exact
+        ir.to_proto(model), bits=8, block_size=128, is_symmetric=True, accuracy_level=4, nodes_to_exclude=names
     )
     quantizer.process()
     return ir.from_proto(quantizer.model.model)

@@ -3,13 +3,16 @@
 import json
 import logging
 import shutil
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from scipy.stats import spearmanr
 from tokenizers import Tokenizer
 
 from lightning_ood import __version__
@@ -18,7 +21,7 @@ from lightning_ood.encoding.placement import Placement
 from lightning_ood.errors import UserError
 from lightning_ood.export import editing, onnx_guard
 from lightning_ood.export.graph import input_names, readers, refusing, scoring_graph
-from lightning_ood.export.onnx_guard import FORMAT, GRAPH, MANIFEST, OnnxGuard
+from lightning_ood.export.onnx_guard import FORMAT, GRAPH, MANIFEST, SAMPLE, WEIGHTS, OnnxGuard, Verdict
 from lightning_ood.guard.calibration import Calibration, Guarantee
 from lightning_ood.guard.guard import Guard
 from lightning_ood.guard.scorer import Scorer
@@ -27,6 +30,7 @@ from lightning_ood.texts import MAX_CHARACTERS
 
 # Of several lengths, one beyond every model's, since a traced graph can hold on to the shape that it was traced with.
 _TRIALS = ["Hi", "Isn't  Café 42 open?", "Where is the order that I placed on Monday?", "Is it 注文, or not? " * 200]
+_COMPARED = 300
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +55,7 @@ def write(guard: Guard, folder: Path, int8: bool, texts: Sequence[str] | None, g
 
     def store(model: ir.Model, calibration: Calibration) -> None:
         editing.calibrate(model, calibration.scores)
-        ir.save(model, folder / GRAPH, external_data=f"{GRAPH}.data")  # One file could hold 2 GB at most.
+        ir.save(model, folder / GRAPH, external_data=WEIGHTS)  # One file could hold 2 GB at most.
         described = manifest | {"calibration_size": len(calibration), "guarantee": calibration.guarantee}
         (folder / MANIFEST).write_text(json.dumps(described, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
@@ -65,8 +69,13 @@ def write(guard: Guard, folder: Path, int8: bool, texts: Sequence[str] | None, g
             model = editing.in_int8(model)
         store(model, calibration)
     if texts is not None:
-        calibration = Calibration(_scores(OnnxGuard(folder), texts), guarantee)
+        verdicts = _verdicts(OnnxGuard(folder), texts)
+        calibration = Calibration([each.ood_score for each in verdicts if each.ood_score is not None], guarantee)
+        if not len(calibration):
+            raise UserError("The exported graph can score none of the calibration texts. Serve it with Guard.load.")
         store(model, calibration)
+        if int8:
+            _report_agreement(scorer, texts[:_COMPARED], verdicts[:_COMPARED])
     return calibration
 
 
@@ -82,8 +91,14 @@ def _write_tokenizer(encoder: Encoder, prefix: str, folder: Path) -> dict[str, A
     tokenizer.enable_truncation(encoder.max_length, direction=source.truncation_side)
     tokenizer.enable_padding(pad_id=pad_id, pad_token=tokenizer.id_to_token(pad_id))
     (folder / (name := f"{prefix}tokenizer.json")).write_text(tokenizer.to_str(), encoding="utf-8")
-    reading = {"max_characters": encoder.max_characters, "cut_at": source.truncation_side}
-    return {"file": name, "inputs": input_names(prefix), "pad_id": pad_id, **reading}
+    return {
+        "file": name,
+        "inputs": input_names(prefix),
+        "pad_id": pad_id,
+        "max_characters": encoder.max_characters,
+        "sample": encoder.tokenize([SAMPLE])[0],
+        "made_with": f"tokenizers=={version('tokenizers')}",
+    }
 
 
 def _compare(scorer: Scorer, folder: Path, calibration: Calibration) -> None:
@@ -97,13 +112,25 @@ def _compare(scorer: Scorer, folder: Path, calibration: Calibration) -> None:
                 raise ValueError(f"on trial texts its graph's {field} is {ours}, where the guard's is {theirs}")
 
 
-def _scores(exported: OnnxGuard, texts: Sequence[str]) -> list[float]:
-    scores = []
+def _verdicts(exported: OnnxGuard, texts: Sequence[str]) -> list[Verdict]:
+    verdicts: list[Verdict] = []
     with progress("Calibrating", "texts", len(texts)) as bar:
         for start in range(0, len(texts), 256):
-            verdicts = exported.predict(texts[start : start + 256], alpha=0.5)
-            scores += [verdict.ood_score for verdict in verdicts if verdict.ood_score is not None]
-            bar.update(len(verdicts))
-    if not scores:
-        raise UserError(f"None of the {len(texts)} calibration texts can be scored. Give texts with words in them.")
-    return scores
+            verdicts += exported.predict(texts[start : start + 256], alpha=0.5)
+            bar.update(len(verdicts) - start)
+    return verdicts
+
+
+def _report_agreement(scorer: Scorer, texts: Sequence[str], found: Sequence[Verdict]) -> None:
+    """Calibration keeps the false-alarm rate of any scores, even of useless ones, so it says nothing about quality."""
+    expected = [verdict for chunk in scorer.assess(texts) for verdict in chunk]
+    scores = [np.array([each.ood_score for each in side], float) for side in (found, expected)]
+    with warnings.catch_warnings(action="ignore"):  # It is NaN for a single text.
+        alike = spearmanr(*scores, nan_policy="omit").statistic
+    changed = sum(ours.prediction != theirs.prediction for ours, theirs in zip(found, expected, strict=True))
+    labels = f", and {changed} of their labels change" if scorer.classes else ""
+    advice = " That is a poor match, so prefer the float32 export." if alike < 0.95 else ""
+    log.info(
+        "On %d calibration texts, the scores in int8 and in float32 have a rank correlation of %.3f%s.%s",
+        *(len(texts), alike, labels, advice),
+    )

@@ -62,9 +62,8 @@ class Scorer:
 
     def serve_on(self, device: torch.device) -> None:
         """Move the encoders for good, which a pass would otherwise do each time."""
-        self.placement = Placement(
-            torch.empty(0, device=device).device, self.placement.precision
-        )  # `cuda` has a number.
+        device = torch.empty(0, device=device).device  # With its number, as the weights will have it.
+        self.placement = Placement(device, self.placement.precision)
         for encoder in self.encoders.values():
             encoder.to(device).eval()
         self.panel.search_on(device)

@@ -105,7 +105,9 @@ def _under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def _encoder(parts: Path, name: str, manifest: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Encoder:
     folder = (parts / name).resolve(strict=True)  # Anything but a folder would be looked for on the Hub.
-    encoder = Encoder(str(folder), None, manifest["max_length"][name], use_safetensors=True)
+    # Transformers leaves two labels out of a config as the usual number, and BART would then take three.
+    labels = None if "id2label" in json.loads((folder / "config.json").read_bytes()) else 2
+    encoder = Encoder(str(folder), labels, manifest["max_length"][name], use_safetensors=True)
     encoder.check_as_saved(folder, manifest["tokenizers"][name])
     if head := _under(f"linear.{name}.", tensors):
         encoder.linear = nn.Linear(head["weight"].shape[1], head["weight"].shape[0], device="meta")

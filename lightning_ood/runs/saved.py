@@ -45,6 +45,8 @@ def find(path: str | os.PathLike[str], kind: str) -> Path:
     if (run := Run(folder)).started or run.finished:
         run.read_results()  # An unfinished run says how to go on.
         raise UserError(f"The run in {folder} has no {kind}. {_WRITERS[kind]}")
+    if (folder / "export.json").is_file():
+        raise UserError(f"{folder} is an export, which its own onnx_guard.py runs. Name the guard that it was made of.")
     if (folder / "predictor.json").is_file():
         raise UserError(f"{folder} is a predictor of sentence pairs. Use `lightning paraphrase score`.")
     raise UserError(f"{folder} holds no {kind}: it has no {manifest}. Name a {kind}'s folder, or a finished run's.")
