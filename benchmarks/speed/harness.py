@@ -1,5 +1,6 @@
 """Ours and its peers take turns, each in a process of its own, so that a drifting machine slows all of them alike."""
 
+import gc
 import resource
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -80,7 +81,7 @@ class Bench:
             cells += [f"{work / median(outcome.seconds):.0%}"] if work else []
             print(f"| {' | '.join(cells)} |")
             if median(ratios) < targets.get(name, 0):
-                self.missed.append(f"{title}, against {name}: {median(ratios):.2f}, not {targets[name]:g}")
+                self.missed.append(f"{title}, against {name}: {median(ratios):.3f}, not {targets[name]:g}")
         print(flush=True)
 
     def check(self, finding: str, holds: bool) -> None:
@@ -133,6 +134,7 @@ def _prepare(contender: Contender) -> None:
 
 
 def _turn(device: torch.device) -> tuple[Timed, float]:
+    gc.collect()  # What the last turn left, such as an optimiser, is no part of this one's memory.
     time.sleep(0.3)  # The threads of the process before spin for a while after its turn.
     timed = _timed(_work[0], device)
     used = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else 0
