@@ -12,7 +12,7 @@ import pytest
 from lightning_ood.catalogue import Split, download
 from lightning_ood.catalogue.formats import label_then_text
 from lightning_ood.catalogue.layout import DataSet, Download, File, Layout, Part
-from lightning_ood.catalogue.registry import Listed
+from lightning_ood.catalogue.listed import Listed
 from lightning_ood.errors import UserError
 
 BODY = b"1 fetched\n"

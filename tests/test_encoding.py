@@ -292,3 +292,10 @@ def test_torchs_newer_settings_for_fewer_digits_are_heeded(backbone, frozen_guar
         assert [each.ood_score for each in frozen_guard.predict(TEXTS[:5])] == pytest.approx(expected, abs=0.5)
     finally:
         torch.backends.mkldnn.matmul.fp32_precision = "none"
+
+
+@pytest.mark.parametrize("kind", ["roberta", "distilbert"])
+def test_the_length_view_is_the_log_of_the_tokens_that_are_read(backbone, kind):
+    source = CachedEncoder(Encoder(backbone(kind), max_length=9))
+    found = source.values(["my order", "a " * 50, "order"], ["log_length", "last_cls"], HERE)
+    torch.testing.assert_close(found["log_length"], torch.tensor([[4.0], [9.0], [3.0]]).log())

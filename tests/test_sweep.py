@@ -85,11 +85,11 @@ def test_a_faulty_suite_is_refused_before_anything_runs(refused, text, message):
 
 
 @pytest.mark.parametrize("name", shipped_suites())
-def test_shipped_suites_name_real_configs_and_five_seeds(name):
+def test_shipped_suites_name_real_configs_and_their_seeds(name):
     path = shipped_suites()[name]
     found = experiments_of(read_yaml(path), path, Changes([], [], {}))
     assert all(find_config(config).is_file() for each in found for config in each.configs)
-    assert {each.seeds for each in found} == {(0, 1, 2, 3, 4)}
+    assert {each.seeds for each in found} == {"cpu": {(0, 1, 2), (0,)}, "cpu-dev": {(0,)}}.get(name, {(0, 1, 2, 3, 4)})
     assert f"`{name}`" in "".join(page.read_text() for page in tiny.ROOT.glob("docs/*.md"))
 
 

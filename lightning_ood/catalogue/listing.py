@@ -4,20 +4,20 @@ from collections.abc import Sequence
 
 from lightning_ood.catalogue.locate import Location, Need, data_folders
 from lightning_ood.catalogue.pair_registry import PAIR_SETS, whole
-from lightning_ood.catalogue.registry import BENCHMARKS
+from lightning_ood.catalogue.registry import ALL_BENCHMARKS, BENCHMARKS
 from lightning_ood.errors import unknown
 
 
 def describe(names: Sequence[str] = ()) -> str:
-    """A paragraph for each of these benchmarks, or for all, and then one for each manual download."""
+    """A paragraph for each of these benchmarks, or for all but the CPU suite's, and one for each manual download."""
     *own, cache = data_folders()
     paragraphs = [[f"LIGHTNING_OOD_DATA: {own[0] if own else 'not set'}", f"Downloads go to:    {cache}"]]
     manual: dict[str, Need] = {}
     for name in names or [*BENCHMARKS, *PAIR_SETS]:
-        if name not in (known := [*BENCHMARKS, *PAIR_SETS]):
+        if name not in (known := [*ALL_BENCHMARKS, *PAIR_SETS]):
             raise unknown("benchmark", name, known)
-        needs = [whole(name)] if name in PAIR_SETS else BENCHMARKS[name].needs
-        kind = "sentence pairs" if name in PAIR_SETS else f"OOD: {', '.join(BENCHMARKS[name].ood)}"
+        needs = [whole(name)] if name in PAIR_SETS else ALL_BENCHMARKS[name].needs
+        kind = "sentence pairs" if name in PAIR_SETS else f"OOD: {', '.join(ALL_BENCHMARKS[name].ood) or 'hidden'}"
         found = [(need, need.locate()) for need in needs]
         lines = [f"{name}: {_state([location for _, location in found])} ({kind})"]
         for need, location in found:

@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from lightning_ood.encoding.encoder import Encoder
+from lightning_ood.encoding.encoder import LENGTH, Encoder
 from lightning_ood.encoding.passes import Values
 from lightning_ood.encoding.placement import Placement
 from lightning_ood.files import cache_dir, digest, replacing
@@ -41,7 +41,7 @@ class CachedEncoder:
         self._announced = False
 
     def values(self, texts: Sequence[str], outputs: Collection[str], placement: Placement, label: str = "") -> Values:
-        values = self._pooled(texts, self.encoder.poolings(outputs), placement, label)
+        values = self._pooled(texts, self.encoder.poolings(outputs) | ({LENGTH} & set(outputs)), placement, label)
         if "logits" in outputs:
             with torch.no_grad():
                 values["logits"] = self.encoder.linear_logits(values)

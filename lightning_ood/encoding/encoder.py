@@ -18,6 +18,8 @@ from lightning_ood.encoding.pooling import HEAD_POOLING
 from lightning_ood.encoding.pretrained import Pretrained, load_config
 from lightning_ood.errors import UserError
 
+LENGTH = "log_length"  # An output beside the poolings: the log of the number of tokens that are read.
+
 log = logging.getLogger(__name__)
 
 
@@ -86,16 +88,20 @@ class Encoder(Pretrained):
         return [row or [self.model.config.pad_token_id] for row in super().tokenize(texts)]
 
     def forward(self, tokens: Tokens, outputs: Collection[str]) -> Values:
-        """Each of `outputs` (`logits` or a pooling) for one batch, with gradients."""
+        """Each of `outputs` (`logits`, `LENGTH` or a pooling) for one batch, with gradients."""
         if not self.packs:
             return self.of_padded(*padded(tokens, self.model.config.pad_token_id, self.model.device), outputs)
-        return self._chosen(PackedBatch(self.model, tokens, self.poolings(outputs)).values, outputs)
+        batch = PackedBatch(self.model, tokens, self.poolings(outputs))
+        return self._chosen(batch.values, torch.tensor(list(map(len, tokens))), outputs)
 
     def of_padded(self, ids: Tensor, mask: Tensor, outputs: Collection[str]) -> Values:
         """As `forward`, through the model's ordinary call."""
-        return self._chosen(PaddedBatch(self.model, ids, mask, sorted(self.poolings(outputs))).values, outputs)
+        return self._chosen(
+            PaddedBatch(self.model, ids, mask, sorted(self.poolings(outputs))).values, mask.sum(1), outputs
+        )
 
-    def _chosen(self, values: Values, outputs: Collection[str]) -> Values:
+    def _chosen(self, values: Values, lengths: Tensor, outputs: Collection[str]) -> Values:
+        values[LENGTH] = lengths[:, None].float().log()
         if "logits" in outputs:
             values["logits"] = values["logits"].float() if self.linear is None else self.linear_logits(values)
         return {name: values[name] for name in outputs}
@@ -110,7 +116,7 @@ class Encoder(Pretrained):
     def poolings(self, outputs: Collection[str]) -> set[str]:
         """Those that `outputs` take."""
         read_by_head = {HEAD_POOLING} if "logits" in outputs and self.linear is not None else set()
-        return {*outputs, *read_by_head} - {"logits"}
+        return {*outputs, *read_by_head} - {"logits", LENGTH}
 
     def linear_logits(self, values: Values) -> Tensor:
         """Without autocast, so that cached and fresh features give the same logits."""

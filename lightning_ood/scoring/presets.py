@@ -39,6 +39,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         for source in ("pre", "ft")
     },
     "knn_pre+last_avg": {"class_path": "KNN", "view": "pre.last_avg"},
+    "length": _md("pre.log_length"),
     "two_views": {"fuse": ["md_pre+unit_avg_avg", "knn_pre+last_avg"]},
     "five_views": {"fuse": ["md_pre", "md_pre+unit_avg_avg", "md_ft+unit_avg_avg", "knn_ft", "knn_pre+last_avg"]},
 }

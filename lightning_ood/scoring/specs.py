@@ -144,7 +144,10 @@ def _reading(written: Mapping[str, Any]) -> Spec:
     combine = written.get("combine", "concatenate")
     if combine not in ("concatenate", "average"):
         raise unknown("way to combine views", combine, ["concatenate", "average"])
-    if combine == "average" and len({view.output in ("logits", "loss") and view.output for view in views}) > 1:
+    if (
+        combine == "average"
+        and len({view.output in ("logits", "loss", "log_length") and view.output for view in views}) > 1
+    ):
         raise UserError(f"The views {', '.join(names)} differ in width and cannot be averaged. Concatenate them.")
     arguments = _with_defaults(cls, written.get("init_args") or {})
     return describe_class(cls) | {"init_args": arguments, "view": names, "combine": combine}

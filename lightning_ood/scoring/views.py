@@ -35,7 +35,7 @@ class View(NamedTuple):
 
 
 _VIEWS = [f"{source}.{pooling}" for source in ("pre", "ft") for pooling in POOLINGS]
-_VIEWS += ["ft.logits", "mc.passes5", "lm.loss"]
+_VIEWS += ["pre.log_length", "ft.logits", "mc.passes5", "lm.loss"]
 LOGITS = View("ft", "logits")
 LM_LOSS = View("lm", "loss")
 

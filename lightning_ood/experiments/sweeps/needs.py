@@ -10,7 +10,7 @@ from transformers import AutoModel
 
 from lightning_ood.catalogue.locate import Need
 from lightning_ood.catalogue.pair_registry import PAIR_SETS, whole
-from lightning_ood.catalogue.registry import BENCHMARKS
+from lightning_ood.catalogue.registry import ALL_BENCHMARKS
 from lightning_ood.data.pair_files import targets_for
 from lightning_ood.encoding.pretrained import load_config
 from lightning_ood.tables import FORMATS
@@ -72,7 +72,7 @@ def _needs(settings: Mapping[str, Any]) -> list[Need]:
     data = data_options(settings)
     name = None if data.get("train") or not isinstance(data.get("benchmark"), str) else data["benchmark"]
     if "ood" in settings:
-        return BENCHMARKS[name].needs if name in BENCHMARKS else []
+        return ALL_BENCHMARKS[name].needs if name in ALL_BENCHMARKS else []
     targets = [Need(PAIR_SETS[each], ["test"]) for each in _targets(data) if each in PAIR_SETS and each != name]
     return [whole(name), *targets] if name in PAIR_SETS else targets
 

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import yaml
 
 from lightning_ood.callbacks.recipe import SHAPING
-from lightning_ood.catalogue.registry import BENCHMARKS
+from lightning_ood.catalogue.registry import ALL_BENCHMARKS
 from lightning_ood.errors import UserError
 from lightning_ood.experiments.sweeps.jobs import Job
 from lightning_ood.experiments.sweeps.needs import check_models, data_options, missing_data
@@ -131,8 +131,8 @@ def _training(settings: Settings, seed: int | None) -> str | None:
     if "ood" not in settings or settings["trainer"]["max_epochs"] == 0:
         return None
     data = dict(data_options(settings))
-    if isinstance(name := data.get("benchmark"), str) and name in BENCHMARKS:
-        data["benchmark"] = BENCHMARKS[name].data_set.name
+    if isinstance(name := data.get("benchmark"), str) and name in ALL_BENCHMARKS:
+        data["benchmark"] = ALL_BENCHMARKS[name].trains_on
     data["caps"] = [(data.get("caps") or {}).get(split) for split in ("train", "validation")]
     trainer = {key: settings["trainer"][key] for key in (*SHAPING, "callbacks", "max_time")}
     return digest([seed, settings["model"], settings["data"]["class_path"], data, trainer, settings["probe"]])

@@ -1,0 +1,7 @@
+# The reduced CPU suite, on the development parts.
+run_dir: runs/cpu-dev
+configs: [small]
+seeds: [0]
+overlays: [[], distilroberta]
+set:
+  data.benchmark: [cpu_sst2_dev, cpu_clinc_dev, cpu_rostd_dev, cpu_news_dev, cpu_clinc_half_dev]
