@@ -53,7 +53,8 @@ def test_every_shipped_config_loads(capsys, name):
         assert config["data"]["class_path"].endswith(".CustomData")
     else:
         benchmark = get_benchmark(config["data"]["init_args"]["benchmark"])
-        assert benchmark.name == (name if "seed_everything" in CONFIGS[name] else "clinc")
+        own = "cpu_sst2_dev" if name == "small" else name
+        assert benchmark.name == (own if "seed_everything" in CONFIGS[name] else "clinc")
     for section in ("model", "data"):
         assert CONFIGS[name].get(section, {}).get("init_args", {}).items() <= config[section]["init_args"].items()
     assert CONFIGS[name].get("trainer", {}).items() <= config["trainer"].items()

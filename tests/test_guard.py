@@ -74,7 +74,7 @@ def test_a_text_that_makes_the_model_fail_is_rejected_alone(frozen_guard, tmp_pa
     frozen_guard.save(tmp_path)
     guard = Guard.load(tmp_path)
     encoder = guard._scorer.encoders["pre"]
-    encoder.model.get_input_embeddings().weight[encoder.tokenizer.convert_tokens_to_ids("refund")] = float("nan")
+    encoder.model.get_input_embeddings().weight.data[encoder.tokenizer.convert_tokens_to_ids("refund")] = float("nan")
     failed, other = guard.predict(["my refund", "my order"])
     assert (failed, other.p_value) == (Verdict(reason="model_failure"), frozen_guard.predict(["my order"])[0].p_value)
 
