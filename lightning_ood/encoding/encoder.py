@@ -101,7 +101,8 @@ class Encoder(Pretrained):
         )
 
     def _chosen(self, values: Values, lengths: Tensor, outputs: Collection[str]) -> Values:
-        values[LENGTH] = lengths[:, None].float().log()
+        if LENGTH in outputs:
+            values[LENGTH] = lengths[:, None].float().log()
         if "logits" in outputs:
             values["logits"] = values["logits"].float() if self.linear is None else self.linear_logits(values)
         return {name: values[name] for name in outputs}

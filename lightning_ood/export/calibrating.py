@@ -9,6 +9,7 @@ from lightning_ood.guard.calibration import Guarantee
 from lightning_ood.guard.guard import Guard
 from lightning_ood.guard.plan import calibration_rows
 from lightning_ood.runs.directory import Run
+from lightning_ood.texts import copy_key
 
 
 def calibration_texts(
@@ -23,7 +24,7 @@ def calibration_texts(
     if (run := run_of(folder)) and _is_the_runs_own(guard, run):
         train, validation = run.read_split("train"), run.read_split("validation")
         calibration = run.read_split("calibration") if run.read_results()["sizes"]["calibration"] else None
-        rows = calibration_rows(train, validation, calibration, set())
+        rows = calibration_rows(validation, calibration, set(map(copy_key, train.texts)))
         return (calibration or validation).take(rows).texts, guard.guarantee
     raise UserError(
         f"The guard was calibrated in {own}, and the export runs in {new}, so it must be calibrated again. Name the "

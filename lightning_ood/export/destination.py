@@ -53,5 +53,6 @@ def replacing_folder(folder: Path) -> Iterator[Path]:
     finally:
         signal.signal(signal.SIGTERM, earlier)
         shutil.rmtree(new, ignore_errors=True)
-        if old.exists():
-            shutil.rmtree(old, ignore_errors=True) if place.exists() else old.rename(place)
+        if old.exists() and not place.exists():
+            old.rename(place)
+        shutil.rmtree(old, ignore_errors=True)

@@ -26,9 +26,8 @@ from lightning_ood.texts import copy_key, unseen_rows
 log = logging.getLogger(__name__)
 
 
-def calibration_rows(train: Split, validation: Split, calibration: Split | None, seen: set[int]) -> list[int]:
-    """Those of `calibration`, or else of `validation`, that repeat no earlier text. `seen` gets the other splits."""
-    unseen_rows(train.texts, seen)
+def calibration_rows(validation: Split, calibration: Split | None, seen: set[int]) -> list[int]:
+    """Those of `calibration`, or else of `validation`, that are new. `seen` has training, and gets validation."""
     fresh = unseen_rows(validation.texts, seen)
     return unseen_rows(calibration.texts, set(seen)) if calibration else fresh
 
@@ -59,9 +58,9 @@ class Plan:
         self._part_names = [name_of(part, known) for part in self.panel.parts]
 
         self._seen: set[int] = set()
-        self._distinct = unseen_rows(corpus.train.texts, set())
+        self._distinct = unseen_rows(corpus.train.texts, self._seen)
         self._held_out = "calibration" if corpus.calibration else "validation"
-        self._rows = calibration_rows(corpus.train, corpus.validation, corpus.calibration, self._seen)
+        self._rows = calibration_rows(corpus.validation, corpus.calibration, self._seen)
         if not self._rows:
             raise UserError(f"Every {self._held_out} text was also trained or validated on. Give texts of its own.")
         if corpus.calibration and (repeated := len(corpus.calibration) - len(self._rows)):
