@@ -52,15 +52,15 @@ class OODTracker(Rounds):
         self._entries = detectors.replace(",", " ").split() if isinstance(detectors, str) else list(detectors)
         if not self._entries:
             raise UserError("ood.detectors is empty. Name at least one, such as msp, which costs nothing.")
-        self.specs = resolve(self._entries, auto(fine_tuned=True))
+        self.specs = resolve(self._entries, auto(fine_tuned=True, classes=2))
         self.track_size = track_size
         self.track_train_size = track_train_size
         self._sample: dict[str, Split] = {}
         self._pretrained: dict[str, Features] = {}
 
-    def usable(self, module: TextModule, trains: bool) -> dict[str, Spec]:
+    def usable(self, module: TextModule, corpus: Corpus, trains: bool) -> dict[str, Spec]:
         """The detectors of this run. One that trains nothing has only those on pre-trained views."""
-        specs = resolve(self._entries, auto(module.has_own_encoder(trains)))
+        specs = resolve(self._entries, auto(module.has_own_encoder(trains), len(corpus.classes)))
         for name, spec in specs.items():
             if not {view.source for view in views_of(spec)} <= set(module.source_names):
                 raise UserError(
@@ -95,7 +95,7 @@ class OODTracker(Rounds):
         self._sample, self._pretrained = {}, {}
         if stage == "fit" and trainer.max_epochs != 0 and self.track_size != 0:
             module, corpus = cast(TextModule, pl_module), corpus_of(trainer)
-            if self.usable(module, trains=True) and (corpus.ood or module.main_view == LOGITS):
+            if self.usable(module, corpus, trains=True) and (corpus.ood or module.main_view == LOGITS):
                 self._sample = self.sample(corpus, module)
 
     def measure(self, module: TextModule, placement: Placement, step: int) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""Mahalanobis distance to the nearest class."""
+"""Mahalanobis distance to the nearest class, alone or set against the distance to all of them."""
 
 import torch
 from torch import Tensor
@@ -61,9 +61,67 @@ class Mahalanobis(Detector):
         self.register_buffer("means", (means - self.centre) @ self.whitening)
 
     def compute(self, features: Tensor) -> Tensor:
-        whitened = (self._scaled(features) - self.centre) @ self.whitening
+        return self._to_nearest(self._whitened(features))
+
+    def _to_nearest(self, whitened: Tensor) -> Tensor:
         nearest = (self.means.square().sum(1) - 2 * (whitened @ self.means.T)).argmin(1)
         return (whitened - self.means[nearest]).square().sum(1)
 
+    def _whitened(self, rows: Tensor) -> Tensor:
+        """In coordinates where Σ = I, around the mean of the class means."""
+        return (self._scaled(rows) - self.centre) @ self.whitening
+
     def _scaled(self, rows: Tensor) -> Tensor:
         return normalize(rows.double()) if self.unit_length else rows.double()
+
+
+class MahalanobisRatio(Mahalanobis):
+    """log(1 + d) − power · log(1 + r), for rows scaled to length one.
+
+    d is `Mahalanobis`' score, and r the same squared distance to the mean of the class means. Where the classes lie
+    far apart, d / r is small for a familiar row, and near 1 for one between them. Where they overlap, d ≈ r for every
+    row, and what is left is plain distance. So one formula serves many fine classes and a few vague ones.
+
+    Args:
+        power: From 0, which ranks as `Mahalanobis` does, to below 1.
+        shrinkage: Of the covariance.
+    """
+
+    def __init__(self, power: float = 0.8, shrinkage: float = 0.1) -> None:
+        super().__init__(shrinkage, unit_length=True)
+        if not 0 <= power < 1:
+            raise UserError(f"The power must be at least 0 and below 1, not {power}.")
+        self.power = power
+
+    def compute(self, features: Tensor) -> Tensor:
+        whitened = self._whitened(features)
+        return self._to_nearest(whitened).log1p() - self.power * whitened.square().sum(1).log1p()
+
+
+class RelativeMahalanobis(Detector):
+    """`Mahalanobis` with the classes, less `Mahalanobis` with all rows as one class. Ren et al. (2021).
+
+    The directions in which the classes do not differ cancel, so their noise cannot hide a class that is close to the
+    known ones. With one class, everything cancels and every score is 0.
+
+    Args:
+        shrinkage: Of both covariances. Ren et al. use none.
+        unit_length: Scale each row to length one first.
+
+    >>> RelativeMahalanobis().fit([[-4], [-2], [2], [4]], ["a", "a", "b", "b"]).score([[0]]).tolist()
+    [9.0]
+    """
+
+    _takes_any_precision = True
+
+    def __init__(self, shrinkage: float = 0.1, unit_length: bool = False) -> None:
+        super().__init__()
+        self.classes = Mahalanobis(shrinkage, unit_length)
+        self.background = Mahalanobis(shrinkage, unit_length)
+
+    def learn(self, features: Tensor, labels: Tensor) -> None:
+        self.classes.learn(features, labels)
+        self.background.learn(features, torch.zeros_like(labels))
+
+    def compute(self, features: Tensor) -> Tensor:
+        return self.classes.compute(features) - self.background.compute(features)

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from lightning_ood.detectors.base import CHUNK_ROWS, Detector
+from lightning_ood.detectors.mahalanobis import Mahalanobis
 from lightning_ood.detectors.search import nearest
 from lightning_ood.errors import UserError, unknown
 
@@ -39,14 +40,43 @@ class KNN(Detector):
         self.distance = distance
 
     def learn(self, features: Tensor, labels: Tensor) -> None:
-        bank = features.new_empty(features.shape, dtype=torch.promote_types(features.dtype, torch.float32))
+        width = self._direction(features[:1]).shape[1]
+        bank = features.new_empty(len(features), width, dtype=torch.promote_types(features.dtype, torch.float32))
         for rows, place in zip(features.split(CHUNK_ROWS), bank.split(CHUNK_ROWS), strict=True):
-            place.copy_(normalize(rows.double()))
+            place.copy_(self._direction(rows))
         self.register_buffer("bank", bank)
 
     def compute(self, features: Tensor) -> Tensor:
-        distances, _ = nearest(normalize(features), self.bank, min(self.k, len(self.bank)))
+        distances, _ = nearest(self._direction(features), self.bank, min(self.k, len(self.bank)))
         return distances.mean(1) if self.distance == "mean" else distances[:, -1]
+
+    def _direction(self, rows: Tensor) -> Tensor:
+        return normalize(rows.double())
+
+
+class WhitenedKNN(KNN):
+    """`KNN` on Σ^(−1/2) (z − m): z is a row of length one, Σ the covariance of `Mahalanobis`, m the class means' mean.
+
+    Whitening stretches the directions that tell classes apart. The angle then says whether a row points to a known
+    class, and ignores how far out it lies, which for familiar texts goes with their length and wording.
+
+    Args:
+        k: How many neighbours. All training rows are used if there are fewer.
+        shrinkage: Of Σ.
+    """
+
+    _takes_any_precision = True
+
+    def __init__(self, k: int = 3, shrinkage: float = 0.1) -> None:
+        super().__init__(k)
+        self.metric = Mahalanobis(shrinkage, unit_length=True)
+
+    def learn(self, features: Tensor, labels: Tensor) -> None:
+        self.metric.learn(features, labels)
+        super().learn(features, labels)
+
+    def _direction(self, rows: Tensor) -> Tensor:
+        return normalize(self.metric._whitened(rows))
 
 
 class LOF(Detector):

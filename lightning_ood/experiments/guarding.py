@@ -31,7 +31,7 @@ BACKBONE = "sentence-transformers/all-MiniLM-L6-v2"
 def plan_for(
     module: Classifier, data: BenchmarkData, settings: GuardSettings, trains: bool, known: Mapping[str, Spec]
 ) -> Plan:
-    names = {**auto(module.has_own_encoder(trains)), **known}
+    names = {**auto(module.has_own_encoder(trains), len(data.corpus.classes)), **known}
     return Plan(settings, data.corpus, names, classifies=trains or module.ready, given=bool(module.classifier))
 
 

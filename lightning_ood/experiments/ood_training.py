@@ -20,6 +20,7 @@ from lightning_ood.modules.base import TextModule
 from lightning_ood.report.table import results_table
 from lightning_ood.runs.directory import Run
 from lightning_ood.scoring.panel import Panel
+from lightning_ood.scoring.specs import Spec, as_begun
 
 
 @dataclass(kw_only=True)
@@ -31,9 +32,17 @@ class OODTraining(Training):
     guard: GuardSettings
 
     def _plan(self, trains: bool) -> dict[str, Any]:
-        self.detectors = self.tracker.usable(self.module, trains)
         self.module.align(self.data)
-        self.plan = None
+        return self._use(self.tracker.usable(self.module, self.data.corpus, trains), trains)
+
+    def _take_up(self, stored: dict[str, Any], trains: bool) -> dict[str, Any]:
+        if (begun := as_begun(self.detectors, stored.get("ood", {}))) == self.detectors:
+            return self._parts
+        self.tracker.specs = begun
+        return self._use(begun, trains)
+
+    def _use(self, detectors: dict[str, Spec], trains: bool) -> dict[str, Any]:
+        self.detectors, self.plan = detectors, None
         if isinstance(self.module, Classifier) and self.guard.detector is not None:
             self.plan = plan_for(self.module, self.data, self.guard, trains, self.detectors)
         return {"ood": self.detectors}

@@ -58,7 +58,7 @@ class RunSources(Mapping[str, Source]):
 
     @property
     def auto(self) -> dict[str, Spec]:
-        return auto(fine_tuned=bool(self.results["epoch"]) or self.results["variant"] == "given")
+        return auto(bool(self.results["epoch"]) or self.results["variant"] == "given", len(self.results["classes"]))
 
     def _model(self, key: str) -> Encoder | CausalModel:
         """The `backbone` or the given `classifier`, as the run loaded it."""

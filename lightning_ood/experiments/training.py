@@ -73,6 +73,10 @@ class Training(ABC):
     def _plan(self, trains: bool) -> dict[str, Any]:
         """Check the task's settings, before anything is written. Returns the task's own parts of the recipe."""
 
+    def _take_up(self, stored: dict[str, Any], trains: bool) -> dict[str, Any]:
+        """Those parts for a run that has the recipe `stored`, and may have begun under another release's defaults."""
+        return self._parts
+
     @abstractmethod
     def _callbacks(self) -> tuple[list[Callback], Finisher]:
         """Those that look on, and the one that writes the results."""
@@ -95,6 +99,8 @@ class Training(ABC):
             run_dir, ckpt_path = self.resources.enter_context(tempfile.TemporaryDirectory()), None
         self.ckpt_path = ckpt_path
         self.run = self._claim(run_dir)
+        if ckpt_path and self.run.started:
+            self._parts = self._take_up(self.run.read_recipe(), trains=settings["max_epochs"] != 0)
         self.metrics = MetricsFile(self.run.metrics)
         onlookers, self.writer = self._callbacks()
         checkpoints = run_checkpoints(self.run, self.module, self.checkpoint_minutes, signals := HeldSignals())

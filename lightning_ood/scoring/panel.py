@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
-from lightning_ood.detectors import KNN, LOF, Detector, Fusion
+from lightning_ood.detectors import KNN, LOF, Detector, Fusion, WhitenedKNN
 from lightning_ood.scoring.specs import Spec, build, views_of
 from lightning_ood.scoring.views import Features, View
 
@@ -19,7 +19,7 @@ def _key(spec: Spec) -> str:
 
 def _place_of(detector: nn.Module, device: torch.device) -> torch.device:
     """Only the searches gain from a GPU. A user's class may need a CPU, and Apple's GPUs have no float64."""
-    return device if type(detector) in (KNN, LOF) and device.type == "cuda" else CPU
+    return device if type(detector) in (KNN, WhitenedKNN, LOF) and device.type == "cuda" else CPU
 
 
 class Panel:

@@ -44,7 +44,50 @@ PRESETS: dict[str, dict[str, Any]] = {
     "five_views": {"fuse": ["md_pre", "md_pre+unit_avg_avg", "md_ft+unit_avg_avg", "knn_ft", "knn_pre+last_avg"]},
 }
 
+_PARTS: dict[str, dict[str, Any]] = {
+    "ratio_pre+avg_avg": {"class_path": "MahalanobisRatio", "view": "pre.avg_avg"},
+    "ratio_pre+last_avg": {"class_path": "MahalanobisRatio", "view": "pre.last_avg"},
+    "ratio_ft+avg_avg": {"class_path": "MahalanobisRatio", "view": "ft.avg_avg"},
+    "wknn_pre+last_avg": {"class_path": "WhitenedKNN", "view": "pre.last_avg"},
+    "wknn_ft+last_avg": {"class_path": "WhitenedKNN", "view": "ft.last_avg"},
+    "nn_pre+last_avg": {"class_path": "KNN", "init_args": {"k": 1}, "view": "pre.last_avg"},
+    **{
+        f"rmd_pre+unit_{pooling}": {
+            "class_path": "RelativeMahalanobis",
+            "init_args": {"unit_length": True},
+            "view": f"pre.{pooling}",
+        }
+        for pooling in ("last_cls", "avg_avg")
+    },
+}
 
-def auto(fine_tuned: bool) -> dict[str, dict[str, Any]]:
+
+def _weighted(weights: dict[str, int]) -> dict[str, Any]:
+    return {"fuse": [(PRESETS | _PARTS)[name] for name in weights], "weights": list(weights.values())}
+
+
+# Users' configs from before these names may give them to detectors of their own, which then take precedence.
+YIELDING = _PARTS | {
+    "compass": _weighted(
+        {
+            "wknn_ft+last_avg": 4,
+            "ratio_ft+avg_avg": 3,
+            "ratio_pre+avg_avg": 3,
+            "nn_pre+last_avg": 3,
+            "rmd_pre+unit_last_cls": 1,
+        }
+    ),
+    "compass+frozen": _weighted(
+        {"wknn_pre+last_avg": 1, "ratio_pre+last_avg": 1, "ratio_pre+avg_avg": 1, "rmd_pre+unit_avg_avg": 1}
+    ),
+    "compass+unlabelled": _weighted({"nn_pre+last_avg": 2, "md_pre+unit_avg_avg": 1}),
+}
+PRESETS |= YIELDING
+
+# What `auto` is now, and what it was in its place. A run that began with the second goes on with it.
+FORMER_AUTO = [("compass", "five_views"), ("compass+frozen", "two_views"), ("compass+unlabelled", "two_views")]
+
+
+def auto(fine_tuned: bool, classes: int) -> dict[str, dict[str, Any]]:
     """What `auto` stands for in this release. Runs and guards store the settings, so a later one may choose better."""
-    return {"auto": PRESETS["five_views" if fine_tuned else "two_views"]}
+    return {"auto": PRESETS["compass" if fine_tuned else "compass+frozen" if classes > 1 else "compass+unlabelled"]}

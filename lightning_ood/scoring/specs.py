@@ -16,7 +16,7 @@ from lightning_ood.detectors import Detector, Fusion
 from lightning_ood.errors import UserError, unknown
 from lightning_ood.identity import describe_class, is_plain
 from lightning_ood.runs.claims import differences
-from lightning_ood.scoring.presets import PRESETS
+from lightning_ood.scoring.presets import FORMER_AUTO, PRESETS, YIELDING
 from lightning_ood.scoring.views import View
 
 Spec = dict[str, Any]
@@ -59,7 +59,8 @@ def resolve(entries: Iterable[str | Mapping[str, Any]], known: Mapping[str, Spec
             raise (
                 error if written is name and name not in scope else UserError(f"Detector {name!r}: {error}")
             ) from None
-        earlier = _as_stored(_complete(name, scope), scope[name]) if name in scope else spec
+        taken = name in scope and scope[name] is not YIELDING.get(name)
+        earlier = _as_stored(_complete(name, scope), scope[name]) if taken else spec
         if changes := differences(earlier, spec):
             raise UserError(
                 f"The detector name {name!r} already stands for other settings: {'; '.join(changes)}. "
@@ -75,6 +76,21 @@ def _as_stored(completed: Spec, stored: Spec) -> Spec:
         parts = zip(completed["fuse"], stored["fuse"], strict=True)
         return completed | {"fuse": [_as_stored(new, old) if isinstance(old, dict) else new for new, old in parts]}
     return completed | ({"source": stored["source"]} if "source" in stored else {})
+
+
+def as_begun(specs: Mapping[str, Spec], stored: Mapping[str, Spec]) -> dict[str, Spec]:
+    """A run's `stored` detectors if they are `specs` with an earlier release's `auto`, and otherwise `specs`."""
+
+    def swapped(spec: Spec, new: Spec, old: Spec) -> Spec:
+        if spec == new:
+            return old
+        return spec | {"fuse": [swapped(part, new, old) for part in spec["fuse"]]} if "fuse" in spec else spec
+
+    for names in FORMER_AUTO:
+        new, old = resolve(names).values()
+        if stored == {name: spec if name in PRESETS else swapped(spec, new, old) for name, spec in specs.items()}:
+            return dict(stored)
+    return dict(specs)
 
 
 def on_pretrained_views(specs: Mapping[str, Spec]) -> dict[str, Spec]:

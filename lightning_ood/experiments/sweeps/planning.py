@@ -18,6 +18,7 @@ from lightning_ood.files import digest
 from lightning_ood.progress import progress
 from lightning_ood.runs.claims import recipe_changes
 from lightning_ood.runs.directory import Run
+from lightning_ood.scoring.specs import as_begun
 
 Settings = Mapping[str, Any]
 Recipe = dict[str, Any]
@@ -73,7 +74,11 @@ def _check(group: Sequence[Job], settings: Settings, worked_out: Callable[[], Re
         recipe = worked_out() if beside or prepare else {}
         for job in group if beside else ():
             run = job.run if job.run.started else beside[0]  # One folder's seeds have one recipe.
-            if changes := recipe_changes(run.read_recipe(), recipe | ({"seed": job.seed} if run == job.run else {})):
+            stored = run.read_recipe()
+            own = {"seed": job.seed} | (
+                {"ood": as_begun(recipe["ood"], stored.get("ood", {}))} if "ood" in recipe else {}
+            )
+            if changes := recipe_changes(stored, recipe | (own if run == job.run else {})):
                 job.obstacle = f"{run.path} has another recipe: {'; '.join(changes)}. Choose another --run_dir."
     except UserError as error:
         for job in group:
