@@ -6,7 +6,20 @@ import torch
 from safetensors.torch import load, save
 
 from lightning_ood import detectors
-from lightning_ood.detectors import D2U, KNN, LOF, MSP, Energy, Fusion, Mahalanobis, MCDropout, MeanValue
+from lightning_ood.detectors import (
+    D2U,
+    KNN,
+    LOF,
+    MSP,
+    Energy,
+    Fusion,
+    Mahalanobis,
+    MahalanobisRatio,
+    MCDropout,
+    MeanValue,
+    RelativeMahalanobis,
+    WhitenedKNN,
+)
 from lightning_ood.errors import UserError
 from lightning_ood.tensors import finite_tensor
 
@@ -35,6 +48,10 @@ CASES = {
     "md": (Mahalanobis, {}, clusters),
     "md-unshrunk": (Mahalanobis, {"shrinkage": 0}, clusters),
     "md-unit": (Mahalanobis, {"unit_length": True}, clusters),
+    "ratio": (MahalanobisRatio, {}, clusters),
+    "rmd": (RelativeMahalanobis, {}, clusters),
+    "wknn": (WhitenedKNN, {}, clusters),
+    "wknn-unshrunk": (WhitenedKNN, {"shrinkage": 0}, clusters),
     "knn": (KNN, {}, clusters),
     "knn-kth": (KNN, {"distance": "kth"}, clusters),
     "lof": (LOF, {}, clusters),
@@ -95,7 +112,7 @@ def test_saved_state_loads_into_a_fresh_instance(case):
 
 def test_before_fitting_there_is_a_clear_error_unless_there_is_nothing_to_learn(case):
     new, train, inside, _ = case
-    if isinstance(new(), Mahalanobis | KNN | LOF | Fusion):
+    if isinstance(new(), Mahalanobis | RelativeMahalanobis | KNN | LOF | Fusion):
         with pytest.raises(UserError, match=r"not fitted. Call fit\(\)"):
             new().score(inside)
     else:
@@ -108,7 +125,10 @@ def test_duplicated_rows(case):
     assert detector.score(inside).max() < detector.score(outside).min()
     one_row = new().fit(np.repeat(train[:1], 50, axis=0)).score(np.concatenate([train[:1], outside]))
     assert one_row.isfinite().all()
-    assert one_row[0] < one_row[1:].min()
+    if isinstance(detector, RelativeMahalanobis):  # One class is its own background.
+        assert not one_row.any()
+    else:
+        assert one_row[0] < one_row[1:].min()
 
 
 def test_a_class_with_one_sample(case):

@@ -10,8 +10,23 @@ from sklearn.covariance import EmpiricalCovariance, ShrunkCovariance
 from sklearn.neighbors import LocalOutlierFactor, NearestNeighbors
 from sklearn.preprocessing import normalize
 
-from lightning_ood.detectors import D2U, KNN, LOF, MSP, Energy, Fusion, Mahalanobis, MCDropout, search
+from lightning_ood.detectors import (
+    D2U,
+    KNN,
+    LOF,
+    MSP,
+    Energy,
+    Fusion,
+    Mahalanobis,
+    MahalanobisRatio,
+    MCDropout,
+    RelativeMahalanobis,
+    WhitenedKNN,
+    search,
+)
 from lightning_ood.errors import UserError
+from lightning_ood.metrics import auroc
+from tests import formulas
 
 
 @pytest.fixture(
@@ -40,6 +55,31 @@ def test_mahalanobis(data, shrinkage):
 def test_mahalanobis_without_any_spread_is_squared_euclidean():
     detector = Mahalanobis().fit([[0.1, 0.1]] * 3 + [[9, 9]], [0, 0, 0, 1])
     assert detector.score([[3.1, 4.1]]).item() == pytest.approx(25)
+
+
+@pytest.mark.parametrize(
+    ("detector", "formula"),
+    [
+        (RelativeMahalanobis(unit_length=True), formulas.rmd),
+        (MahalanobisRatio(), formulas.ratio),
+        (WhitenedKNN(), formulas.wknn),
+    ],
+    ids=["rmd", "ratio", "wknn"],
+)
+def test_those_that_set_classes_against_the_whole(data, detector, formula):
+    train, labels, queries = data
+    np.testing.assert_allclose(detector.fit(train, labels).score(queries), formula(*data), rtol=1e-5, atol=1e-6)
+
+
+def test_relative_mahalanobis_sees_a_close_class_through_noise():
+    random, labels = np.random.default_rng(0), np.arange(3000) % 2
+    train, inside, between = (random.normal(size=(3000, 400)) for _ in range(3))
+    for rows in (train, inside):
+        rows[:, 0] += 10 * labels - 5
+    plain, relative = (each.fit(train, labels) for each in (Mahalanobis(), RelativeMahalanobis()))
+    assert auroc(plain.score(inside), plain.score(between)) < 0.75
+    assert auroc(relative.score(inside), relative.score(between)) > 0.95
+    assert not RelativeMahalanobis().fit(train).score(inside).any()
 
 
 def test_knn(data):

@@ -16,6 +16,7 @@ from lightning_ood.cli import main
 from lightning_ood.encoding.encoder import Encoder
 from lightning_ood.encoding.language import CausalModel
 from lightning_ood.runs.directory import Run
+from lightning_ood.scoring.specs import resolve
 from tests import tiny
 
 
@@ -137,7 +138,7 @@ def test_an_untrained_run_has_only_pretrained_views_from_its_own_backbone(fit, r
     fit("frozen", "--trainer.max_epochs=0", model=copy)
     assert "trained classifier" in refused(["evaluate", "frozen", "--detectors", "md_ft"])
     evaluate("frozen", "--detectors", "md_pre+last_avg", "auto")
-    assert len(tiny.results("frozen")["detectors"]["auto"]["fuse"]) == 2
+    assert tiny.results("frozen")["detectors"]["auto"] == resolve(["compass+frozen"])["compass+frozen"]
     shutil.copytree(backbone(seed=1), copy, dirs_exist_ok=True)
     assert "The weights of" in refused(["evaluate", "frozen", "--detectors", "md_pre+first_last_avg"])
     shutil.copytree(backbone(), copy, dirs_exist_ok=True)

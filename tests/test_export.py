@@ -156,7 +156,7 @@ def test_every_detector_with_a_given_classifier_that_has_another_tokenizer(backb
     kth = {"class_path": "KNN", "view": "ft.first_last_avg", "init_args": {"distance": "kth"}}
     weighted = {"fuse": ["msp", "scaling", "energy", "d2u"], "weights": [1, 2, 3, 4]}
     mean = {"class_path": "MeanValue", "view": "ft.logits"}
-    parts = ["lof", "gnome+max", "md_concatenate", "md_average", "five_views", "length", kth, weighted, mean]
+    parts = ["lof", "gnome+max", "md_concatenate", "md_average", "five_views", "compass", "length", kth, weighted, mean]
     guard = Guard.fit(tiny.TEXTS, backbone=backbone(), classifier=tmp_path / "given", detector={"fuse": parts})
     guard.save(tmp_path / "guard")
     export(tmp_path / "guard")

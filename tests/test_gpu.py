@@ -76,8 +76,9 @@ def test_variable_length_attention_agrees_with_the_cpu(backbone, monkeypatch, pr
     torch.testing.assert_close(found, encoder.values(tiny.FRESH, POOLINGS, Placement()), atol=0.1, rtol=0)
 
 
-def test_neighbours_are_searched_on_the_models_device(backbone):
-    guards = [Guard.fit(tiny.TEXTS, backbone=backbone(), detector="knn_pre", device=name) for name in ("cuda", "cpu")]
+@pytest.mark.parametrize("detector", ["knn_pre", "wknn_pre+last_avg"])
+def test_neighbours_are_searched_on_the_models_device(backbone, detector):
+    guards = [Guard.fit(tiny.TEXTS, backbone=backbone(), detector=detector, device=name) for name in ("cuda", "cpu")]
     assert [guard._scorer.panel.detectors[0].bank.device.type for guard in guards] == ["cuda", "cpu"]
     found, expected = ([each.ood_score for each in guard.predict(tiny.FRESH)] for guard in guards)
     assert found == pytest.approx(expected, abs=1e-4)

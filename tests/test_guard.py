@@ -11,10 +11,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from sklearn.covariance import ShrunkCovariance
 from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import NearestNeighbors
-from sklearn.preprocessing import normalize
 from transformers import AutoTokenizer, pipeline
 
 from lightning_ood import Guard, Verdict
@@ -30,31 +28,6 @@ from tests.tiny import FRESH, LABELS, TEXTS
 
 def features(folder, texts, pooling):
     return Encoder(folder).values(texts, [pooling], Placement())[pooling].double().numpy()
-
-
-def test_scores_p_values_and_reasons_follow_the_documented_recipe(frozen_guard, backbone):
-    corpus = corpus_of(TEXTS, LABELS, None, None, seed=0)
-    train, labels = normalize(features(backbone(), corpus.train.texts, "avg_avg")), np.array(corpus.train.labels)
-    means = np.stack([train[labels == label].mean(0) for label in range(10)])
-    covariance = ShrunkCovariance(shrinkage=0.1, assume_centered=True).fit(train - means[labels])
-    search = NearestNeighbors(n_neighbors=10).fit(normalize(features(backbone(), corpus.train.texts, "last_avg")))
-
-    def parts(texts):
-        rows = normalize(features(backbone(), texts, "avg_avg"))
-        distances = search.kneighbors(normalize(features(backbone(), texts, "last_avg")))[0]
-        return np.stack([np.min([covariance.mahalanobis(rows - mean) for mean in means], 0), distances.mean(1)], 1)
-
-    usual = parts(corpus.validation.texts)
-    held, new = ((parts(texts) - usual.mean(0)) / usual.std(0) for texts in (corpus.calibration.texts, FRESH))
-    verdicts = frozen_guard.predict(FRESH, alpha=0.3)
-    assert [each.ood_score for each in verdicts] == pytest.approx(new.mean(1), abs=1e-3)
-    p_values = [(1 + sum(held.mean(1) >= score)) / (len(held) + 1) for score in new.mean(1)]
-    assert [each.p_value for each in verdicts] == p_values
-    names = ["unfamiliar:md_pre+unit_avg_avg", "unfamiliar:knn_pre+last_avg"]
-    reasons = [None if p_value > 0.3 else names[part] for p_value, part in zip(p_values, new.argmax(1), strict=True)]
-    assert [each.reason for each in verdicts] == reasons
-    assert set(reasons) == {None, *names}
-    assert all(each.accepted is (each.reason is None) and each.prediction in LABELS for each in verdicts)
 
 
 def test_one_bad_row_never_stops_the_others(frozen_guard):

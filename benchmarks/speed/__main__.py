@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.speed import detectors, encoding, precision, serving, training
+from benchmarks.speed import default, detectors, encoding, precision, serving, training
 from benchmarks.speed.harness import Bench
 from lightning_ood.encoding.placement import find_device
 from lightning_ood.errors import UserError, unknown
@@ -19,6 +19,7 @@ PARTS = {
     "training": training.steps,
     "detectors": detectors.against_peers,
     "scale": detectors.at_scale,
+    "default": default.against_gnome,
     "export": serving.exported,
 }
 _PACKAGES = ("torch", "transformers", "sentence-transformers", "scikit-learn", "pytorch-ood", "onnxruntime")

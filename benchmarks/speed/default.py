@@ -1,0 +1,34 @@
+"""What a prediction with the default detector costs beside one with GNOME, on the same two encoders."""
+
+from functools import partial
+from pathlib import Path
+
+from benchmarks.speed.harness import Bench, Work
+from benchmarks.speed.serving import guarding
+from lightning_ood import Guard
+from lightning_ood.catalogue import get_benchmark
+
+AIM = 1.3
+BATCH, REQUESTS = 1000, 100
+
+
+def in_bulk(folder: Path, texts: list[str]) -> Work:
+    guard = Guard.load(folder, device="cpu")
+    guard.predict(texts[:20])
+    return lambda: len(guard.predict(texts))
+
+
+def against_gnome(bench: Bench) -> None:
+    """Short texts and a small encoder leave the detector its largest share of the time."""
+    corpus, folders = get_benchmark("cpu_clinc").load(), {name: bench.folder / name for name in ("auto", "gnome")}
+    for name, folder in folders.items():
+        if not (folder / "guard.json").exists():
+            Guard.fit(corpus.train.texts, corpus.train.labels, epochs=1, detector=name).save(folder)
+    texts = [*corpus.test.texts, *corpus.ood["clinc_ood"].texts]
+    ways = {
+        f"{BATCH:,} short texts": partial(in_bulk, texts=texts[:BATCH]),
+        "One short text": partial(guarding, partial(Guard.load, device="cpu"), texts=texts[:REQUESTS]),
+    }
+    for title, way in ways.items():
+        outcomes = bench.race(title, {name: partial(way, folder) for name, folder in folders.items()})
+        bench.table(title, outcomes, {"gnome": 1 / AIM})
