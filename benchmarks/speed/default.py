@@ -7,6 +7,7 @@ from benchmarks.speed.harness import Bench, Work
 from benchmarks.speed.serving import guarding
 from lightning_ood import Guard
 from lightning_ood.catalogue import get_benchmark
+from lightning_ood.runs import saved
 
 AIM = 1.3
 BATCH, REQUESTS = 1000, 100
@@ -21,9 +22,13 @@ def in_bulk(folder: Path, texts: list[str]) -> Work:
 def against_gnome(bench: Bench) -> None:
     """Short texts and a small encoder leave the detector its largest share of the time."""
     corpus, folders = get_benchmark("cpu_clinc").load(), {name: bench.folder / name for name in ("auto", "gnome")}
-    for name, folder in folders.items():
-        if not (folder / "guard.json").exists():
-            Guard.fit(corpus.train.texts, corpus.train.labels, epochs=1, detector=name).save(folder)
+    fit = partial(Guard.fit, corpus.train.texts, corpus.train.labels)
+    if not (folders["auto"] / "guard.json").exists():
+        fit(epochs=1).save(folders["auto"])
+    if not (folders["gnome"] / "guard.json").exists():
+        manifest, parts = saved.read(folders["auto"], "guard")
+        encoders = {name: str(parts / manifest["sources"][name]) for name in ("pre", "ft")}
+        fit(backbone=encoders["pre"], classifier=encoders["ft"], detector="gnome").save(folders["gnome"])
     texts = [*corpus.test.texts, *corpus.ood["clinc_ood"].texts]
     ways = {
         f"{BATCH:,} short texts": partial(in_bulk, texts=texts[:BATCH]),
