@@ -31,6 +31,7 @@ SETS = {
     ("cpu_20ng", "hidden"): "20 Newsgroups†",
 }
 CLOSE = [6, 7]  # The places of the close classes in SETS.
+SEEDS = {"all-MiniLM-L6-v2": 3, "distilroberta-base": 1}
 AIMS = {"all-MiniLM-L6-v2": 40, "distilroberta-base": 25}  # Percent less FAR95 than GNOME's.
 STORED = ("length", "msp", "md_pre", "md_ft", "knn_ft", "gnome", "auto")
 REFITTED = {"five_views": True, "two_views": True, "compass+frozen": True, "compass+unlabelled": False}  # With labels?
@@ -97,13 +98,13 @@ def show(backbone: str, suite: Suite) -> bool:
         print(f"| `{name}` | {' | '.join(map(cell, [*values, values.mean(0), area[name]]))} |")
     draws = resampled(suite)
     gaps = draws["auto"] - draws["gnome"]
-    print(f"| `auto` − `gnome`, 95% interval | {' | '.join(map(interval, [*gaps.T, gaps.mean(1)]))} | |\n")
+    print(f"| `auto` − `gnome`, 95% interval over texts | {' | '.join(map(interval, [*gaps.T, gaps.mean(1)]))} | |\n")
 
     ours, gnome, md, knn = (far[name].mean(1) for name in ("auto", "gnome", "md_ft", "knn_ft"))
     gain, gains = 100 * (1 - ours.mean() / gnome.mean()), -100 * gaps.mean(1) / draws["gnome"].mean(1)
     best, titles = np.minimum(md, knn), list(SETS.values())
     checks = {
-        f"Mean FAR95 is {gain:.1f}% below GNOME's (95% interval: {interval(gains)}).": gain >= AIMS.get(backbone, 0),
+        f"Mean FAR95 is {gain:.1f}% below GNOME's (over texts: {interval(gains)}).": gain >= AIMS[backbone],
         "Mean AUROC is above GNOME's.": area["auto"].mean() > area["gnome"].mean(),
         f"FAR95 less GNOME's is at most {(ours - gnome).max():.1f}.": (ours - gnome).max() <= 5,
         **{
@@ -139,16 +140,20 @@ def main() -> int:
     parser.add_argument("folder", nargs="?", type=Path, default=Path("runs/cpu"))
     parser.add_argument("--picture", type=Path, help="a PNG file to write")
     options = parser.parse_args()
-    benchmarks = {name for name, _ in SETS}
-    runs: dict[str, dict[str, list[Run]]] = defaultdict(lambda: {name: [] for name in benchmarks})
+    runs: dict[tuple[str, str], dict[int, Run]] = defaultdict(dict)
     for run in find_runs([options.folder]):
-        if run.finished and (results := run.read_results())["benchmark"] in benchmarks:
-            runs[results["backbone"].rpartition("/")[2]][results["benchmark"]].append(run)
-    if not runs or any(len(set(map(len, groups.values()))) > 1 for groups in runs.values()):
-        parser.error(f"{options.folder} lacks runs of the suite. Make them with: lightning sweep cpu")
+        if run.finished and (results := run.read_results())["detectors"].get("auto") == resolve(["compass"])["compass"]:
+            group = runs[results["backbone"].rpartition("/")[2], results["benchmark"]]
+            if (other := group.setdefault(results["seed"], run)) != run:
+                parser.error(f"{other.path} and {run.path} have one backbone, benchmark and seed. Move one away.")
+    wanted = {backbone: {name: runs[backbone, name] for name, _ in SETS} for backbone in SEEDS}
+    if any(sorted(group) != list(range(SEEDS[backbone])) for backbone in SEEDS for group in wanted[backbone].values()):
+        parser.error(
+            f"{options.folder} lacks runs with today's default. Make them in a new folder: lightning sweep cpu"
+        )
     suites = {
-        backbone: {name: list(map(scores_of, group)) for name, group in runs[backbone].items()}
-        for backbone in sorted(runs)
+        backbone: {name: [scores_of(group[seed]) for seed in sorted(group)] for name, group in groups.items()}
+        for backbone, groups in wanted.items()
     }
     reached = [show(backbone, suite) for backbone, suite in suites.items()]
     if options.picture:

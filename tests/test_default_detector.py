@@ -13,8 +13,8 @@ from lightning_ood.encoding.placement import Placement
 from lightning_ood.errors import UserError
 from lightning_ood.experiments.guarding import corpus_of
 from lightning_ood.scoring.presets import PRESETS
-from lightning_ood.scoring.specs import as_begun, resolve
-from tests import formulas, tiny
+from lightning_ood.scoring.specs import as_begun, name_of, resolve
+from tests import formulas
 from tests.spies import SPY
 from tests.tiny import FRESH, LABELS, TEXTS
 
@@ -93,18 +93,19 @@ def test_a_run_begun_under_the_earlier_auto_goes_on_with_it(fit, fit_args, tmp_p
     settings = dict(arg.removeprefix("--").split("=", 1) for arg in fit_args(None, *options)[2:])
     Path("suite.yaml").write_text(yaml.safe_dump({"configs": "quickstart", "run_dir": "runs", "set": settings}))
     capsys.readouterr()
-    assert main(["sweep", "suite.yaml", "--dry_run"]) == 0
+    assert main(["sweep", "suite.yaml", "--dry_run", "--seeds", "0", "1"]) == 0
     assert "another recipe" not in capsys.readouterr().out
-    assert main(["sweep", "suite.yaml", "--dry_run", "--seeds=1"]) == 0
-    assert "another recipe" in capsys.readouterr().out  # A new seed would be averaged with another detector.
-    assert tiny.results(run) == whole
+    assert (
+        fit(run.with_name("seed-1"), *options, "--seed_everything=1", "--ckpt_path=last")["recipe"] == whole["recipe"]
+    )
+    assert fit(run.with_name("seed-2"), *options)["detectors"]["auto"] == resolve(["compass"])["compass"]
 
 
 @pytest.mark.parametrize(
     ("now", "then"), [("compass", "five_views"), ("compass+frozen", "two_views"), ("compass+unlabelled", "two_views")]
 )
 def test_only_auto_may_have_changed_since_a_run_began(now, then):
-    entries = ["auto", now, {"name": "mine", "fuse": ["auto", "msp"]}]
+    entries = ["auto", now, {"name": "ratio_ft+avg_avg", "fuse": ["auto", "msp"]}]
     today, stored, other = (resolve(entries, {"auto": PRESETS[name]}) for name in (now, then, "gnome"))
     assert as_begun(today, stored) == stored != today
     assert as_begun(today, other) == as_begun(today, stored | resolve(["msp"])) == today
@@ -115,5 +116,7 @@ def test_a_users_detector_keeps_a_name_that_was_free():
     specs = resolve([mine, mine | {"name": "ratio_ft+avg_avg"}, "auto"], {"auto": PRESETS["compass"]})
     assert specs["compass"] == specs["ratio_ft+avg_avg"] == resolve(["knn_ft"])["knn_ft"]
     assert specs["auto"] == resolve(["compass"])["compass"]
+    own = resolve([{"name": "my_nn", **PRESETS["nn_pre+last_avg"]}])
+    assert [name_of(own["my_nn"], known) for known in (own, {})] == ["my_nn", "nn_pre+last_avg"]
     with pytest.raises(UserError, match="already stands for other settings"):
         resolve(["compass", mine])

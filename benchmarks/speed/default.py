@@ -20,7 +20,7 @@ def in_bulk(folder: Path, texts: list[str]) -> Work:
 
 
 def against_gnome(bench: Bench) -> None:
-    """Short texts and a small encoder leave the detector its largest share of the time."""
+    """Short texts and a small encoder leave the detector a large share of the time. It grows with the 6,000 rows."""
     corpus, folders = get_benchmark("cpu_clinc").load(), {name: bench.folder / name for name in ("auto", "gnome")}
     fit = partial(Guard.fit, corpus.train.texts, corpus.train.labels)
     if not (folders["auto"] / "guard.json").exists():

@@ -74,7 +74,7 @@ class Training(ABC):
         """Check the task's settings, before anything is written. Returns the task's own parts of the recipe."""
 
     def _take_up(self, stored: dict[str, Any], trains: bool) -> dict[str, Any]:
-        """Those parts for a run that has the recipe `stored`, and may have begun under another release's defaults."""
+        """Those parts for work with the recipe `stored`, which may have begun under another release's defaults."""
         return self._parts
 
     @abstractmethod
@@ -99,8 +99,8 @@ class Training(ABC):
             run_dir, ckpt_path = self.resources.enter_context(tempfile.TemporaryDirectory()), None
         self.ckpt_path = ckpt_path
         self.run = self._claim(run_dir)
-        if ckpt_path and self.run.started:
-            self._parts = self._take_up(self.run.read_recipe(), trains=settings["max_epochs"] != 0)
+        if ckpt_path and (begun := self._begun()):
+            self._parts = self._take_up(begun.read_recipe(), trains=settings["max_epochs"] != 0)
         self.metrics = MetricsFile(self.run.metrics)
         onlookers, self.writer = self._callbacks()
         checkpoints = run_checkpoints(self.run, self.module, self.checkpoint_minutes, signals := HeldSignals())
@@ -169,6 +169,11 @@ class Training(ABC):
         rows, step = read_rows(self.run.metrics, saved["global_step"]), saved["global_step"] - 1
         lost = not any(at == step and "train/loss" in metrics for at, metrics in rows)
         return [*rows, (step, row)] if lost and (row := latest_row(saved)) else rows
+
+    def _begun(self) -> Run | None:
+        """This run if it has started, or else another seed of its experiment, as in a sweep that is taken up again."""
+        seeds = sorted(self.run.path.parent.glob("seed-*")) if self.run.path.match("seed-*") else []
+        return next((run for run in (self.run, *map(Run, seeds)) if run.started), None)
 
     def _claim(self, run_dir: str | None) -> Run:
         path = Path(run_dir).expanduser() if run_dir else default_path(self.name, self.seed)

@@ -86,9 +86,12 @@ def as_begun(specs: Mapping[str, Spec], stored: Mapping[str, Spec]) -> dict[str,
             return old
         return spec | {"fuse": [swapped(part, new, old) for part in spec["fuse"]]} if "fuse" in spec else spec
 
+    shipped = resolve(name for name in specs if name in PRESETS)
     for names in FORMER_AUTO:
         new, old = resolve(names).values()
-        if stored == {name: spec if name in PRESETS else swapped(spec, new, old) for name, spec in specs.items()}:
+        if stored == {
+            name: spec if spec == shipped.get(name) else swapped(spec, new, old) for name, spec in specs.items()
+        }:
             return dict(stored)
     return dict(specs)
 
@@ -104,7 +107,8 @@ def name_of(part: Spec, known: Mapping[str, Spec]) -> str:
     >>> name_of(resolve(["gnome"])["gnome"]["fuse"][1], {})
     'md_ft'
     """
-    named = {**resolve(PRESETS), **known}
+    named = {**resolve(name for name in PRESETS if name not in YIELDING), **known}
+    named |= resolve(name for name in YIELDING if name not in known)
     made = "+".join([part["class_path"].rpartition(".")[2].lower(), *part["view"]])
     return next((name for name, spec in named.items() if spec == part), made)
 

@@ -75,10 +75,8 @@ def _check(group: Sequence[Job], settings: Settings, worked_out: Callable[[], Re
         for job in group if beside else ():
             run = job.run if job.run.started else beside[0]  # One folder's seeds have one recipe.
             stored = run.read_recipe()
-            own = {"seed": job.seed} | (
-                {"ood": as_begun(recipe["ood"], stored.get("ood", {}))} if "ood" in recipe else {}
-            )
-            if changes := recipe_changes(stored, recipe | (own if run == job.run else {})):
+            kept = {"ood": as_begun(recipe["ood"], stored.get("ood", {}))} if "ood" in recipe else {}
+            if changes := recipe_changes(stored, recipe | kept | ({"seed": job.seed} if run == job.run else {})):
                 job.obstacle = f"{run.path} has another recipe: {'; '.join(changes)}. Choose another --run_dir."
     except UserError as error:
         for job in group:
