@@ -12,6 +12,7 @@ from lightning_ood import Guard
 from lightning_ood.cli import main
 from lightning_ood.data import CustomData
 from lightning_ood.errors import UserError
+from lightning_ood.report.guard_table import guard_lines
 from tests import tiny
 from tests.tiny import FRESH, LABELS, TEXTS
 
@@ -59,6 +60,21 @@ def test_with_no_ood_file_a_run_writes_a_guard_that_agrees_with_it(custom, mode)
     assert [each.p_value for each in verdicts] == table["p_value"]
     assert results["guard"]["rejected"] == {"test": sum(not each.accepted for each in verdicts) / 30}
     assert results["guard"]["interval"] == list(guard.false_alarm_interval())
+    assert results["guard"]["stands_for"] == ("compass+frozen" if FROZEN in mode else "compass")
+
+
+@pytest.mark.parametrize(
+    ("size", "alpha", "rejected", "said"),
+    [
+        (38, 0.05, 0.05, ["With under 39"]),  # The second-highest score has the p-value 2 / 39, which is above alpha.
+        (39, 0.05, 0.10, []),
+        (198, 0.01, 0.11, ["With under 199", "The test share"]),
+    ],
+)
+def test_the_report_explains_a_small_calibration_split_and_a_high_test_share(size, alpha, rejected, said):
+    report = {"detector": "auto", "guarantee": "exact", "interval": [0, 0.1], "accepted_accuracy": None, "by": {}}
+    lines = guard_lines(report | {"calibration_size": size, "alpha": alpha, "rejected": {"test": rejected}})
+    assert [" ".join(line.split()[:3]) for line in lines if line.startswith(("With ", "The "))] == said
 
 
 def test_a_benchmark_without_a_calibration_split_gives_an_approximate_guard(backbone, fit, tmp_path):
@@ -170,6 +186,7 @@ def test_runs_without_fine_tuning_can_be_extended_and_tested(custom, backbone, c
     [
         (list(zip(TEXTS, "abc" * 10, strict=False)), 3, "An alpha of 0.05 needs 19 calibration texts"),
         ([(text, "one") for text in TEXTS[:100]], 1, "There is one class"),
+        (ROWS[:100], 10, "detector auto (compass), 25 calibration texts"),
         ([*ROWS, (FRESH[0], "rare")], 11, "rare (1)"),
         ([*ROWS, *[(FRESH[0], LABELS[0])] * 50], 10, "Split a.csv into"),
     ],

@@ -10,6 +10,7 @@ from lightning_ood.catalogue import Corpus
 from lightning_ood.guard.calibration import Calibration
 from lightning_ood.guard.guard import Guard
 from lightning_ood.scoring.panel import Panel
+from lightning_ood.scoring.specs import auto_named
 from lightning_ood.scoring.views import LOGITS, Features
 
 _LEVEL = 0.05
@@ -39,6 +40,7 @@ def audit(
         groupings["column"] = test.tags
     report = {
         "detector": scorer.detector,
+        "stands_for": auto_named(scorer.panel.specs["auto"]) if scorer.detector == "auto" else None,
         "guarantee": calibration.guarantee,
         "calibration_size": len(calibration),
         "alpha": alpha,

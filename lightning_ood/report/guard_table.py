@@ -9,15 +9,26 @@ from lightning_ood.report.words import shown
 _SHOWN = 5
 
 
+def detector_of(report: Mapping[str, Any]) -> str:
+    return f"{report['detector']} ({name})" if (name := report.get("stands_for")) else str(report["detector"])
+
+
 def guard_lines(report: Mapping[str, Any]) -> list[str]:
     alpha, size, (low, high) = report["alpha"], report["calibration_size"], report["interval"]
-    lines = [f"Guard: detector {report['detector']}, {size} calibration texts, alpha {alpha:g}"]
+    lines = [f"Guard: detector {detector_of(report)}, {size} calibration texts, alpha {alpha:g}"]
     if size < rows_needed(0.05):
         lines += [f"An alpha of 0.05 needs {rows_needed(0.05)} calibration texts. Add data, or use `recalibrate`."]
+    elif size < rows_needed(alpha / 2):
+        lines += [
+            f"With under {rows_needed(alpha / 2)} calibration texts the oddest one alone sets the threshold, which may "
+            "let much through. Add data, or raise alpha."
+        ]
     lines += [f"In the long run it rejects {low:.2%} to {high:.2%} of familiar texts (95% interval)."]
     if caveat := CAVEATS[report["guarantee"]]:
         lines += [f"That is {report['guarantee']}: {caveat}. `recalibrate` on fresh texts puts it right."]
     lines += ["Rejected: " + ", ".join(f"{share:.2%} of {name}" for name, share in report["rejected"].items()) + "."]
+    if report["rejected"]["test"] > high:
+        lines += ["The test share is above the interval: a small test split can be so by chance, a large one by shift."]
     if report["accepted_accuracy"] is not None:
         lines += [f"Accuracy on the accepted test texts: {report['accepted_accuracy']:.2%}."]
     for kind, groups in report["by"].items():

@@ -11,6 +11,7 @@ from lightning_ood.progress import progress
 from lightning_ood.report import dynamics, embedding, published, score_plots
 from lightning_ood.report.document import Cell, Picture, Report, Share, Table, share
 from lightning_ood.report.drawing import style
+from lightning_ood.report.guard_table import detector_of
 from lightning_ood.report.record import Record
 from lightning_ood.report.words import LEGEND, METRICS, NO_OOD, counted, model_of
 
@@ -106,7 +107,7 @@ def _guard(record: Record) -> Iterator[Table]:
         ]
     low, high = guard["interval"]
     notes = [
-        f"Percentages at α = {guard['alpha']:g}, with the detector {guard['detector']} and "
+        f"Percentages at α = {guard['alpha']:g}, with the detector {detector_of(guard)} and "
         f"{counted(guard['calibration_size'], 'calibration text')}. In the long run this guard rejects {low:.2%} to "
         f"{high:.2%} of familiar texts (95% interval)."
     ]

@@ -96,6 +96,16 @@ def as_begun(specs: Mapping[str, Spec], stored: Mapping[str, Spec]) -> dict[str,
     return dict(specs)
 
 
+def auto_named(spec: Spec) -> str | None:
+    """The name of what `auto` stands for, in this release or an earlier one, if it has these settings.
+
+    >>> [auto_named(each) for each in resolve(["two_views", "gnome"]).values()]
+    ['two_views', None]
+    """
+    meanings = resolve(name for names in FORMER_AUTO for name in names)
+    return next((name for name, meaning in meanings.items() if meaning == spec), None)
+
+
 def on_pretrained_views(specs: Mapping[str, Spec]) -> dict[str, Spec]:
     """Those that need no training."""
     return {name: spec for name, spec in specs.items() if all(view.source == "pre" for view in views_of(spec))}
