@@ -1,5 +1,7 @@
 """Each detector against an independent answer."""
 
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -109,8 +111,9 @@ def test_neighbours_in_tight_clusters_far_apart():
     np.testing.assert_allclose(LOF().fit(train).score(queries), expected, rtol=1e-4)
 
 
+@pytest.mark.parametrize("at_once", [60, 3])
 @pytest.mark.parametrize("seed", range(30))
-def test_the_search_is_exact_whatever_the_spread_scale_and_blocks(seed, monkeypatch):
+def test_the_search_is_exact_whatever_the_spread_scale_and_blocks(seed, at_once, monkeypatch):
     random = np.random.default_rng(seed)
     monkeypatch.setattr(search, "_BLOCK_ROWS", int(random.integers(5, 400)))
     centres = random.normal(size=(4, 24)) + random.choice([0, 1000])
@@ -119,10 +122,39 @@ def test_the_search_is_exact_whatever_the_spread_scale_and_blocks(seed, monkeypa
     classes = random.integers(4, size=360)
     points = ((centres[classes] + spreads[classes] * random.normal(size=(360, 24))) * scale).astype(dtype)
     queries, bank, k = points[:60], points[50:], int(random.choice([1, 10, 307, 310]))
-    distances, rows = search.nearest(torch.from_numpy(queries), torch.from_numpy(bank), k)
+    stored = torch.from_numpy(bank)
+    found = [search.nearest(part, stored, k) for part in torch.from_numpy(queries).split(at_once)]
+    distances, rows = map(torch.cat, zip(*found, strict=True))
     expected = cdist(queries, bank)
     np.testing.assert_allclose(distances, np.sort(expected)[:, :k], rtol=1e-12)
     np.testing.assert_allclose(np.take_along_axis(expected, rows.numpy(), 1), distances, rtol=1e-12)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("offset", [0, 1e2, 1e4, 1e6])
+def test_one_query_finds_its_neighbours_in_a_bank_far_from_the_origin(offset, autocast):
+    points = (np.random.default_rng(0).normal(size=(2040, 256)) + offset).astype(np.float32)
+    queries, bank = torch.from_numpy(points).split([40, 2000])
+    with torch.autocast("cpu", enabled=autocast):
+        distances = torch.cat([search.nearest(query, bank, 3)[0] for query in queries.split(1)])
+    np.testing.assert_allclose(distances, np.sort(cdist(queries, bank))[:, :3], rtol=1e-12)
+
+
+def test_a_detector_searches_its_new_rows_after_another_fit_or_a_load():
+    first, second, queries = torch.randn(3, 200, 8, generator=torch.Generator().manual_seed(0))
+    detector, other = LOF(), LOF().fit(first)
+    for train in first, second:
+        assert detector.fit(train).score(queries[:5]) == pytest.approx(LOF().fit(train).score(queries)[:5])
+    detector.load_state_dict(other.state_dict())
+    assert detector.score(queries[:5]) == pytest.approx(other.score(queries)[:5])
+
+
+def test_the_search_keeps_no_bank_alive():
+    bank = torch.randn(50, 4)
+    search.nearest(bank[:1], bank, 1)
+    kept = weakref.ref(bank)
+    del bank
+    assert kept() is None
 
 
 @pytest.mark.parametrize("offset", [0, 2000])

@@ -20,8 +20,8 @@ def in_bulk(folder: Path, texts: list[str]) -> Work:
 
 
 def against_gnome(bench: Bench) -> None:
-    """Short texts and a small encoder leave the detector a large share of the time. It grows with the 6,000 rows."""
-    corpus, folders = get_benchmark("cpu_clinc").load(), {name: bench.folder / name for name in ("auto", "gnome")}
+    """Short texts and a small encoder leave the detector a large share of the time. It grows with the training rows."""
+    corpus, folders = get_benchmark("clinc").load(), {name: bench.folder / name for name in ("auto", "gnome")}
     fit = partial(Guard.fit, corpus.train.texts, corpus.train.labels)
     if not (folders["auto"] / "guard.json").exists():
         fit(epochs=1).save(folders["auto"])

@@ -1,12 +1,16 @@
-"""Exact nearest neighbours, a block at a time, so that the memory they take does not grow with the bank."""
+"""Exact nearest neighbours, a block at a time, so that the memory they take hardly grows with the bank."""
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from lightning_ood.tensors import product_precision
 
 _BLOCK_ROWS, _MEASURED_CELLS = 2048, 2**18
 _SPARE = 6  # Further candidates, among which rounding may have hidden a neighbour.
+_FEW = 16  # For so many queries, moving the bank would take longer than searching it.
+
+_layouts = WeakTensorKeyDictionary()
 
 
 def nearest(queries: Tensor, bank: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -14,7 +18,7 @@ def nearest(queries: Tensor, bank: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
     Candidates are ranked in float32. Fine-tuning can collapse a class until that no longer tells its rows apart, so a
     query whose candidates are in doubt is ranked again in float64. They are then measured directly, since the expanded
-    square loses the digits of small distances.
+    square loses the digits of small distances. A bank must not be written to after its first search.
     """
     if torch.compiler.is_exporting():
         return _in_a_graph(queries, bank, k)
@@ -25,7 +29,10 @@ def nearest(queries: Tensor, bank: Tensor, k: int) -> tuple[Tensor, Tensor]:
     rows = torch.empty_like(distances, dtype=torch.long)
     for start in range(0, len(queries), _BLOCK_ROWS):
         block = queries[start : start + _BLOCK_ROWS]
-        keys, found, error = _ranked(block, bank, count, torch.float32 if quick else torch.float64)
+        if quick and len(queries) <= _FEW:
+            keys, found, error = _ranked_in_place(block, bank, count)
+        else:
+            keys, found, error = _ranked(block, bank, count, torch.float32 if quick else torch.float64)
         if quick and count < len(bank) and (unsure := ~(keys[:, -1] - keys[:, k - 1] > 2 * error)).any():
             found[unsure] = _ranked(block[unsure], bank, count, torch.float64)[1]
             quick = bool(unsure.float().mean() < 0.5)  # Otherwise the first try costs more than it saves.
@@ -59,10 +66,27 @@ def _ranked(queries: Tensor, bank: Tensor, count: int, dtype: torch.dtype) -> tu
     return best, rows, _rounding(queries, radius)
 
 
-def _rounding(queries: Tensor, radius: Tensor) -> Tensor:
-    """The worst case of a dot product, with a few more roundings. No moved row of the bank is longer than `radius`."""
+def _ranked_in_place(queries: Tensor, bank: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The same with one reading of the bank. Its rows are multiplied unmoved, which shifts a query's keys alike."""
+    if (layout := _layouts.get(bank)) is None:
+        centre = bank[:64].mean(0)
+        lengths = torch.cat([(part - centre).norm(dim=1) for part in bank.split(_BLOCK_ROWS)])
+        layout = _layouts[bank] = centre, lengths.square(), lengths.max()
+    centre, squares, radius = layout
+    queries, keys = (queries - centre).to(bank.dtype), bank.new_empty(len(queries), len(bank))
+    torch.addmm(squares, queries, bank.T, alpha=-2, out=keys)  # With `out`, autocast leaves the precision alone.
+    best, rows = keys.topk(count, largest=False)
+    return best, rows, _rounding(queries, radius, centre.norm())
+
+
+def _rounding(queries: Tensor, radius: Tensor, offset: Tensor | float = 0) -> Tensor:
+    """The worst case of a dot product, with a few more roundings.
+
+    The bank's rows, as they are multiplied, lie within `radius` of a point that is `offset` from the origin.
+    """
     limits, width = torch.finfo(queries.dtype), queries.shape[1]
-    return (width + 8) * (limits.eps / 2 * radius * (radius + 2 * queries.norm(dim=1)) + limits.tiny)
+    largest = radius * radius + 2 * (radius + offset) * queries.norm(dim=1)
+    return (width + 8) * (limits.eps / 2 * largest + limits.tiny)
 
 
 def _in_a_graph(queries: Tensor, bank: Tensor, k: int) -> tuple[Tensor, Tensor]:
