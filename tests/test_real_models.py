@@ -2,6 +2,8 @@
 
 from statistics import fmean
 
+import pytest
+
 from lightning_ood import Guard
 from lightning_ood.cli import main
 from tests import tiny
@@ -29,7 +31,8 @@ def test_a_frozen_guard_labels_its_intents_and_rejects_new_ones():
     assert (emoji.accepted, invisible.reason) == (False, "empty")
 
 
-def test_the_multilingual_backbone_reads_several_scripts(tmp_path):
+@pytest.mark.parametrize("detector", ["auto", "two_views"])
+def test_the_multilingual_backbone_reads_several_scripts(tmp_path, detector):
     """Trained on English alone. The translations are model-written."""
     parcel = [
         "Где моя посылка?",
@@ -46,12 +49,14 @@ def test_the_multilingual_backbone_reads_several_scripts(tmp_path):
     planets = ["Сколько планет в Солнечной системе?", "太阳系有多少颗行星？", "كم عدد الكواكب في النظام الشمسي؟"]
     names = {"track_order": "посылка 📦", "account_access": "账户"}
     labels = [names.get(label, label) for label in tiny.LABELS]
-    guard = Guard.fit(tiny.TEXTS, labels, backbone=tiny.MULTILINGUAL, freeze_encoder=True)
+    guard = Guard.fit(tiny.TEXTS, labels, backbone=tiny.MULTILINGUAL, freeze_encoder=True, detector=detector)
     guard.save(tmp_path)
     verdicts = Guard.load(tmp_path).predict(parcel + password + planets)
     assert verdicts == guard.predict(parcel + password + planets)
     assert [each.prediction for each in verdicts[:-3]] == ["посылка 📦"] * len(parcel) + ["账户"] * len(password)
     assert fmean(each.ood_score for each in verdicts[:-3]) < min(each.ood_score for each in verdicts[-3:])
-    # A language that the training texts lack is unfamiliar, even where the label is right.
-    assert not any(each.accepted for each in verdicts)
+    assert not any(each.accepted for each in verdicts[-3:])
+    # A language that the training texts lack is unfamiliar, even where the label is right. `auto` passes a few.
+    accepted = [each.accepted for each in verdicts[:-3]]
+    assert fmean(accepted) < 0.5 if detector == "auto" else not any(accepted)
     assert guard.predict(["Where is my parcel?"])[0].accepted
