@@ -10,7 +10,7 @@ _BLOCK_ROWS, _MEASURED_CELLS = 2048, 2**18
 _SPARE = 6  # Further candidates, among which rounding may have hidden a neighbour.
 _FEW = 16  # For so many queries, moving the bank would take longer than searching it.
 
-_layouts = WeakTensorKeyDictionary()
+_layouts = WeakTensorKeyDictionary()  # A bank's centre, its rows' squared distances from that, and its radius.
 
 
 def nearest(queries: Tensor, bank: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -30,7 +30,7 @@ def nearest(queries: Tensor, bank: Tensor, k: int) -> tuple[Tensor, Tensor]:
     for start in range(0, len(queries), _BLOCK_ROWS):
         block = queries[start : start + _BLOCK_ROWS]
         if quick and len(queries) <= _FEW:
-            keys, found, error = _ranked_in_place(block, bank, count)
+            keys, found, error = _ranked_unmoved(block, bank, count)
         else:
             keys, found, error = _ranked(block, bank, count, torch.float32 if quick else torch.float64)
         if quick and count < len(bank) and (unsure := ~(keys[:, -1] - keys[:, k - 1] > 2 * error)).any():
@@ -50,7 +50,7 @@ def _ranked(queries: Tensor, bank: Tensor, count: int, dtype: torch.dtype) -> tu
     A key is a squared distance less the query's own square. All rows are moved towards the origin to save digits.
     """
     size, width = min(len(bank), _BLOCK_ROWS), bank.shape[1]
-    centre = bank[:64].mean(0).to(torch.promote_types(bank.dtype, dtype))
+    centre = _centre(bank).to(torch.promote_types(bank.dtype, dtype))
     queries = (queries - centre).to(dtype)
     # Reused, since fresh memory for each block would add a third to the time.
     moved, cells = queries.new_empty(size, width), queries.new_empty(len(queries) * size)
@@ -66,10 +66,10 @@ def _ranked(queries: Tensor, bank: Tensor, count: int, dtype: torch.dtype) -> tu
     return best, rows, _rounding(queries, radius)
 
 
-def _ranked_in_place(queries: Tensor, bank: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+def _ranked_unmoved(queries: Tensor, bank: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
     """The same with one reading of the bank. Its rows are multiplied unmoved, which shifts a query's keys alike."""
     if (layout := _layouts.get(bank)) is None:
-        centre = bank[:64].mean(0)
+        centre = _centre(bank)
         lengths = torch.cat([(part - centre).norm(dim=1) for part in bank.split(_BLOCK_ROWS)])
         layout = _layouts[bank] = centre, lengths.square(), lengths.max()
     centre, squares, radius = layout
@@ -77,6 +77,11 @@ def _ranked_in_place(queries: Tensor, bank: Tensor, count: int) -> tuple[Tensor,
     torch.addmm(squares, queries, bank.T, alpha=-2, out=keys)  # With `out`, autocast leaves the precision alone.
     best, rows = keys.topk(count, largest=False)
     return best, rows, _rounding(queries, radius, centre.norm())
+
+
+def _centre(bank: Tensor) -> Tensor:
+    """Any point among the rows will do, so a few of them give it."""
+    return bank[:64].mean(0)
 
 
 def _rounding(queries: Tensor, radius: Tensor, offset: Tensor | float = 0) -> Tensor:
@@ -91,7 +96,7 @@ def _rounding(queries: Tensor, radius: Tensor, offset: Tensor | float = 0) -> Te
 
 def _in_a_graph(queries: Tensor, bank: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """The same without blocks. One doubt has the whole batch ranked again, so it takes many more candidates."""
-    count, centre = min(k + 10 * _SPARE, len(bank)), bank[:64].mean(0)
+    count, centre = min(k + 10 * _SPARE, len(bank)), _centre(bank)
 
     def again(queries: Tensor, bank: Tensor, rows: Tensor) -> Tensor:
         exact = bank.double()
