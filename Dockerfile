@@ -1,9 +1,13 @@
 # PyTorch's own wheels bring CUDA's libraries, so the base needs none. docs/cluster.md has the commands.
 FROM python:3.11.13-slim-bookworm
 
-# For the CPU variant: the address of PyTorch's index of CPU wheels.
+# For another CUDA version, or none: the address of PyTorch's index of those wheels.
 ARG TORCH_INDEX=""
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PATH=/opt/venv/bin:$PATH
+
+# torch.compile builds its kernels with a compiler, for a CPU and for a GPU.
+# hadolint ignore=DL3008
+RUN apt-get update && apt-get install --yes --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
 
 WORKDIR /src
 COPY constraints.txt ./

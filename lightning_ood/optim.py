@@ -53,7 +53,7 @@ class RecAdam(torch.optim.Adam):
             pull = (rate - group["lr"]) * self.recall.strength
             group["lr"] = rate
             if pull:
-                group["anchors"] = [anchor.to(group["params"][0].device) for anchor in group["anchors"]]
-                for weights, anchor in zip(group["params"], group["anchors"], strict=True):
-                    weights.lerp_(anchor, pull)
+                if group["anchors"][0].device != (device := group["params"][0].device):  # After a resume.
+                    group["anchors"] = [anchor.to(device) for anchor in group["anchors"]]
+                torch._foreach_lerp_(group["params"], group["anchors"], pull)  # One call for all weights.
         return loss

@@ -63,7 +63,9 @@ def roomy(*shape: int) -> Tensor:
 def product_precision(device: torch.device) -> str:
     """How torch may multiply float32 there, in the words of `get_float32_matmul_precision`.
 
-    That function raises an error once anyone has used the newer settings, as transformers does for TF32.
+    That function raises an error once anyone has used the settings of torch 2.9, as transformers does for TF32.
     """
+    if not hasattr(torch.backends.mkldnn, "matmul"):
+        return torch.get_float32_matmul_precision()
     backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
     return {"tf32": "high", "bf16": "medium"}.get(backend.matmul.fp32_precision, "highest")

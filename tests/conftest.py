@@ -5,9 +5,14 @@ import pytest
 
 from lightning_ood import Guard
 from lightning_ood.catalogue import senteval
+from lightning_ood.encoding import layouts
 from tests import tiny
 
 _REAL_DATA = Path(os.environ.get("LIGHTNING_OOD_DATA") or Path(__file__).parents[2] / "shared" / "data")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=["cuda", "cpu"], default="cuda", help="where tests/test_gpu.py runs")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -33,6 +38,13 @@ def _apart_from_the_user(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _own_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("LIGHTNING_OOD_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture
+def as_on_a_gpu(request, monkeypatch):
+    """Pads batches on the CPU, as an accelerator would. An indirect parameter of False leaves them packed."""
+    if getattr(request, "param", True):
+        monkeypatch.setattr(layouts, "suits_packing", lambda device: False)
 
 
 @pytest.fixture
@@ -77,6 +89,19 @@ def fit_args(backbone):
             *([f"--run_dir={run_dir}"] if run_dir else []),
             *map(str, more),
         ]
+
+    return arguments
+
+
+@pytest.fixture(scope="session")
+def pair_args(backbone):
+    """Arguments of a quick `paraphrase NAME` on a part of the shipped pairs."""
+
+    def arguments(name, *more, dropout=0.1):
+        models = {"generator": backbone("bart", dropout), "classifier": backbone("roberta", dropout)}
+        options = [f"--{key}.{option}" for key, path in models.items() for option in (f"backbone={path}", "lr=3e-3")]
+        short = ["--generator.max_length=14", "--classifier.max_length=28"]
+        return ["paraphrase", name, "--config=quickstart", *options, *short, *tiny.FEW_PAIRS, *map(str, more)]
 
     return arguments
 

@@ -7,7 +7,9 @@ import socket
 import subprocess
 import sys
 import zipfile
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from threading import Thread
 
 import pytest
 import yaml
@@ -38,6 +40,28 @@ def closed_port():
     with socket.socket() as held:  # Bound, so that nothing else takes it, but not listening.
         held.bind(("127.0.0.1", 0))
         yield f"http://127.0.0.1:{held.getsockname()[1]}"
+
+
+@pytest.fixture
+def read_only_wandb():
+    """A stand-in for wandb's server that knows the key, and refuses to make a run."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            writes = b"upsertBucket" in self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            viewer = {"id": "1", "entity": "team", "username": "reader", "flags": "{}", "teams": {"edges": []}}
+            refusal = {"errors": [{"message": "permission denied", "extensions": {"code": "PERMISSION_ERROR"}}]}
+            body = json.dumps(refusal if writes else {"data": {"viewer": viewer}}).encode()
+            self.send_response(403 if writes else 200)
+            self.send_header("Content-Type", "application/json")
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
 
 
 def printed_config(capsys, *names):
@@ -141,6 +165,20 @@ def test_a_failed_download(fit_args, refused, closed_port, monkeypatch):
     assert "save it as" in message
 
 
+def test_output_that_windows_redirects_keeps_every_character():
+    environment = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    assert "λ" in tiny.command(["paraphrase", "fit", "--help"], env=environment, encoding="utf-8").stdout
+    assert "'注文'" in tiny.command(["注文"], env=environment, encoding="utf-8").stderr
+
+
+def test_compiling_without_a_compiler_is_refused_with_the_reason(fit_args, tmp_path):
+    environment = os.environ | {"CXX": str(tmp_path / "g++"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
+    done = tiny.command(fit_args("run", "--model.compile=true"), env=environment)
+    assert done.returncode == 2
+    assert "No working C++ compiler" in done.stderr
+    assert "leave out --model.compile" in done.stderr
+
+
 def test_an_unknown_model_ends_the_process_with_2_and_no_traceback():
     done = tiny.command(
         ["fit", "-c", "sst2", "--model.backbone=nobody/nothing"], env=os.environ | {"HF_HUB_OFFLINE": "1"}
@@ -221,14 +259,24 @@ def test_a_run_of_hours_says_so_before_it_starts(small_sst2, backbone, monkeypat
     assert ("will take hours" in early and "--config cpu" in early) == warned
 
 
-@pytest.mark.parametrize("key", [None, "0" * 40], ids=["no key", "no server"])
-def test_wandb_goes_offline_in_one_line_and_gets_every_epoch(fit_args, closed_port, key):
-    environment = {name: value for name, value in os.environ.items() if name != "WANDB_MODE"}
-    environment |= {"WANDB_BASE_URL": closed_port} | ({"WANDB_API_KEY": key} if key else {})
+@pytest.mark.parametrize(
+    ("key", "server", "cause"),
+    [
+        (None, "closed_port", "no API key"),
+        ("0" * 40, "closed_port", "out of reach"),
+        ("0" * 40, "read_only_wandb", "refused the run"),
+    ],
+    ids=["no key", "no server", "no write access"],
+)
+def test_wandb_goes_offline_in_one_line_and_gets_every_epoch(fit_args, request, key, server, cause):
+    # An earlier test may have started wandb's service in this process, and in another folder.
+    environment = {name: value for name, value in os.environ.items() if name not in ("WANDB_MODE", "WANDB_SERVICE")}
+    environment |= {"WANDB_BASE_URL": request.getfixturevalue(server)} | ({"WANDB_API_KEY": key} if key else {})
     done = tiny.command(fit_args("run", "--trainer.logger=null", "--trainer.limit_train_batches=1"), env=environment)
     assert done.returncode == 0, done.stderr
     [line] = [line for line in done.stderr.splitlines() if "wandb" in line]
     assert line.startswith("wandb is offline")
+    assert cause in line
     assert "Warning" not in done.stderr
     history = tiny.wandb_history("run")
     assert len(tiny.logged("run", "train/loss")) == 2  # With transformers imported first, the limit 1 is read as 1.0.

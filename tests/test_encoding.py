@@ -1,17 +1,20 @@
 import math
 import shutil
+import subprocess
+import sys
 import weakref
 from functools import partial
-from itertools import pairwise
+from itertools import product
 from pathlib import Path
 from random import Random
 
 import pytest
 import torch
+from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from lightning_ood import tensors
-from lightning_ood.encoding import attention, passes
+from lightning_ood import Guard, tensors
+from lightning_ood.encoding import passes
 from lightning_ood.encoding.batches import HEADS
 from lightning_ood.encoding.cache import CachedEncoder
 from lightning_ood.encoding.encoder import DropoutPasses, Encoder
@@ -46,8 +49,12 @@ def one_at_a_time(model, tokens):
     return {name: torch.stack(column) for name, column in zip(names, zip(*rows, strict=True), strict=True)}
 
 
-@pytest.mark.parametrize("kind", [*HEADS, "distilbert", "mpnet", "electra", "bart", MINILM])
-def test_features_are_those_of_each_text_alone_whatever_its_batch(backbone, kind):
+@pytest.mark.parametrize(
+    ("kind", "as_on_a_gpu"),
+    [*product([*HEADS, MINILM], [False, True]), *product(["distilbert", "mpnet", "electra", "bart"], [False])],
+    indirect=["as_on_a_gpu"],
+)
+def test_features_are_those_of_each_text_alone_whatever_its_batch(backbone, kind, as_on_a_gpu):
     folder = kind if kind == MINILM else backbone(kind)
     encoder = Encoder(folder, 3)
     assert encoder.packs == (kind in ("bert", "roberta", "xlm-roberta", MINILM))
@@ -78,29 +85,10 @@ def test_a_pass_keeps_no_earlier_blocks_output_and_ends_on_first_tokens_if_it_ca
     assert widths == [tokens] * 5 + [5]
 
 
-def test_what_the_variable_length_kernel_is_given_means_the_same_attention(backbone, monkeypatch):
-    """The kernel needs a GPU, so here its documented formula stands in for it. tests/test_gpu.py has the real one."""
-    calls = []
-
-    def by_hand(query, key, value, bounds, key_bounds, longest, longest_key, *, scale):
-        assert (bounds.dtype, longest, longest_key) == (torch.int32, bounds.diff().max(), key_bounds.diff().max())
-        calls.append(1)
-        texts = [slice(*ends) for ends in pairwise(bounds.tolist())]
-        weights = [(torch.einsum("qhd,khd->hqk", query[text], key[text]) * scale).softmax(-1) for text in texts]
-        return torch.cat([torch.einsum("hqk,khd->qhd", w, value[text]) for w, text in zip(weights, texts, strict=True)])
-
-    encoder = Encoder(backbone(), 3)
-    monkeypatch.setattr(attention, "varlen_attn", by_hand)
-    monkeypatch.setattr(attention, "_has_varlen_kernel", lambda query: True)
-    encoder(encoder.tokenize(TEXTS), OUTPUTS)
-    assert not calls  # Training has dropout.
-    expected = one_at_a_time(plain_copy(encoder, backbone()), encoder.tokenize(TEXTS))
-    torch.testing.assert_close(encoder.values(TEXTS, OUTPUTS, HERE), expected, atol=2e-5, rtol=0)
-    assert calls
-
-
-@pytest.mark.parametrize("kind", ["roberta", "distilbert"])
-def test_compiled_blocks_give_the_plain_output_and_serve_batches_of_any_size(backbone, monkeypatch, kind):
+@pytest.mark.parametrize(
+    ("kind", "as_on_a_gpu"), [("roberta", False), ("roberta", True), ("distilbert", False)], indirect=["as_on_a_gpu"]
+)
+def test_compiled_blocks_give_the_plain_output_and_serve_batches_of_any_size(backbone, monkeypatch, kind, as_on_a_gpu):
     """Dynamo traces as it would for a user, and the slow generation of code is left out."""
     graphs = []
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=lambda graph, _: graphs.append(1) or graph))
@@ -282,6 +270,7 @@ def test_a_very_long_text_gives_the_tokens_of_the_whole_from_a_small_part(backbo
     assert sum(map(len, read)) < 3000
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="these settings came with torch 2.9")
 def test_torchs_newer_settings_for_fewer_digits_are_heeded(backbone, frozen_guard):
     expected = [each.ood_score for each in frozen_guard.predict(TEXTS[:5])]
     assert encodes(Encoder(backbone()))
@@ -292,6 +281,29 @@ def test_torchs_newer_settings_for_fewer_digits_are_heeded(backbone, frozen_guar
         assert [each.ood_score for each in frozen_guard.predict(TEXTS[:5])] == pytest.approx(expected, abs=0.5)
     finally:
         torch.backends.mkldnn.matmul.fp32_precision = "none"
+
+
+def test_torchs_older_setting_for_fewer_digits_is_heeded():
+    code = "import torch, lightning_ood.tensors as t; torch.set_float32_matmul_precision('high');"
+    code += "print(*(t.product_precision(torch.device(name)) for name in ('cpu', 'cuda')))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["high", "high"]
+
+
+def test_a_tokenizer_that_is_only_a_sentencepiece_model_loads(backbone, tmp_path):
+    """As DeBERTa-v3's is."""
+    folder = Path(shutil.copytree(backbone("deberta-v2"), tmp_path / "model", ignore=shutil.ignore_patterns("token*")))
+    (folder / "tokenizer_config.json").write_text('{"do_lower_case": false, "vocab_type": "spm"}')
+    special = {"pad": "[PAD]", "bos": "[CLS]", "eos": "[SEP]", "unk": "[UNK]"}
+    options = {f"{name}_id": number for number, name in enumerate(special)}
+    options |= {f"{name}_piece": piece for name, piece in special.items()}
+    with (folder / "spm.model").open("wb") as file:
+        sentences = iter(CORPUS.train.texts)
+        SentencePieceTrainer.train(sentence_iterator=sentences, model_writer=file, vocab_size=300, **options)
+    pieces = SentencePieceProcessor(str(folder / "spm.model")).encode(TEXTS[0])
+    assert Encoder(str(folder)).tokenize(TEXTS[:1]) == [[1, *pieces, 2]]
+    guard = Guard.fit(CORPUS.train.texts, CORPUS.train.labels, backbone=folder, epochs=1)
+    guard.save(tmp_path / "guard")
+    assert Guard.load(tmp_path / "guard").predict(TEXTS) == guard.predict(TEXTS)
 
 
 @pytest.mark.parametrize("kind", ["roberta", "distilbert"])

@@ -1,38 +1,79 @@
-"""What needs a CUDA GPU: `scripts/test -m gpu`."""
+"""What `scripts/gpu_check` runs on a CUDA GPU. With `--device cpu`, a CPU that pads its batches stands in for it."""
 
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import pytest
 import torch
 
 from lightning_ood import Guard
-from lightning_ood.encoding import attention
+from lightning_ood.cli import main
+from lightning_ood.encoding import layouts
+from lightning_ood.encoding.devices import OutOfMemory
 from lightning_ood.encoding.encoder import Encoder
 from lightning_ood.encoding.placement import Placement
 from lightning_ood.encoding.pooling import POOLINGS
+from lightning_ood.paraphrase import Predictor
 from tests import tiny
 from tests.spies import SPY, spied
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")]
-
-GPU = ["--trainer.accelerator=gpu", "--trainer.devices=1"]
+pytestmark = pytest.mark.gpu
 
 
-def test_float32_agrees_with_the_cpu(fit, backbone, tmp_path, monkeypatch):
-    settings = [SPY, "--model.lr=1e-4", "--trainer.max_epochs=1"]
-    for name, device in {"cpu": [], "gpu": GPU}.items():
+@pytest.fixture(autouse=True)
+def device(request, monkeypatch):
+    name = request.config.getoption("--device")
+    if name == "cuda" and not torch.cuda.is_available():
+        pytest.skip("there is no CUDA GPU")
+    if name == "cpu":
+        monkeypatch.setattr(layouts, "suits_packing", lambda device: False)
+    return name
+
+
+@pytest.fixture
+def there(device):
+    return f"--trainer.accelerator={device}"
+
+
+@pytest.fixture
+def real_gpu(device):
+    if device != "cuda":
+        pytest.skip("only a real GPU can show this")
+
+
+@contextmanager
+def packing():
+    """For what a test computes on the CPU to compare with."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(layouts, "suits_packing", lambda device: device.type == "cpu")
+        yield
+
+
+def need_bf16(device):
+    if device == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
+        pytest.skip("this card has no bfloat16")
+
+
+def test_float32_agrees_with_the_cpu(fit, backbone, tmp_path, monkeypatch, there):
+    def run(name, *more):
         monkeypatch.setenv("LIGHTNING_OOD_CACHE", str(tmp_path / f"{name}-cache"))
-        results = fit(tmp_path / name, *settings, *device, model=backbone(dropout=0.0), overlays=["scl"])
+        settings = [SPY, "--model.lr=1e-4", "--trainer.max_epochs=1", *more]
+        return fit(tmp_path / name, *settings, model=backbone(dropout=0.0), overlays=["scl"])
+
+    results = run("gpu", there)
+    with packing():
+        run("cpu")
     cpu, gpu = tmp_path / "cpu", tmp_path / "gpu"
     torch.testing.assert_close(spied(gpu)["gradients"], spied(cpu)["gradients"], atol=1e-4, rtol=1e-3)
     for name in results["detectors"]:
         assert tiny.scores(gpu, "test")[name] == pytest.approx(tiny.scores(cpu, "test")[name], rel=1e-2, abs=1e-2)
 
 
-def test_bf16_training_learns(fit, tmp_path):
-    results = fit(tmp_path, *GPU, "--trainer.precision=bf16-mixed", "--trainer.max_epochs=8")
+def test_bf16_training_learns(fit, tmp_path, device, there):
+    need_bf16(device)
+    results = fit(tmp_path, there, "--trainer.precision=bf16-mixed", "--trainer.max_epochs=8")
     losses = [loss for _, loss in tiny.logged(tmp_path, "train/loss")]
     assert sum(losses[-7:]) < 0.95 * sum(losses[:7])
     assert results["precision"] == "bfloat16"
@@ -40,8 +81,32 @@ def test_bf16_training_learns(fit, tmp_path):
     assert (scores != scores.float().double()).all()
 
 
-def test_a_guard_from_a_gpu_loads_where_there_is_none(backbone, tmp_path):
-    guard = Guard.fit(tiny.TEXTS, tiny.LABELS, backbone=backbone(), epochs=1, device="cuda")
+@pytest.mark.parametrize(
+    ("kind", "overlays"),
+    [
+        ("gpt2", ["gpt2"]),
+        ("mpnet", ["mc_dropout"]),
+        ("distilbert", ["margin"]),
+        ("modernbert", []),
+        ("bert", ["lp_ft", "recadam", "mc_dropout"]),
+    ],
+)
+def test_other_models_and_methods_finish(fit, backbone, tmp_path, there, kind, overlays):
+    settings = [there, "--trainer.max_epochs=1", "--model.lr=1e-4", "--probe.size=60"]
+    results = fit(tmp_path, *settings, model=backbone(kind), overlays=overlays)
+    assert results["steps"]["done"] == results["steps"]["planned"] > 0
+    assert all(0 <= row["auroc"] <= 1 for row in results["ood"]["new_intents"].values())
+
+
+def test_gapx_trains_and_its_predictor_agrees_with_the_cpu(pair_args, tmp_path, device, there):
+    assert main(pair_args("fit", f"--run_dir={tmp_path}", there, "--trainer.max_epochs=1")) == 0
+    pairs = list(zip(tiny.FRESH[:20], tiny.FRESH[20:40], strict=True))
+    found, expected = (Predictor.load(tmp_path, device=name).predict(pairs, method="idp") for name in (device, "cpu"))
+    assert [each.score for each in found] == pytest.approx([each.score for each in expected], abs=1e-3)
+
+
+def test_a_guard_from_a_gpu_loads_where_there_is_none(backbone, tmp_path, device):
+    guard = Guard.fit(tiny.TEXTS, tiny.LABELS, backbone=backbone(), epochs=1, device=device)
     guard.save(tmp_path / "guard")
     code = (
         "import sys; from lightning_ood import Guard;"
@@ -53,8 +118,8 @@ def test_a_guard_from_a_gpu_loads_where_there_is_none(backbone, tmp_path):
     assert list(map(float, printed.split())) == pytest.approx(expected, rel=1e-2, abs=1e-2)
 
 
-def test_a_stopped_run_continues_with_the_gpus_random_state(fit, tmp_path, monkeypatch):
-    settings = [*GPU, SPY, "--checkpoint_minutes=0"]
+def test_a_stopped_run_continues_with_the_gpus_random_state(fit, tmp_path, monkeypatch, there):
+    settings = [there, SPY, "--checkpoint_minutes=0"]
     fit(tmp_path / "whole", *settings)
     with monkeypatch.context() as patch, pytest.raises(InterruptedError):
         patch.setenv("SPY_STOPS_AT", "3")
@@ -65,20 +130,37 @@ def test_a_stopped_run_continues_with_the_gpus_random_state(fit, tmp_path, monke
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
-def test_variable_length_attention_agrees_with_the_cpu(backbone, monkeypatch, precision):
-    if torch.cuda.get_device_capability() < (8, 0):
-        pytest.skip("the kernel needs Ampere or later")
-    calls, kernel = [], attention.varlen_attn
-    monkeypatch.setattr(attention, "varlen_attn", lambda *args, **options: calls.append(1) or kernel(*args, **options))
+def test_features_in_16_bits_agree_with_the_cpu(backbone, device, precision):
+    if precision == "bfloat16":
+        need_bf16(device)
     encoder = Encoder(backbone())
-    found = encoder.values(tiny.FRESH, POOLINGS, Placement(torch.device("cuda"), precision))
-    assert calls
-    torch.testing.assert_close(found, encoder.values(tiny.FRESH, POOLINGS, Placement()), atol=0.1, rtol=0)
+    found = encoder.values(tiny.FRESH, POOLINGS, Placement(torch.device(device), precision))
+    with packing():
+        torch.testing.assert_close(found, encoder.values(tiny.FRESH, POOLINGS, Placement()), atol=0.1, rtol=0)
 
 
 @pytest.mark.parametrize("detector", ["knn_pre", "wknn_pre+last_avg"])
-def test_neighbours_are_searched_on_the_models_device(backbone, detector):
-    guards = [Guard.fit(tiny.TEXTS, backbone=backbone(), detector=detector, device=name) for name in ("cuda", "cpu")]
-    assert [guard._scorer.panel.detectors[0].bank.device.type for guard in guards] == ["cuda", "cpu"]
-    found, expected = ([each.ood_score for each in guard.predict(tiny.FRESH)] for guard in guards)
-    assert found == pytest.approx(expected, abs=1e-4)
+def test_neighbours_are_searched_on_the_models_device(backbone, device, detector):
+    there = Guard.fit(tiny.TEXTS, backbone=backbone(), detector=detector, device=device)
+    assert there._scorer.panel.detectors[0].bank.device.type == device
+    found = [each.ood_score for each in there.predict(tiny.FRESH)]
+    with packing():
+        here = Guard.fit(tiny.TEXTS, backbone=backbone(), detector=detector, device="cpu")
+        assert here._scorer.panel.detectors[0].bank.device.type == "cpu"
+        assert found == pytest.approx([each.ood_score for each in here.predict(tiny.FRESH)], abs=1e-4)
+
+
+def test_encoding_outlives_a_real_lack_of_memory(backbone, real_gpu):
+    encoder, placement = Encoder(backbone()).cuda(), Placement(torch.device("cuda", 0))
+    expected = encoder.values(tiny.FRESH, ["last_cls"], placement)
+    most = 8
+
+    def overreach(module, args):
+        if len(args[0]) > most:
+            torch.empty(2**50, device="cuda")
+
+    encoder.register_forward_pre_hook(overreach)
+    torch.testing.assert_close(encoder.values(tiny.FRESH, ["last_cls"], placement), expected, atol=1e-4, rtol=0)
+    most = 0
+    with pytest.raises(OutOfMemory, match="max_length"):
+        encoder.values(tiny.FRESH, ["last_cls"], placement)

@@ -31,13 +31,7 @@ from tests import tiny
 from tests.pages import Page
 
 SAMPLE = PairData("questions").corpus
-SMALL = [
-    "--data.caps={train: 42, validation: 30, targets: 24}",
-    "--trainer.accelerator=cpu",
-    "--trainer.logger=false",
-    "--trainer.enable_progress_bar=false",
-    "--report.enabled=false",
-]
+SMALL = tiny.FEW_PAIRS
 
 
 @pytest.fixture(autouse=True)
@@ -46,14 +40,8 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def command(backbone):
-    def arguments(name, *more, dropout=0.1):
-        models = {"generator": backbone("bart", dropout), "classifier": backbone("roberta", dropout)}
-        options = [f"--{key}.{option}" for key, path in models.items() for option in (f"backbone={path}", "lr=3e-3")]
-        short = ["--generator.max_length=14", "--classifier.max_length=28"]
-        return ["paraphrase", name, "--config=quickstart", *options, *short, *SMALL, *map(str, more)]
-
-    return arguments
+def command(pair_args):
+    return pair_args
 
 
 @pytest.fixture(scope="module")

@@ -12,6 +12,7 @@ from pytorch_lightning.trainer.connectors.signal_connector import _SignalConnect
 from lightning_ood.callbacks import OODTracker, checkpoints, wandb_runs
 from lightning_ood.callbacks.results import ResultsWriter
 from lightning_ood.cli import main
+from lightning_ood.modules import Classifier
 from tests import tiny
 from tests.spies import SPY, spied
 
@@ -66,6 +67,33 @@ def test_a_run_that_is_killed_after_training_only_evaluates(fit, tmp_path, monke
     fit(run, SPY, *settings, "--ckpt_path=last")
     assert not (run / "spy-0.pt").exists()
     check_same(run, whole)
+
+
+@pytest.mark.parametrize(
+    ("first", "stopped_at", "second", "best_step", "keeps_earlier"),
+    [
+        ([0.1, 0.5, 0.6, 0.9], 13, [0.2, 0.3], 6, True),  # The best from before last.ckpt comes back.
+        ([0.1, 0.5, 0.6, 0.9], 13, [0.7, 0.3], 10, True),
+        ([0.1, 0.5, 0.6, 0.9], 13, [0.2, 0.3], 13, False),  # A stored run may lack that earlier one.
+        ([0.9], 5, [0.1, 0.2, 0.4, 0.3], 10, True),  # There is no last.ckpt yet.
+    ],
+)
+def test_the_best_checkpoint_is_never_from_abandoned_steps(
+    fit, stop, tmp_path, monkeypatch, first, stopped_at, second, best_step, keeps_earlier
+):
+    """Validation follows steps 3, 6, 10 and 13, and last.ckpt is written after step 7.
+
+    The accuracies are scripted, so that steps come out otherwise when they are taken again, as they do on a GPU.
+    """
+    settings = [SPY, "--trainer.val_check_interval=3", "--ood.track_size=0", "--guard.detector=null"]
+    accuracies = [*first, *second, 0.0]  # The last is for the test split.
+    monkeypatch.setattr(Classifier, "summarise", lambda *_: {"accuracy": accuracies.pop(0), "loss": 1.0})
+    stop(stopped_at, tmp_path, *settings)
+    if not keeps_earlier:
+        (tmp_path / "checkpoints/best-before.ckpt").unlink()
+    fit(tmp_path, *settings, "--ckpt_path=last")
+    assert torch.load(tmp_path / "checkpoints/best.ckpt", weights_only=True)["global_step"] == best_step
+    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["best.ckpt", "last.ckpt"]
 
 
 def test_what_a_kill_leaves_half_done_is_put_right(fit, stop, tmp_path):

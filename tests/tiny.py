@@ -30,11 +30,18 @@ MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 CORPUS = get_benchmark("quickstart").load()
 TEXTS, LABELS = CORPUS.train.texts, [CORPUS.classes[label] for label in CORPUS.train.labels]
 FRESH = CORPUS.test.texts[:100]
+FEW_PAIRS = [
+    "--data.caps={train: 42, validation: 30, targets: 24}",
+    "--trainer.accelerator=cpu",
+    "--trainer.logger=false",
+    "--trainer.enable_progress_bar=false",
+    "--report.enabled=false",
+]
 
 torch.set_num_threads(1)  # Threads cost tiny models more than they give.
 
 
-def save_model(path, kind, dropout, seed):
+def save_model(path, kind, dropout, seed, **other_sizes):
     words = Counter(word for text in CORPUS.train.texts for word in re.findall(r"\w+", text.lower()))
     vocabulary = ["<s>", "<pad>", "</s>", "<unk>", *(word for word, _ in words.most_common(400))]
     tokenizer = Tokenizer(models.WordLevel({word: number for number, word in enumerate(vocabulary)}, "<unk>"))
@@ -46,12 +53,21 @@ def save_model(path, kind, dropout, seed):
     special = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(path)
 
-    config = AutoConfig.for_model(kind, vocab_size=len(vocabulary), pad_token_id=1, bos_token_id=0, eos_token_id=2)
+    ids = {"pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2}
+    if kind == "modernbert":  # It lists its layers' kinds when the config is made.
+        ids |= {"cls_token_id": 0, "sep_token_id": 2, "num_hidden_layers": 3}
+    config = AutoConfig.for_model(kind, vocab_size=len(vocabulary), **ids)
     sizes = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2, "max_position_embeddings": 66}
     sizes |= dict.fromkeys(["intermediate_size", "hidden_dim", "encoder_ffn_dim", "decoder_ffn_dim"], 32)
-    sizes |= {"embedding_size": 16, "decoder_layers": 1, "decoder_attention_heads": 2, "initializer_range": 0.2}
+    sizes |= {
+        "embedding_size": 16,
+        "pooler_hidden_size": 16,
+        "decoder_layers": 1,
+        "decoder_attention_heads": 2,
+        "initializer_range": 0.2,
+    }
     sizes["init_std"] = 0.2  # BART's name for it. With its default, a tiny decoder ignores the encoder.
-    for name, value in sizes.items():
+    for name, value in (sizes | other_sizes).items():
         if hasattr(config, name):
             setattr(config, name, value)
     if kind == "roberta":

@@ -24,16 +24,18 @@ def sample(name: str, size: int) -> list[str]:
     return [texts[row] for row in torch.randperm(len(texts), generator=torch.Generator().manual_seed(0))]
 
 
-def ours(texts: list[str], placement: Placement, outputs: tuple[str, ...] = ("last_cls",)) -> Work:
-    encoder = Encoder(ROBERTA, max_length=LENGTH).to(placement.device)
+def ours(
+    texts: list[str], placement: Placement, outputs: tuple[str, ...] = ("last_cls",), backbone: str = ROBERTA
+) -> Work:
+    encoder = Encoder(backbone, max_length=LENGTH).to(placement.device)
     encoder.values(texts[:4], outputs, placement)
     return lambda: encoder.values(texts, outputs, placement)["last_cls"].numpy()
 
 
-def loop(texts: list[str], placement: Placement, sort: bool) -> Work:
+def loop(texts: list[str], placement: Placement, sort: bool, backbone: str = ROBERTA) -> Work:
     with quietly():
-        tokenizer = AutoTokenizer.from_pretrained(ROBERTA)
-        model = AutoModel.from_pretrained(ROBERTA, add_pooling_layer=False).to(placement.device)
+        tokenizer = AutoTokenizer.from_pretrained(backbone)
+        model = AutoModel.from_pretrained(backbone, add_pooling_layer=False, use_kernels=False).to(placement.device)
 
     def encode(texts: list[str]) -> Tensor:
         ids = tokenizer(texts, truncation=True, max_length=LENGTH)["input_ids"]

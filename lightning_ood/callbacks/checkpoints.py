@@ -1,6 +1,7 @@
 """A run's two checkpoints, written whole and found again wherever the run has moved."""
 
 import time
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,14 @@ from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 
-from lightning_ood.callbacks.signals import HeldSignals
-from lightning_ood.files import replacing
-from lightning_ood.modules.base import BaseModule, placement_of
+from lightning_ood.callbacks.signals import HeldSignals, held_signals
+from lightning_ood.files import link_or_copy, replacing
+from lightning_ood.modules.base import BaseModule, placement_of, read_checkpoint
 from lightning_ood.runs.directory import Run
+
+# The best checkpoint as it was when `last.ckpt` was written. It is kept from when a better one replaces it until the
+# next `last.ckpt`, since a run that is continued in that time abandons the steps behind the better one.
+_EARLIER_BEST = "best-before"
 
 
 class ReplacingCheckpointIO(TorchCheckpointIO):
@@ -29,6 +34,10 @@ class ReplacingCheckpointIO(TorchCheckpointIO):
 class _RunCheckpoint(ModelCheckpoint):
     """Lightning's own forgets the best score once the folder has another path, and then overwrites the best weights."""
 
+    def __init__(self, run: Run, **settings: Any) -> None:
+        super().__init__(dirpath=run.checkpoint("best").parent, enable_version_counter=False, **settings)
+        self._run = run
+
     @property
     def state_key(self) -> str:
         return f"lightning_ood.{self.filename}"
@@ -42,11 +51,43 @@ class _RunCheckpoint(ModelCheckpoint):
         super().load_state_dict(state_dict | paths | {"dirpath": self.dirpath, "best_k_models": scores})
 
 
+class _BestCheckpoint(_RunCheckpoint):
+    def __init__(self, run: Run, monitor: str, mode: str) -> None:
+        super().__init__(
+            run, filename="best", monitor=monitor, mode=mode, save_weights_only=True, save_on_train_epoch_end=False
+        )
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        best, earlier = self._run.checkpoint("best"), self._run.checkpoint(_EARLIER_BEST)
+        if keeps := trainer.is_global_zero and best.is_file() and not earlier.is_file():
+            link_or_copy(best, earlier)
+        try:
+            super().on_validation_end(trainer, pl_module)
+        finally:
+            if keeps and best.samefile(earlier):  # It was not replaced.
+                earlier.unlink()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self._run.checkpoint("best").is_file():  # A score without its weights must not keep others from being saved.
+            super().load_state_dict(state_dict)
+
+
+def rewind_best(run: Run, step: int) -> None:
+    """Make `best.ckpt` what it was at `step`, from which training is about to go on."""
+    best, earlier = run.checkpoint("best"), run.checkpoint(_EARLIER_BEST)
+    for path in (earlier, best):
+        if path.is_file() and (not step or read_checkpoint(path)["global_step"] > step):
+            path.unlink()
+    if earlier.is_file() and not best.is_file():
+        earlier.replace(best)
+    earlier.unlink(missing_ok=True)
+
+
 class _LastCheckpoint(_RunCheckpoint):
     """Written after each epoch, every so many minutes, and when the process is told to end."""
 
-    def __init__(self, minutes: float, signals: HeldSignals, **place: Any) -> None:
-        super().__init__(filename="last", save_on_train_epoch_end=True, **place)
+    def __init__(self, run: Run, minutes: float, signals: HeldSignals) -> None:
+        super().__init__(run, filename="last", save_on_train_epoch_end=True)
         self._seconds = 60 * minutes
         self._saved_at = time.monotonic()
         self._signals = signals
@@ -60,20 +101,23 @@ class _LastCheckpoint(_RunCheckpoint):
         if _between_steps(trainer, batch_idx):
             due, signals = self._agree(trainer)
             if due or signals:
-                trainer.save_checkpoint(Path(str(self.dirpath), "last.ckpt"), weights_only=False)
-                self._after_saving(signals)
+                trainer.save_checkpoint(self._run.checkpoint("last"), weights_only=False)
+                self._after_saving(trainer, signals)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_epoch_end(trainer, pl_module)
-        self._after_saving(self._agree(trainer)[1])
+        self._after_saving(trainer, self._agree(trainer)[1])
 
     def _agree(self, trainer: Trainer) -> tuple[bool, set[int]]:
         """Whether it is time on any rank, and the signals that any has had."""
-        own = time.monotonic() - self._saved_at >= self._seconds, set(self._signals.noted)
-        ranks = placement_of(trainer).gather(own)
-        return any(due for due, _ in ranks), {number for _, signals in ranks for number in signals}
+        numbers = held_signals()
+        own = [time.monotonic() - self._saved_at >= self._seconds, *(each in self._signals.noted for each in numbers)]
+        due, *noted = placement_of(trainer).on_any_rank(own)
+        return due, set(compress(numbers, noted))
 
-    def _after_saving(self, signals: set[int]) -> None:
+    def _after_saving(self, trainer: Trainer, signals: set[int]) -> None:
+        if trainer.is_global_zero:
+            self._run.checkpoint(_EARLIER_BEST).unlink(missing_ok=True)
         self._saved_at = time.monotonic()
         self._signals.obey(signals)
 
@@ -89,9 +133,5 @@ def _between_steps(trainer: Trainer, batch_idx: int) -> bool:
 
 def run_checkpoints(run: Run, module: BaseModule, minutes: float, signals: HeldSignals) -> list[ModelCheckpoint]:
     """Two callbacks, because `save_last` beside a monitor writes only when the metric improves."""
-    place: dict[str, Any] = {"dirpath": run.checkpoint("best").parent, "enable_version_counter": False}
-    last = _LastCheckpoint(minutes, signals, **place)
-    if not module.monitor:
-        return [last]
-    best: dict[str, Any] = {"monitor": module.monitor[0], "mode": module.monitor[1], "save_on_train_epoch_end": False}
-    return [_RunCheckpoint(filename="best", save_weights_only=True, **best, **place), last]
+    last = _LastCheckpoint(run, minutes, signals)
+    return [_BestCheckpoint(run, *module.monitor), last] if module.monitor else [last]

@@ -4,6 +4,7 @@ import csv
 import io
 import os
 from collections.abc import Iterable, Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -69,8 +70,10 @@ def _cells(metrics: Mapping[str, float], step: int | None) -> dict[str, Any]:
 
 
 def chosen_loggers(given: Any, folder: Path, name: str) -> list[Logger]:
-    """Those that `trainer.logger` names, or by default wandb."""
+    """Those that `trainer.logger` names, or by default wandb, if it is installed."""
     if given is None or given is True:
+        if not find_spec("wandb"):
+            return []
         name, project = os.environ.get("WANDB_NAME", name), os.environ.get("WANDB_PROJECT", "lightning_ood")
         return [WandbLogger(name=name, project=project, save_dir=folder)]
     return [given] if isinstance(given, Logger) else list(given or [])

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import PIL.Image
-import wandb
 from pytorch_lightning.loggers import Logger, WandbLogger
 
 from lightning_ood.report.document import Picture, Report
@@ -31,6 +30,8 @@ def upload(loggers: Sequence[Logger], report: Report | None, scores: Scores, wit
 
 
 def _media(report: Report, scores: Scores, with_texts: bool) -> dict[str, Any]:
+    import wandb
+
     media: dict[str, Any] = {}
     for part in report.parts:
         if isinstance(part, Picture):

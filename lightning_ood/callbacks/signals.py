@@ -11,6 +11,10 @@ from lightning_ood import slurm
 _PATIENCE = 60  # The seconds that a requeue waits for a checkpoint.
 
 
+def held_signals() -> list[int]:
+    return [signal.SIGTERM, *slurm.warning_signals()]
+
+
 class HeldSignals(Callback):
     """It must be the first callback, since others work for long before training starts.
 
@@ -24,7 +28,7 @@ class HeldSignals(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGTERM, *slurm.warning_signals()):
+            for number in held_signals():
                 signal.signal(number, self._note)
 
     def obey(self, signals: set[int]) -> None:

@@ -1,4 +1,7 @@
-"""A run's one wandb run: opened without a prompt, unbroken by a stop, and closed."""
+"""A run's one wandb run: opened without a prompt, unbroken by a stop, and closed.
+
+wandb is imported only for a run that logs to it.
+"""
 
 import json
 import os
@@ -6,10 +9,10 @@ import secrets
 import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
-import wandb
 from pytorch_lightning.loggers import Logger, WandbLogger
 from pytorch_lightning.utilities import rank_zero_info
 
@@ -34,6 +37,8 @@ def wandb_running(
 
 
 def _close(failure: object, *_: object) -> None:
+    import wandb
+
     try:
         wandb.finish(exit_code=1 if failure else 0)
     except ConnectionError:  # A scheduler's SIGTERM also ends wandb's own process.
@@ -43,6 +48,8 @@ def _close(failure: object, *_: object) -> None:
 
 def _start(logger: WandbLogger, folder: Path, group: str, config: Mapping[str, Any], history: Sequence[Row]) -> None:
     """Offline if it could otherwise only fail, or wait for a key at a prompt."""
+    import wandb
+
     os.environ.setdefault("WANDB_SILENT", "true")  # Its closing summary would push the results off the screen.
     options = logger._wandb_init
     if options.get("anonymous") is None:  # Lightning always passes it, and wandb then warns that it has no effect.
@@ -53,10 +60,21 @@ def _start(logger: WandbLogger, folder: Path, group: str, config: Mapping[str, A
     if mode == "disabled":
         return
     offline = "as asked" if mode in ("offline", "dryrun") else _obstacle()
-    if offline:
-        options |= {"mode": "offline", "resume": None}
-    resumed = _identify(options, folder, Path(logger.save_dir or "."), online=not offline, continued=bool(history))
-    run = logger.experiment
+    named = options.get("id")
+
+    def opened(online: bool) -> tuple[Any, bool]:
+        options.update({"id": named} | ({} if online else {"mode": "offline", "resume": None}))
+        resumed = _identify(options, folder, Path(logger.save_dir or "."), online, continued=bool(history))
+        return logger.experiment, resumed
+
+    try:
+        run, resumed = opened(online=not offline)
+    except wandb.Error as error:  # A key can be valid, and still not be allowed to write to the project.
+        if offline:
+            raise
+        offline = "its server refused the run: " + str(error).strip().partition("\n")[0]
+        wandb.teardown()
+        run, resumed = opened(online=False)
     run.config.update(dict(config), allow_val_change=True)
     plot_by_epoch(logger, ["val/accuracy", "val/macro_f1", "val/auroc", "val/loss"])
     for step, metrics in () if resumed else history:
@@ -85,7 +103,13 @@ def _identify(options: dict[str, Any], folder: Path, save_dir: Path, online: boo
 
 
 def _obstacle() -> str | None:
+    """Why a run cannot be online, if that is known before it is tried."""
+    import wandb
+
     try:
-        return None if wandb.login(prompt=False, verify=True) else "no API key"
+        if "prompt" in signature(wandb.login).parameters:
+            return None if wandb.login(prompt=False, verify=True) else "no API key"
+        # An older wandb prompts unless it has a key.
+        return None if wandb.api.api_key and wandb.login(verify=True) else "no API key"
     except wandb.Error:
         return "its server is out of reach or refused the key"

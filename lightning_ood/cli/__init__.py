@@ -1,6 +1,7 @@
 """The command: `lightning`, `lightning-ood` and `python -m lightning_ood` are one program."""
 
 import errno
+import io
 import logging
 import os
 import sys
@@ -47,6 +48,9 @@ def _usage() -> str:
 
 def main(argv: list[str] | None = None) -> int:
     """Run one command and return its exit code, which is 2 for a user's mistake."""
+    for stream in (sys.stdout, sys.stderr):  # Redirected on Windows, they would be in a code page that lacks λ.
+        if isinstance(stream, io.TextIOWrapper) and not stream.isatty():
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     command, *args = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if command in ("-h", "--help", "--version"):
         print(f"lightning_ood {__version__}" if command == "--version" else _usage())

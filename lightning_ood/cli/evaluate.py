@@ -61,7 +61,7 @@ def _extend(runs: list[Run], options: Namespace) -> None:
     detectors = _detectors(options)
     ood = _ood_sets(options.ood, read_options(options))
     from lightning_ood.cli.quiet import quieten_libraries
-    from lightning_ood.encoding.placement import find_device
+    from lightning_ood.encoding.devices import find_device
     from lightning_ood.experiments.extension import extend
 
     quieten_libraries()

@@ -24,13 +24,15 @@ from lightning_ood.cli.quiet import quieten_libraries
 from lightning_ood.data import BenchmarkData, PairData
 from lightning_ood.encoding.pretrained import load_config
 from lightning_ood.errors import UserError
+from lightning_ood.experiments.hardware import device_settings
 from lightning_ood.experiments.training import CHECKPOINT_MINUTES
 from lightning_ood.guard.settings import GuardSettings
 from lightning_ood.modules.base import TextModule
 from lightning_ood.modules.pairs import PairModule
 from lightning_ood.report.settings import ReportSettings
 
-TRAINER_DEFAULTS = {"enable_model_summary": False, "num_sanity_val_steps": 0}
+# `device_settings` says what no number of devices or nodes means.
+TRAINER_DEFAULTS = {"enable_model_summary": False, "num_sanity_val_steps": 0, "devices": None, "num_nodes": None}
 
 
 class HelpFormatter(DefaultHelpFormatter, RawDescriptionHelpFormatter):
@@ -122,12 +124,12 @@ def add_run_options(parser: LightningArgumentParser) -> None:
 
 
 def trainer_settings(settings: Any) -> dict[str, Any]:
-    """Those of a config, with a progress bar that also shows in a log file."""
+    """Those of a config, with a number of devices, and a progress bar that also shows in a log file."""
     given = settings.callbacks or []
     callbacks = list(given) if isinstance(given, list) else [given]
     if settings.enable_progress_bar is not False and not any(isinstance(each, ProgressBar) for each in callbacks):
         callbacks.append(TQDMProgressBar(refresh_rate=1 if sys.stdout.isatty() else 10))
-    return {**settings, "callbacks": callbacks}
+    return {**settings, **device_settings(settings), "callbacks": callbacks}
 
 
 def trains_on_pairs(args: list[str], configs: list[Path]) -> bool:

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, Protocol, TypedDict
 
+import numpy as np
 import torch
 from pytorch_lightning import LightningDataModule
 from torch import Tensor
@@ -12,16 +13,17 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_ood.catalogue import Split
 from lightning_ood.catalogue.pairs import Pairs
-from lightning_ood.data.sampler import GlobalBatchSampler
+from lightning_ood.data.sampler import GlobalBatchSampler, Share
 from lightning_ood.errors import UserError
 from lightning_ood.runs.directory import split_digest
 from lightning_ood.texts import Pair
 
 
 class Batch(TypedDict):
-    """One rank's share of a global batch. `rows` are the numbers in their split, or `FILLER`."""
+    """One rank's share of a global batch. Only `labels` goes to the device, so reading the rest never waits for it."""
 
-    rows: Tensor
+    rows: np.ndarray  # The numbers in their split, or `FILLER`.
+    counts: list[int]  # How many real rows each rank has.
     texts: list[str]
     pairs: list[Pair]  # Empty for single texts.
     labels: Tensor
@@ -31,10 +33,11 @@ class _Batches(Dataset[Batch]):
     def __init__(self, split: Split) -> None:
         self.split = split
 
-    def __getitem__(self, rows: list[int]) -> Batch:
+    def __getitem__(self, rows: Share) -> Batch:
         taken = self.split.take(rows)
         return {
-            "rows": torch.tensor(rows),
+            "rows": np.array(rows),
+            "counts": rows.counts,
             "texts": taken.texts,
             "pairs": taken.pairs if isinstance(taken, Pairs) else [],
             "labels": torch.tensor(taken.labels or [0] * len(rows)),
@@ -115,4 +118,5 @@ class BaseData(LightningDataModule, ABC):
         rank, world_size = (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
         sampler = GlobalBatchSampler(len(split), self.batch_size, rank, world_size, seed)
         # Without a generator of its own, each new iterator would draw from the random state of training.
-        return DataLoader(_Batches(split), sampler=sampler, batch_size=None, generator=torch.Generator()), sampler
+        options: dict[str, Any] = {"batch_size": None, "collate_fn": dict, "generator": torch.Generator()}
+        return DataLoader(_Batches(split), sampler=sampler, **options), sampler

@@ -1,11 +1,23 @@
 """Batches that do not depend on the number of devices."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from torch.utils.data import DistributedSampler
 
 FILLER = -1
+
+
+class Share(list[int]):
+    """One rank's rows of a global batch, or `[FILLER]` if it has none.
+
+    Attributes:
+        counts: How many rows each rank has.
+    """
+
+    def __init__(self, batch: Sequence[int], rank: int, world_size: int) -> None:
+        super().__init__(batch[rank::world_size] or [FILLER])
+        self.counts = [len(batch[other::world_size]) for other in range(world_size)]
 
 
 class GlobalBatchSampler(DistributedSampler):
@@ -33,12 +45,10 @@ class GlobalBatchSampler(DistributedSampler):
         """A whole epoch's, since Lightning counts on from the batches consumed."""
         return -(-self.size // self.batch_size)
 
-    def __iter__(self) -> Iterator[list[int]]:
+    def __iter__(self) -> Iterator[Share]:
         # A generator, because Lightning asks for the first iterator before it sets the epoch.
         order = (
             np.random.default_rng([self.seed, self.epoch]).permutation(self.size) if self.shuffle else range(self.size)
         )
         for start in range(self._consumed.get(self.epoch, 0) * self.batch_size, self.size, self.batch_size):
-            yield [int(row) for row in order[start : start + self.batch_size][self.rank :: self.num_replicas]] or [
-                FILLER
-            ]
+            yield Share([int(row) for row in order[start : start + self.batch_size]], self.rank, self.num_replicas)

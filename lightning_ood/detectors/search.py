@@ -99,8 +99,9 @@ def _in_a_graph(queries: Tensor, bank: Tensor, k: int) -> tuple[Tensor, Tensor]:
     count, centre = min(k + 10 * _SPARE, len(bank)), _centre(bank)
 
     def again(queries: Tensor, bank: Tensor, rows: Tensor) -> Tensor:
-        exact = bank.double()
-        return (exact.square().sum(1) - 2 * (queries @ exact.T)).topk(count, largest=False).indices
+        # In a branch, torch 2.7 exports neither `bank.double()` nor a number from outside, such as `count`.
+        exact, queries = bank - queries[:1], queries - queries[:1]
+        return (exact.square().sum(1) - 2 * (queries @ exact.T)).topk(rows.shape[1], largest=False).indices
 
     near, moved = (queries - centre).to(bank.dtype), bank - centre
     squares = moved.square().sum(1)

@@ -1,12 +1,11 @@
 """Attention over texts that lie in one row without padding, registered through transformers' own interface."""
 
 from collections.abc import Sequence
-from itertools import accumulate, groupby
+from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
@@ -18,13 +17,10 @@ class Packing:
 
     Attributes:
         runs: (texts, tokens in each) for every stretch of equally long texts.
-        bounds: Where each text starts, and where the last one ends.
     """
 
-    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
+    def __init__(self, lengths: Sequence[int]) -> None:
         self.runs = [(len(list(texts)), length) for length, texts in groupby(lengths)]
-        self.bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32).to(device)
-        self.longest = max(lengths)
 
     def split(self, row: Tensor) -> list[Tensor]:
         """View a (tokens, ...) tensor as one (texts, tokens, ...) batch for each run."""
@@ -32,27 +28,9 @@ class Packing:
         return [part.unflatten(0, run) for part, run in zip(parts, self.runs, strict=True)]
 
 
-def _has_varlen_kernel(query: Tensor) -> bool:
-    """PyTorch's is FlashAttention, which takes 16-bit numbers on Ampere or later."""
-    return (
-        query.is_cuda
-        and query.dtype in (torch.bfloat16, torch.float16)
-        and query.shape[-1] % 8 == 0
-        and query.shape[-1] <= 128
-        and torch.backends.cuda.is_flash_attention_available()
-        and torch.cuda.get_device_capability(query.device) >= (8, 0)
-    )
-
-
 @torch.compiler.disable  # Every batch has other runs, and each would be compiled anew.
 def _within_texts(packing: Packing, rows: list[Tensor], dropout: float, scale: float) -> Tensor:
     """Queries, keys, values and the result are (tokens, heads, width)."""
-    query, key, value = rows
-    if not dropout and _has_varlen_kernel(query):  # That kernel has no dropout.
-        bounds, longest = packing.bounds, packing.longest
-        attended = varlen_attn(query, key, value, bounds, bounds, longest, longest, scale=scale)
-        assert isinstance(attended, Tensor)
-        return attended
     outputs = []
     for batch in zip(*map(packing.split, rows), strict=True):  # Equally long texts need no mask.
         q, k, v = (states.transpose(1, 2) for states in batch)
@@ -62,17 +40,19 @@ def _within_texts(packing: Packing, rows: list[Tensor], dropout: float, scale: f
 
 
 def _attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, packed: Any = None, **options: Any
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, packing: Any = None, **options: Any
 ) -> tuple[Tensor, None]:
-    if packed is None:  # Somebody calls the model in the ordinary way.
+    if packing is None:  # A padded batch.
         return AttentionInterface()["sdpa"](module, query, key, value, mask, **options)
     rows = [states[0].transpose(0, 1) for states in (query, key, value)]
-    return _within_texts(packed.packing, rows, options["dropout"], options["scaling"])[None], None
+    return _within_texts(packing, rows, options["dropout"], options["scaling"])[None], None
 
 
 def _mask_if_padded(attention_mask: Tensor | None = None, **options: Any) -> Any:
     if attention_mask is None:
         return None
+    # To find out whether the mask can be skipped, transformers would read it, and so wait for the device.
+    options["allow_is_bidirectional_skip"] = False
     return AttentionMaskInterface()["sdpa"](attention_mask=attention_mask, **options)
 
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModel
 
-from lightning_ood.encoding.batches import padded
 from lightning_ood.encoding.encoder import is_causal
-from lightning_ood.encoding.pair_models import PretrainedPairModel, in_groups, packed, unpacked
+from lightning_ood.encoding.layouts import padded
+from lightning_ood.encoding.pair_models import PretrainedPairModel, length_groups, packed, ungrouped, unpacked
 from lightning_ood.encoding.passes import Tokens
 from lightning_ood.encoding.pretrained import load_config
 from lightning_ood.errors import UserError
@@ -37,16 +37,18 @@ class CrossEncoder(PretrainedPairModel):
         joined, segments = unpacked(tokens)
         config, device = self.model.config, self.model.device
 
-        def compute(rows: list[int]) -> Sequence[Tensor]:
+        def compute(rows: list[int]) -> Tensor:
             ids, mask = padded([joined[row] for row in rows], config.pad_token_id, device)
             inputs: dict[str, Any] = {"input_ids": ids, "attention_mask": mask}
             if segments[0]:
                 inputs["token_type_ids"] = padded([segments[row] for row in rows], 0, device)[0]
             if config.is_encoder_decoder:
                 inputs |= {"decoder_input_ids": ids, "use_cache": False}
-            places = (mask.sum(1) - 1) * int(config.is_encoder_decoder)
             states: Tensor = self.model(**inputs).last_hidden_state
-            return states[torch.arange(len(rows), device=device), places].unbind()
+            if config.is_encoder_decoder:
+                return states[torch.arange(len(rows), device=device), mask.sum(1) - 1]
+            return states[:, 0]
 
-        logits: Tensor = self.head(torch.stack(in_groups(joined, device, compute)))
+        groups = length_groups(joined, device)
+        logits: Tensor = self.head(ungrouped(list(map(compute, groups)), groups))
         return logits[:, 0].float()

@@ -1,7 +1,8 @@
 """A text encoder with its classification head: one pass gives logits and every pooling."""
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,8 +11,11 @@ from transformers import AutoModelForSequenceClassification
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
+from lightning_ood.encoding import layouts
 from lightning_ood.encoding.attention import PACKED_ATTENTION
-from lightning_ood.encoding.batches import HEADS, PackedBatch, PaddedBatch, padded
+from lightning_ood.encoding.batches import HEADS, BlockwiseBatch, ordinary_values
+from lightning_ood.encoding.devices import without_autocast
+from lightning_ood.encoding.layouts import padded
 from lightning_ood.encoding.passes import Tokens, Values, borrowed, run_pass, token_budget
 from lightning_ood.encoding.placement import Placement
 from lightning_ood.encoding.pooling import HEAD_POOLING
@@ -37,6 +41,7 @@ class Encoder(Pretrained):
         num_classes: The size of a new head, or None to keep the head that the model has.
 
     Attributes:
+        packs: Whether its batches can be packed, which they are on a CPU.
         linear: The head of a frozen encoder. If it is set, it gives the logits, from the pooling `HEAD_POOLING`.
     """
 
@@ -59,7 +64,7 @@ class Encoder(Pretrained):
         )
         self.packs = kind in HEADS
         if self.packs:
-            PackedBatch.prepare(self.model)
+            BlockwiseBatch.prepare(self.model)
         self.linear = None
 
     @classmethod
@@ -91,14 +96,13 @@ class Encoder(Pretrained):
         """Each of `outputs` (`logits`, `LENGTH` or a pooling) for one batch, with gradients."""
         if not self.packs:
             return self.of_padded(*padded(tokens, self.model.config.pad_token_id, self.model.device), outputs)
-        batch = PackedBatch(self.model, tokens, self.poolings(outputs))
+        batch = BlockwiseBatch(self.model, tokens, self.poolings(outputs))
         return self._chosen(batch.values, torch.tensor(list(map(len, tokens))), outputs)
 
     def of_padded(self, ids: Tensor, mask: Tensor, outputs: Collection[str]) -> Values:
         """As `forward`, through the model's ordinary call."""
-        return self._chosen(
-            PaddedBatch(self.model, ids, mask, sorted(self.poolings(outputs))).values, mask.sum(1), outputs
-        )
+        values = ordinary_values(self.model, ids, mask, sorted(self.poolings(outputs)))
+        return self._chosen(values, mask.sum(1), outputs)
 
     def _chosen(self, values: Values, lengths: Tensor, outputs: Collection[str]) -> Values:
         if LENGTH in outputs:
@@ -123,7 +127,7 @@ class Encoder(Pretrained):
         """Without autocast, so that cached and fresh features give the same logits."""
         assert self.linear is not None
         features = values[HEAD_POOLING]
-        with torch.autocast(features.device.type, enabled=False):
+        with without_autocast(features.device):
             return nn.functional.linear(features, self.linear.weight.to(features), self.linear.bias.to(features))
 
     def head(self, last_cls: Tensor) -> Tensor:
@@ -149,12 +153,26 @@ class DropoutPasses:
         counts = {name: int(name.removeprefix("passes")) for name in outputs}
         tokens = self.encoder.tokenize(texts)
         passes = []
-        with borrowed(self.encoder, placement, dropout=True):
+        with borrowed(self.encoder, placement, dropout=True), self._unfused_attention(placement.device):
             for number in range(max(counts.values())):
                 torch.manual_seed(number * placement.world_size + placement.rank)
                 title = label and f"{label}, pass {number + 1}"
                 passes.append(run_pass(tokens, self._logits, placement, token_budget(placement), title)["logits"])
         return {name: torch.stack(passes[:count], dim=1) for name, count in counts.items()}
+
+    @contextmanager
+    def _unfused_attention(self, device: torch.device) -> Iterator[None]:
+        """For padded batches, since the fused attention of Apple's GPUs refuses dropout when no gradient is kept."""
+        if self.encoder.packs and layouts.suits_packing(device):
+            yield
+            return
+        model = self.encoder.model
+        usual = model.config._attn_implementation
+        model.set_attn_implementation("eager")
+        try:
+            yield
+        finally:
+            model.set_attn_implementation(usual)
 
     def _logits(self, tokens: Tokens) -> Values:
         return self.encoder(tokens, ["logits"])

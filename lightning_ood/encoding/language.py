@@ -9,14 +9,11 @@ from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-from lightning_ood.encoding.batches import padded
+from lightning_ood.encoding.layouts import padded
 from lightning_ood.encoding.passes import Tokens, Values, borrowed, run_pass
 from lightning_ood.encoding.placement import Placement
 from lightning_ood.encoding.pretrained import Pretrained, load_config
 from lightning_ood.errors import UserError
-
-# Each token has a logit for every word of the vocabulary: with GPT-2 this many take 200 MB, on any device.
-_TOKEN_BUDGET = 1024
 
 
 class CausalModel(Pretrained):
@@ -49,8 +46,10 @@ class CausalModel(Pretrained):
         An empty text predicts nothing, and gets the loss of a uniform guess: the log of the vocabulary size.
         """
         tokens = self.tokenize(texts)
+        # Each token has a logit for every word of the vocabulary: with GPT-2, 1,024 tokens take 200 MB.
+        budget = 1024 if placement.device.type == "cpu" else 8192
         with borrowed(self, placement):
-            return run_pass(tokens, self._mean_loss, placement, _TOKEN_BUDGET, label)
+            return run_pass(tokens, self._mean_loss, placement, budget, label)
 
     def _mean_loss(self, tokens: Tokens) -> Values:
         total, count = self(tokens)

@@ -1,12 +1,15 @@
 """What the models of sentence pairs share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from lightning_ood.encoding.passes import Tokens, batches_by_length, borrowed, run_pass, token_budget
+from lightning_ood.encoding.devices import on_device
+from lightning_ood.encoding.passes import Tokens, borrowed, run_pass, token_budget
 from lightning_ood.encoding.placement import Placement
 from lightning_ood.encoding.pretrained import Pretrained
 from lightning_ood.texts import Pair
@@ -31,14 +34,30 @@ def unpacked(tokens: Tokens) -> tuple[Tokens, Tokens]:
     )
 
 
-def in_groups(tokens: Tokens, device: torch.device, compute: Callable[[list[int]], Sequence[Tensor]]) -> list[Tensor]:
-    """A tensor for each row, computed for rows of like length at a time, so that little of the work is padding."""
-    order = sorted(range(len(tokens)), key=lambda row: -len(tokens[row]))
+def length_groups(tokens: Tokens, device: torch.device) -> list[list[int]]:
+    """The rows' numbers in groups of like length, longest first, so that little of the work on a group is padding."""
+    rest = sorted(range(len(tokens)), key=lambda row: -len(tokens[row]))
     budget = token_budget(Placement(device)) * 3 // 8
-    found: dict[int, Tensor] = {}
-    for rows in batches_by_length(order, tokens, budget):
-        found |= zip(rows, compute(rows), strict=True)
-    return [found[row] for row in range(len(tokens))]
+    groups = []
+    while rest:
+        size = max(1, budget // len(tokens[rest[0]]))
+        groups.append(rest[:size])
+        rest = rest[size:]
+    return groups
+
+
+def ungrouped(parts: Sequence[Tensor], groups: Sequence[Sequence[int]]) -> Tensor:
+    """The groups' results as one tensor, in the order of the rows' numbers.
+
+    >>> ungrouped([torch.tensor([12, 10]), torch.tensor([11])], [[2, 0], [1]])
+    tensor([10, 11, 12])
+    """
+    return selected(torch.cat(list(parts)), np.argsort(np.concatenate(groups)))
+
+
+def selected(values: Tensor, rows: ArrayLike) -> Tensor:
+    """`values[rows]`, without waiting for the device, and with a gradient that is the same each time on a CPU."""
+    return values.index_select(0, on_device(torch.as_tensor(rows), values.device))
 
 
 class PairModel(nn.Module, ABC):

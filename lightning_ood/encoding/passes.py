@@ -1,5 +1,6 @@
 """The one loop that runs a model over many texts."""
 
+import logging
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Protocol
@@ -7,6 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
+from lightning_ood.encoding.devices import FREE_THE_GPU, OutOfMemory, if_out_of_memory
 from lightning_ood.encoding.placement import Placement
 from lightning_ood.progress import progress
 from lightning_ood.tensors import roomy
@@ -15,6 +17,8 @@ Tokens = Sequence[Sequence[int]]
 Values = dict[str, Tensor]
 
 _ROUND_TEXTS = 16384  # How many a process computes before their values go to their place.
+
+log = logging.getLogger(__name__)
 
 
 class Source(Protocol):
@@ -35,11 +39,13 @@ def borrowed(model: nn.Module, placement: Placement, dropout: bool = False) -> I
     """Run `model` without gradients, then put back its device, each layer's mode and the random state."""
     switched = [layer for layer in model.modules() if layer.training != dropout]
     home = next(model.parameters()).device
-    if moves := home != placement.device:
-        model.to(placement.device)
+    moves = home != placement.device
     for layer in switched:
         layer.training = dropout
     try:
+        if moves:
+            with if_out_of_memory(FREE_THE_GPU):
+                model.to(placement.device)
         with torch.no_grad(), placement.isolated_random_state() if dropout else nullcontext(), placement.autocast():
             yield
     finally:
@@ -47,15 +53,6 @@ def borrowed(model: nn.Module, placement: Placement, dropout: bool = False) -> I
             model.to(home)
         for layer in switched:
             layer.training = not dropout
-
-
-def batches_by_length(rows: list[int], tokens: Tokens, budget: int) -> Iterator[list[int]]:
-    """Cut rows, longest first, into batches that stay within the budget even when padded."""
-    start = 0
-    while start < len(rows):
-        size = max(1, budget // len(tokens[rows[start]]))
-        yield rows[start : start + size]
-        start += size
 
 
 def run_pass(
@@ -68,18 +65,21 @@ def run_pass(
     firsts: dict[tuple[int, ...], int] = {}
     originals = torch.tensor([firsts.setdefault(tuple(row), number) for number, row in enumerate(tokens)])
     ranked = sorted(firsts.values(), key=lambda row: -len(tokens[row]))
-    share, size = slice(placement.rank, None, placement.world_size), _ROUND_TEXTS * placement.world_size
+    ranks, size = placement.world_size, _ROUND_TEXTS * placement.world_size
 
     values: Values = {}
-    total = sum(len(tokens[row]) for row in ranked[share])
+    total = sum(len(tokens[row]) for row in ranked[placement.rank :: ranks])
     with progress(label if placement.rank == 0 else "", "tokens", total) as bar:
         for start in range(0, len(ranked), size):
-            mine = ranked[start : start + size][share]
-            for rows, computed in placement.gather((mine, _computed(mine, tokens, compute, budget, bar.update))):
-                for name, value in computed.items():
-                    if name not in values:
-                        values[name] = roomy(len(tokens), *value.shape[1:])
-                    values[name][torch.tensor(rows)] = value
+            shares = [ranked[start : start + size][rank::ranks] for rank in range(ranks)]
+            computed = _computed(shares[placement.rank], tokens, compute, budget, bar.update)
+            if not values:  # Rank 0 always has a text, so it knows the outputs.
+                shapes = placement.gather({name: value.shape[1:] for name, value in computed.items()})[0]
+                values = {name: roomy(len(tokens), *shape) for name, shape in shapes.items()}
+            for name, value in values.items():
+                parts = placement.gather_rows(computed.get(name, value[:0]), list(map(len, shares)))
+                for rows, part in zip(shares, parts, strict=True):
+                    value[torch.tensor(rows, dtype=torch.long)] = part
     for copies in (originals != torch.arange(len(tokens))).nonzero()[:, 0].split(_ROUND_TEXTS):
         for value in values.values():
             value[copies] = value[originals[copies]]
@@ -89,15 +89,27 @@ def run_pass(
 def _computed(
     rows: list[int], tokens: Tokens, compute: Callable[[Tokens], Values], budget: int, advance: Callable[[int], object]
 ) -> Values:
-    """The values stay on the device until the end, so that the next batch is prepared while it works."""
+    """The values stay on the device until the end, so that the next batch is prepared while it works.
+
+    A batch that does not fit into the device's memory is tried again at half the size, which the later ones keep.
+    """
     values: Values = {}
     done = 0
-    for batch in batches_by_length(rows, tokens, budget):
-        texts = [tokens[row] for row in batch]
-        for name, value in compute(texts).items():
-            if name not in values:
-                values[name] = value.new_empty(len(rows), *value.shape[1:], dtype=torch.float32)
-            values[name][done : done + len(batch)] = value
-        done += len(batch)
-        advance(sum(map(len, texts)))
+    while done < len(rows):
+        longest = len(tokens[rows[done]])
+        texts = [tokens[row] for row in rows[done : done + max(1, budget // longest)]]
+        try:
+            with if_out_of_memory(f"Not even one text of {longest} tokens fits. Lower max_length. {FREE_THE_GPU}"):
+                for name, value in compute(texts).items():
+                    if name not in values:
+                        values[name] = value.new_empty(len(rows), *value.shape[1:], dtype=torch.float32)
+                    values[name][done : done + len(texts)] = value
+        except OutOfMemory:
+            if len(texts) == 1:
+                raise
+            budget = len(texts) // 2 * longest
+            log.warning("The GPU ran out of memory, so encoding goes on with batches of %d tokens.", budget)
+        else:
+            done += len(texts)
+            advance(sum(map(len, texts)))
     return {name: value.cpu() for name, value in values.items()}

@@ -83,6 +83,7 @@ class Pretrained(nn.Module):
                 dtype=torch.float32,
                 trust_remote_code=False,
                 output_loading_info=True,
+                use_kernels=False,  # On CUDA they would be fetched from the Hub at every switch of train and eval.
                 **options,
             )
         # Transformers makes up a tokenizer, or weights, for what a folder lacks, and raises nothing.

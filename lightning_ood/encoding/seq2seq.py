@@ -3,21 +3,22 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, linear
-from torch.nn.utils.rnn import pad_sequence
+from torch.nn.functional import cross_entropy, linear, pad
 from transformers import AutoModelForSeq2SeqLM
 
-from lightning_ood.encoding.batches import padded
-from lightning_ood.encoding.pair_models import PretrainedPairModel, in_groups, packed, unpacked
+from lightning_ood.encoding.devices import on_device
+from lightning_ood.encoding.layouts import padded, real_tokens
+from lightning_ood.encoding.pair_models import PretrainedPairModel, length_groups, packed, selected, ungrouped, unpacked
 from lightning_ood.encoding.passes import Tokens
 from lightning_ood.encoding.placement import Placement
 from lightning_ood.encoding.pretrained import load_config
 from lightning_ood.errors import UserError
 from lightning_ood.texts import Pair
 
-_LOGITS = 2**24  # Held at once when scoring, which is 64 MB.
+_LOGITS = 2**24  # Held at once when a CPU scores, which is 64 MB. An accelerator takes 16 times as many.
 
 
 class Seq2Seq(PretrainedPairModel):
@@ -32,42 +33,53 @@ class Seq2Seq(PretrainedPairModel):
     def forward(self, tokens: Tokens) -> Tensor:
         sources, targets = unpacked(tokens)
         distinct = {source: row for row, source in enumerate(dict.fromkeys(map(tuple, sources)))}
-        encoded = self._encoded(list(distinct))
-        states = torch.cat(self._decoded([encoded[distinct[tuple(source)]] for source in sources], targets))
-        wanted = torch.tensor([token for target in targets for token in target], device=states.device)
+        encoded, device = self._encoded(list(distinct)), self.model.device
+        groups, states = length_groups(targets, device), []
+        for rows in groups:
+            own = [sources[row] for row in rows]
+            memory = selected(encoded, [distinct[tuple(source)] for source in own])
+            states.append(self._decoded(memory, own, [targets[row] for row in rows]))
+        ordered = [targets[row] for rows in groups for row in rows]
+        losses = self._token_losses(torch.cat(states), on_device(torch.from_numpy(np.concatenate(ordered)), device))
+        # Each row's mean, from a padded table of the losses whose spare cells take a loss of 0.
+        mask = real_tokens(ordered)
+        cells = np.where(mask, mask.cumsum().reshape(mask.shape), 0)
+        totals = selected(pad(losses, (1, 0)), cells.ravel()).view(mask.shape).sum(1)
+        return ungrouped([totals / on_device(torch.from_numpy(mask.sum(1)), device)], groups)
+
+    def _encoded(self, sources: Tokens) -> Tensor:
+        """(sources, tokens, width), padded to the longest."""
+        groups, longest, parts = length_groups(sources, self.model.device), max(map(len, sources)), []
+        for rows in groups:
+            ids, mask = self._padded([sources[row] for row in rows])
+            states = self.model.get_encoder()(input_ids=ids, attention_mask=mask).last_hidden_state
+            parts.append(pad(states, (0, 0, 0, longest - states.shape[1])))
+        return ungrouped(parts, groups)
+
+    def _decoded(self, memory: Tensor, sources: Tokens, targets: Tokens) -> Tensor:
+        """(tokens, width): the decoder's states for the real tokens of one target after another."""
+        # Padding comes last, where the causal mask hides it.
+        ids, _ = self._padded([[self.model.config.decoder_start_token_id, *target[:-1]] for target in targets])
+        _, mask = self._padded(sources)
+        states = self.model.get_decoder()(
+            input_ids=ids,
+            encoder_hidden_states=memory[:, : mask.shape[1]].contiguous(),
+            encoder_attention_mask=mask,
+            use_cache=False,
+        ).last_hidden_state
+        return selected(states.flatten(0, 1), np.flatnonzero(real_tokens(targets)))
+
+    def _token_losses(self, states: Tensor, wanted: Tensor) -> Tensor:
         head, bias = self.model.lm_head.weight, self.model.final_logits_bias[0]
+        logits = _LOGITS if states.is_cpu else 16 * _LOGITS
         # Training keeps every chunk for the backward pass anyway.
-        size = len(wanted) if torch.is_grad_enabled() else max(_LOGITS // len(head), 1)
-        losses = torch.cat(
+        size = len(wanted) if torch.is_grad_enabled() else max(logits // len(head), 1)
+        return torch.cat(
             [
                 cross_entropy(linear(part, head, bias).float(), right, reduction="none")
                 for part, right in zip(states.split(size), wanted.split(size), strict=True)
             ]
         )
-        return torch.stack([row.mean() for row in losses.split(list(map(len, targets)))])
-
-    def _encoded(self, sources: Tokens) -> list[Tensor]:
-        def compute(rows: list[int]) -> list[Tensor]:
-            ids, mask = self._padded([sources[row] for row in rows])
-            states = self.model.get_encoder()(input_ids=ids, attention_mask=mask).last_hidden_state
-            return [own[: len(sources[row])] for row, own in zip(rows, states.unbind(), strict=True)]
-
-        return in_groups(sources, self.model.device, compute)
-
-    def _decoded(self, encoded: Sequence[Tensor], targets: Tokens) -> list[Tensor]:
-        def compute(rows: list[int]) -> list[Tensor]:
-            # Padding comes last, where the causal mask hides it.
-            ids, _ = self._padded([[self.model.config.decoder_start_token_id, *targets[row][:-1]] for row in rows])
-            memory = [encoded[row] for row in rows]
-            states = self.model.get_decoder()(
-                input_ids=ids,
-                encoder_hidden_states=pad_sequence(memory, batch_first=True),
-                encoder_attention_mask=self._padded([[0] * len(each) for each in memory])[1],
-                use_cache=False,
-            ).last_hidden_state
-            return [own[: len(targets[row])] for row, own in zip(rows, states.unbind(), strict=True)]
-
-        return in_groups(targets, self.model.device, compute)
 
     def _padded(self, tokens: Tokens) -> tuple[Tensor, Tensor]:
         return padded(tokens, self.model.config.pad_token_id, self.model.device)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cosine_similarity
 from torch.nn.utils.rnn import pack_padded_sequence
 
-from lightning_ood.encoding.batches import padded
+from lightning_ood.encoding.layouts import padded
 from lightning_ood.encoding.pair_models import PairModel, packed, unpacked
 from lightning_ood.encoding.passes import Tokens
 from lightning_ood.texts import Pair
@@ -75,8 +75,9 @@ class Recurrent(WordModel):
         self.head = nn.Sequential(nn.Linear(4 * width, width), nn.ReLU(), nn.Linear(width, 1))
 
     def forward(self, tokens: Tokens) -> Tensor:
-        ids, mask = self._sentences(tokens)
-        inputs = pack_padded_sequence(self.embedding(ids), mask.sum(1).cpu(), batch_first=True, enforce_sorted=False)
+        ids, _ = self._sentences(tokens)
+        lengths = [len(sentence) for side in unpacked(tokens) for sentence in side]
+        inputs = pack_padded_sequence(self.embedding(ids), lengths, batch_first=True, enforce_sorted=False)
         _, (final, _) = self.lstm(inputs)
         logits: Tensor = self.head(torch.cat(torch.cat(final.unbind(), dim=1).chunk(2), dim=1))
         return logits[:, 0].float()

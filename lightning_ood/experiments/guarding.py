@@ -12,6 +12,7 @@ from lightning_ood.catalogue.examples import Example, cell_text, checked_label, 
 from lightning_ood.catalogue.own import own_corpus
 from lightning_ood.data import BenchmarkData
 from lightning_ood.data.custom import Own, epochs_for
+from lightning_ood.encoding.devices import if_out_of_memory
 from lightning_ood.encoding.placement import Placement
 from lightning_ood.errors import UserError
 from lightning_ood.experiments.quiet import quiet_lightning
@@ -118,7 +119,8 @@ class _BestEpoch(Callback):
 def _fine_tune(module: Classifier, data: BenchmarkData, epochs: int, placement: Placement) -> None:
     device = placement.device
     steps = epochs * -(-len(data.corpus.train) // data.batch_size)
-    with quiet_lightning(), progress("Fine-tuning", "steps", steps) as bar:
+    remedy = "Lower `max_length`, choose a smaller `backbone`, or fine-tune nothing with freeze_encoder=True."
+    with quiet_lightning(), if_out_of_memory(remedy), progress("Fine-tuning", "steps", steps) as bar:
         best = _BestEpoch(bar)
         Trainer(
             accelerator=device.type,

@@ -19,6 +19,7 @@ from lightning_ood.callbacks.recipe import departures_of, recipe_of
 from lightning_ood.catalogue.pairs import Pairs
 from lightning_ood.encoding.placement import Placement
 from lightning_ood.errors import UserError
+from lightning_ood.experiments.hardware import explaining_device_failures
 from lightning_ood.experiments.pair_job import PairJob
 from lightning_ood.experiments.quiet import quiet_lightning
 from lightning_ood.experiments.training import settle
@@ -154,7 +155,7 @@ def _trainer(job: PairJob, module: PairModule) -> Trainer:
 def _fit(job: PairJob, module: PairModule, pairs: Pairs, seed: int) -> Placement:
     data, trainer = job.data.anew(replace(job.data.corpus, train=pairs)), _trainer(job, module)
     data.order_seed = seed
-    with quiet_lightning():
+    with quiet_lightning(), explaining_device_failures(trainer):
         trainer.fit(module, datamodule=data)
     return Placement(trainer.strategy.root_device)
 

@@ -12,7 +12,7 @@ from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 from pytorch_lightning.utilities import rank_zero_info, rank_zero_only
 
-from lightning_ood.callbacks.checkpoints import ReplacingCheckpointIO, run_checkpoints
+from lightning_ood.callbacks.checkpoints import ReplacingCheckpointIO, rewind_best, run_checkpoints
 from lightning_ood.callbacks.continuity import Continuity, latest_row
 from lightning_ood.callbacks.finishing import Finisher
 from lightning_ood.callbacks.loggers import MetricsFile, Row, chosen_loggers, read_rows
@@ -21,9 +21,10 @@ from lightning_ood.callbacks.signals import HeldSignals
 from lightning_ood.callbacks.wandb_runs import wandb_running
 from lightning_ood.data.base import BaseData
 from lightning_ood.errors import UserError
-from lightning_ood.experiments.twins import check_twin, take_weights
-from lightning_ood.files import digest, write_text
-from lightning_ood.modules.base import BaseModule, check_fits
+from lightning_ood.experiments.hardware import explaining_device_failures, mention_idle_gpus
+from lightning_ood.experiments.twins import check_twin
+from lightning_ood.files import digest, link_or_copy, write_text
+from lightning_ood.modules.base import BaseModule, check_fits, read_checkpoint
 from lightning_ood.report.settings import ReportSettings
 from lightning_ood.runs.claims import continuing, default_path, recipe_changes, starting, starting_beside, writing
 from lightning_ood.runs.directory import Run
@@ -151,13 +152,16 @@ class Training(ABC):
             identity = {key: header[key] for key in ("recipe", "seed")}
             self.run.write_recipe(identity | records | self.module.origins() | recipe)
             write_text(self.run.config, config)
+            rewind_best(self.run, read_checkpoint(checkpoint)["global_step"] if checkpoint else 0)
             if twin:
-                take_weights(twin, self.run)
+                link_or_copy(twin.checkpoint("best"), self.run.checkpoint("best"))
             described = header | {key: recipe[key] for key in ("trainer", *self._parts)}
             self.resources.enter_context(
                 wandb_running(self.trainer.loggers, self.run.path, self.name, described, history)
             )
-        self.trainer.fit(self.module, datamodule=self.data, ckpt_path=checkpoint, weights_only=True)
+        mention_idle_gpus(self.trainer)
+        with explaining_device_failures(self.trainer):
+            self.trainer.fit(self.module, datamodule=self.data, ckpt_path=checkpoint, weights_only=True)
 
     def _history(self, checkpoint: Path | None, twin: Run | None) -> list[Row]:
         """The rows that stand behind the weights that the run starts from. Later ones will be logged again."""

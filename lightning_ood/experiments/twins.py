@@ -1,12 +1,9 @@
 """Taking the weights of a finished run that was trained alike, instead of training them again."""
 
-import os
-import shutil
 from collections.abc import Mapping
 from typing import Any
 
 from lightning_ood.errors import UserError
-from lightning_ood.files import replacing
 from lightning_ood.runs.claims import differences
 from lightning_ood.runs.directory import Run
 
@@ -17,15 +14,6 @@ def check_twin(source: Run, recipe: Mapping[str, Any], seed: int | None) -> None
         raise UserError(f"{source.path} has no fine-tuned weights to take. Leave --weights_from out.")
     if changes := differences(_training(source.read_recipe()), _training({**recipe, "seed": seed})):
         raise UserError(f"{source.path} was trained otherwise: {'; '.join(changes)}. Leave --weights_from out.")
-
-
-def take_weights(source: Run, run: Run) -> None:
-    """As a second name for the same file where the disk allows it. Checkpoints are replaced, never changed."""
-    with replacing(run.checkpoint("best")) as temporary:
-        try:
-            os.link(source.checkpoint("best"), temporary)
-        except OSError:
-            shutil.copyfile(source.checkpoint("best"), temporary)
 
 
 def _training(recipe: Mapping[str, Any]) -> dict[str, Any]:

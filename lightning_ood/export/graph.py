@@ -101,6 +101,7 @@ def _traced(module: nn.Module, inputs: Mapping[str, Tensor], axes: tuple, output
             output_names=list(outputs),
             dynamic_shapes=axes,
             opset_version=OPSET,
+            dynamo=True,
             verbose=False,
         )
     assert program is not None

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn
 
 from lightning_ood.catalogue.benchmark import Label
-from lightning_ood.encoding.placement import Placement, find_device
+from lightning_ood.encoding.devices import find_device
+from lightning_ood.encoding.placement import Placement
 from lightning_ood.errors import UserError, unknown
 from lightning_ood.guard import storage
 from lightning_ood.guard.calibration import Calibration, Guarantee

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_ood.catalogue.benchmark import Label
+from lightning_ood.encoding.devices import FREE_THE_GPU, OutOfMemory, if_out_of_memory
 from lightning_ood.encoding.encoder import Encoder
 from lightning_ood.encoding.placement import Placement
 from lightning_ood.guard import neighbours
@@ -63,10 +64,11 @@ class Scorer:
     def serve_on(self, device: torch.device) -> None:
         """Move the encoders for good, which a pass would otherwise do each time."""
         device = torch.empty(0, device=device).device  # With its number, as the weights will have it.
-        self.placement = Placement(device, self.placement.precision)
-        for encoder in self.encoders.values():
-            encoder.to(device).eval()
-        self.panel.search_on(device)
+        self.placement = Placement(device, self.placement.precision, rounded_weights={})
+        with if_out_of_memory(FREE_THE_GPU):
+            for encoder in self.encoders.values():
+                encoder.to(device).eval()
+            self.panel.search_on(device)
 
     def assess(self, texts: Iterable[Any], nearest: int = 0) -> Iterator[list[Verdict]]:
         """Verdicts for any values, a chunk at a time. A scored text has the `reason` that a rejection would give."""
@@ -86,6 +88,8 @@ class Scorer:
         try:
             with self._lock:
                 features = encode(texts, views, self.encoders, self.placement, finite=False)
+        except OutOfMemory:
+            raise
         except ValueError:  # A model can refuse a batch for one text, as BART does for a literal end-of-text token.
             if not (half := len(texts) // 2):
                 return [Verdict(reason="model_failure")]

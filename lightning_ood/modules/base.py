@@ -1,26 +1,31 @@
 """What the callbacks ask of a module, and the steps that all modules share."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from pytorch_lightning import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_ood.data.base import Batch
+from lightning_ood.data.base import BaseData, Batch
 from lightning_ood.data.datamodule import BenchmarkData
 from lightning_ood.data.sampler import FILLER
-from lightning_ood.encoding.passes import Source
+from lightning_ood.encoding.passes import Source, Tokens
 from lightning_ood.encoding.placement import Placement
 from lightning_ood.encoding.pretrained import Pretrained, location
 from lightning_ood.errors import UserError
 from lightning_ood.identity import describe_class
+from lightning_ood.modules.token_cache import TokenCache
 from lightning_ood.runs.directory import FORMAT, check_format
 from lightning_ood.scoring.views import View
 
 _REDUCED = {"bf16": "bfloat16", "16": "float16"}
+_BAR_STEPS = 10  # How often the progress bar gets the loss.
+_VALIDATION_TEXTS = 512  # Validation batches are joined up to this size, and then cut as suits the device.
 
 
 def placement_of(trainer: Trainer) -> Placement:
@@ -65,15 +70,33 @@ class BaseModule(LightningModule, ABC):
             raise UserError(f"The model's lr is {lr}. Give a rate of at least 0, such as 2e-5.")
         self.backbone = backbone
         self.lr = lr
+        self._training_tokens = TokenCache()
+        self._waiting: list[Batch] = []
         self._seen: list[tuple[Tensor, Tensor]] = []
+
+    @abstractmethod
+    def inputs_of(self, batch: Batch) -> Sequence[Any]:
+        """The texts, or the pairs of them."""
+
+    @abstractmethod
+    def tokenize(self, inputs: Sequence[Any]) -> Tokens:
+        """What the network takes."""
+
+    def training_inputs(self, data: BaseData) -> Sequence[Any]:
+        """All that `batch_loss` will need the tokens of."""
+        return data.split("train").texts
+
+    def training_tokens(self, inputs: Sequence[Any]) -> Tokens:
+        """As `tokenize`, from what was prepared before the first step."""
+        return self._training_tokens.of(inputs, self.tokenize)
 
     @abstractmethod
     def batch_loss(self, batch: Batch) -> Tensor:
         """The loss of the global batch, whose gradient is right once DDP has averaged it over the ranks."""
 
     @abstractmethod
-    def batch_values(self, batch: Batch) -> Tensor:
-        """What `summarise` reads, for each text in this rank's share."""
+    def values(self, inputs: Sequence[Any], placement: Placement) -> Tensor:
+        """What `summarise` reads, for each text or pair, on the CPU."""
 
     @abstractmethod
     def summarise(self, values: Tensor, labels: Tensor) -> dict[str, float]:
@@ -112,27 +135,43 @@ class BaseModule(LightningModule, ABC):
         placement = placement_of(self.trainer)
         if placement.world_size == 1:
             return list(shares)
-        real = [share[batch["rows"] != FILLER] for share in shares]
-        everyone = placement.gather([share.detach().cpu() for share in real])
         joined = []
-        for column, mine in enumerate(real):
-            parts = [other[column].to(mine.device) for other in everyone]
+        for share in shares:
+            mine = share[: batch["counts"][placement.rank]]
+            parts = placement.gather_rows(mine, batch["counts"])
             parts[placement.rank] = mine.detach() + (mine - mine.detach()) * placement.world_size
             joined.append(torch.cat(parts))
         return joined
 
+    def on_train_start(self) -> None:
+        if isinstance(data := self.trainer.datamodule, BaseData):  # type: ignore[attr-defined]
+            label = "Tokenising" if self.trainer.is_global_zero else ""
+            self._training_tokens.fill(self.training_inputs(data), self.tokenize, label)
+
+    def on_train_end(self) -> None:
+        self._training_tokens = TokenCache()
+
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        """Nothing here waits for the device, except to show the loss every few steps."""
+        if batch_idx % self.trainer.accumulate_grad_batches == 0:
+            # Lightning would keep the last step's gradients until the activations are at their largest.
+            for optimiser in self.trainer.optimizers:
+                optimiser.zero_grad()
         loss = self.batch_loss(batch)
-        self.log("train/loss", loss, prog_bar=True, batch_size=1)
-        # Epochs count from 1 in the logs, which leaves 0 for the model before training.
-        self.log("epoch", float(self.current_epoch + 1), batch_size=1)
+        self.log("train/loss", loss, batch_size=1)
+        if self.trainer.progress_bar_callback and batch_idx % _BAR_STEPS == 0:
+            self.trainer.progress_bar_metrics["train/loss"] = loss.item()
+        # Epochs count from 1 in the logs, which leaves 0 for the model before training. A tensor stays on the CPU.
+        self.log("epoch", torch.tensor(self.current_epoch + 1.0), batch_size=1)
         done = round(self.current_epoch + (batch_idx + 1) / self.trainer.num_training_batches, 6)
         self.epochs_done = int(done) if done.is_integer() else done
         return loss
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        real = batch["rows"] != FILLER
-        self._seen.append((self.batch_values(batch)[real].cpu(), batch["labels"][real].cpu()))
+        if batch["rows"][0] != FILLER:
+            self._waiting.append(batch)
+        if sum(len(each["rows"]) for each in self._waiting) >= _VALIDATION_TEXTS:
+            self._validate_waiting()
 
     def test_step(self, batch: Batch, batch_idx: int) -> None:
         self.validation_step(batch, batch_idx)
@@ -151,7 +190,15 @@ class BaseModule(LightningModule, ABC):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.epochs_done = checkpoint["lightning_ood"]["epochs"]
 
+    def _validate_waiting(self) -> None:
+        batches, self._waiting = self._waiting, []
+        if batches:
+            alone = replace(placement_of(self.trainer), rank=0, world_size=1)  # They are this rank's share already.
+            values = self.values([each for batch in batches for each in self.inputs_of(batch)], alone)
+            self._seen.append((values, torch.cat([batch["labels"] for batch in batches]).cpu()))
+
     def _log_summary(self, stage: str) -> None:
+        self._validate_waiting()
         # Ranks meet once, here, and every rank gets the same figures.
         batches = [batch for share in placement_of(self.trainer).gather(self._seen) for batch in share]
         self._seen = []
@@ -178,6 +225,16 @@ class TextModule(BaseModule):
     @abstractmethod
     def sources(self) -> dict[str, Source]:
         """What this module can say about texts, with its weights as they are when a source is asked."""
+
+    def inputs_of(self, batch: Batch) -> Sequence[str]:
+        return batch["texts"]
+
+    def tokenize(self, inputs: Sequence[str]) -> Tokens:
+        return self.network.tokenize(inputs)
+
+    def values(self, inputs: Sequence[str], placement: Placement) -> Tensor:
+        output = self.main_view.output
+        return cast(Source, self.network).values(inputs, [output], placement)[output]
 
     def align(self, data: BenchmarkData) -> None:
         """Bring the data's classes into line with the module's."""

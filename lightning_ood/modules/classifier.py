@@ -16,6 +16,7 @@ from lightning_ood.data.base import Batch
 from lightning_ood.data.datamodule import BenchmarkData
 from lightning_ood.encoding.batches import HEADS
 from lightning_ood.encoding.cache import CachedEncoder
+from lightning_ood.encoding.devices import without_autocast
 from lightning_ood.encoding.encoder import DropoutPasses, Encoder
 from lightning_ood.encoding.passes import Source
 from lightning_ood.encoding.placement import Placement
@@ -137,13 +138,10 @@ class Classifier(TextModule):
         return self.network(tokens, outputs)
 
     def batch_loss(self, batch: Batch) -> Tensor:
-        values = self(batch["texts"], ["logits", "last_cls"])
+        values = self.network(self.training_tokens(batch["texts"]), ["logits", "last_cls"])
         whole = self.global_batch(batch, values["logits"], values["last_cls"], batch["labels"])
-        with torch.autocast(self.device.type, enabled=False):
+        with without_autocast(self.device):
             return self.loss(*whole)
-
-    def batch_values(self, batch: Batch) -> Tensor:
-        return self(batch["texts"])["logits"]
 
     def summarise(self, values: Tensor, labels: Tensor) -> dict[str, float]:
         return classification_metrics(values.argmax(1), labels) | {"loss": float(cross_entropy(values, labels))}
@@ -243,6 +241,7 @@ class Classifier(TextModule):
         return RecAdam(groups, self.recadam, **adam) if self.recadam else torch.optim.Adam(groups, **adam)
 
     def on_train_start(self) -> None:
+        super().on_train_start()
         if self.recadam and (steps := self.trainer.estimated_stepping_batches) < self.recadam.midpoint:
             rank_zero_warn(
                 f"RecAdam holds the encoder nearly still until step {self.recadam.midpoint}, and this run has only "

@@ -1,16 +1,19 @@
 """GAPX's three generators."""
 
+from collections.abc import Sequence
 from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
 
-from lightning_ood.data.base import Batch
+from lightning_ood.data.base import BaseData, Batch
+from lightning_ood.encoding.devices import on_device
 from lightning_ood.encoding.pair_models import unpacked
 from lightning_ood.encoding.seq2seq import Conditional, Joint, Seq2Seq
 from lightning_ood.errors import unknown
 from lightning_ood.modules.pairs import PAPER, PairModule
 from lightning_ood.paraphrase.evaluation import pair_metrics
+from lightning_ood.texts import Pair
 
 _LABELS = {"positive": 1, "negative": 0, "distribution": None}
 
@@ -52,10 +55,16 @@ class Generator(PairModule):
         self.network = Joint(backbone, 2 * max_length) if self.label is None else Conditional(backbone, max_length)
         self.both_orders = both_orders and self.label is not None
 
+    def training_inputs(self, data: BaseData) -> Sequence[Pair]:
+        return self._in_its_orders(super().training_inputs(data))
+
+    def _in_its_orders(self, pairs: Sequence[Pair]) -> list[Pair]:
+        return [*pairs, *((b, a) for a, b in pairs if self.both_orders)]
+
     def batch_loss(self, batch: Batch) -> Tensor:
         pairs = batch["pairs"]
-        rows = self.network.rows([*pairs, *((b, a) for a, b in pairs if self.both_orders)])
-        counts = torch.tensor(list(map(len, unpacked(rows)[1])), device=self.device)
+        rows = self.training_tokens(self._in_its_orders(pairs))
+        counts = on_device(torch.tensor(list(map(len, unpacked(rows)[1]))), self.device)
         by_pair = (values.view(-1, len(pairs)).sum(0) for values in (self.network(rows) * counts, counts))
         totals, counts = self.global_batch(batch, *by_pair)
         return totals.sum() / counts.sum()

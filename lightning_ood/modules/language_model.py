@@ -1,6 +1,5 @@
 """The language model behind the `ppl` detector (Arora et al., 2021)."""
 
-from dataclasses import replace
 from typing import ClassVar
 
 import torch
@@ -11,7 +10,7 @@ from transformers import get_linear_schedule_with_warmup
 from lightning_ood.data.base import Batch
 from lightning_ood.encoding.language import CausalModel
 from lightning_ood.encoding.passes import Source
-from lightning_ood.modules.base import TextModule, placement_of
+from lightning_ood.modules.base import TextModule
 from lightning_ood.scoring.views import LM_LOSS
 
 
@@ -43,12 +42,8 @@ class LanguageModel(TextModule):
         self.network = CausalModel(backbone, max_length)
 
     def batch_loss(self, batch: Batch) -> Tensor:
-        totals, counts = self.global_batch(batch, *self.network(self.network.tokenize(batch["texts"])))
+        totals, counts = self.global_batch(batch, *self.network(self.training_tokens(batch["texts"])))
         return totals.sum() / counts.sum().clamp_min(1)
-
-    def batch_values(self, batch: Batch) -> Tensor:
-        alone = replace(placement_of(self.trainer), rank=0, world_size=1)  # The batch is this rank's share already.
-        return self.network.values(batch["texts"], ["loss"], alone)["loss"].to(self.device)
 
     def summarise(self, values: Tensor, labels: Tensor) -> dict[str, float]:
         """The mean over texts of each one's loss a token."""

@@ -10,8 +10,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from lightning_ood.encoding.devices import FREE_THE_GPU, find_device, if_out_of_memory
 from lightning_ood.encoding.pair_models import PretrainedPairModel
-from lightning_ood.encoding.placement import Placement, find_device
+from lightning_ood.encoding.placement import Placement
 from lightning_ood.errors import UserError, unknown
 from lightning_ood.paraphrase import storage
 from lightning_ood.paraphrase.calibration import Calibration, checked_c
@@ -51,8 +52,9 @@ class Predictor:
 
     def __init__(self, models: Mapping[str, PretrainedPairModel], calibration: Calibration, device: str | None) -> None:
         """Use `load`."""
-        self._placement = Placement(find_device(device))
-        self._models = {role: models[role].to(self._placement.device).eval().requires_grad_(False) for role in ROLES}
+        self._placement = Placement(place := find_device(device))
+        with if_out_of_memory(FREE_THE_GPU):
+            self._models = {role: models[role].to(place).eval().requires_grad_(False) for role in ROLES}
         self._calibration = calibration
         self._lock = Lock()  # A tokenizer keeps its settings between calls.
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_ood.detectors import KNN, LOF, Detector, Fusion, WhitenedKNN
+from lightning_ood.encoding.devices import FREE_THE_GPU, if_out_of_memory
 from lightning_ood.scoring.specs import Spec, build, views_of
 from lightning_ood.scoring.views import Features, View
 
@@ -68,7 +69,8 @@ class Panel:
             if "fuse" in spec:
                 detector.fit(self._input(spec, validation, scores))
             elif detector.learns:
-                detector.fit(self._input(spec, train, scores).to(_place_of(detector, device)), labels)
+                with if_out_of_memory(FREE_THE_GPU):
+                    detector.fit(self._input(spec, train, scores).to(_place_of(detector, device)), labels)
 
     def score(self, features: Features) -> dict[str, Tensor]:
         scores: dict[str, Tensor] = {}

@@ -47,7 +47,7 @@ def _changed(runs: list[Run], options: Namespace) -> list[dict[str, Any]]:
     from lightning_ood.catalogue.pairs import cap
     from lightning_ood.cli.quiet import quieten_libraries
     from lightning_ood.data.pair_files import PairReader, target_files
-    from lightning_ood.encoding.placement import find_device
+    from lightning_ood.encoding.devices import find_device
     from lightning_ood.experiments.pair_extension import add_targets, c_for, with_c
     from lightning_ood.paraphrase.calibration import checked_c
 

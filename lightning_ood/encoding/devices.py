@@ -1,0 +1,64 @@
+"""Finding a device, copying to it, and saying what to do when it fails."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_ood.errors import UserError
+
+FREE_THE_GPU = "Stop other programs that use the GPU, or choose another device, such as cpu."
+
+
+class OutOfMemory(UserError, torch.OutOfMemoryError):
+    """An accelerator's memory ran out. The message names the setting to lower, and keeps torch's own account."""
+
+
+@contextmanager
+def if_out_of_memory(remedy: str) -> Iterator[None]:
+    """Add `remedy` to such a failure, unless it has one already."""
+    try:
+        yield
+    except OutOfMemory:
+        raise
+    except RuntimeError as error:
+        # Apple's GPUs, and CUDA outside torch's allocator, raise no error of that class.
+        if not isinstance(error, torch.OutOfMemoryError) and "out of memory" not in str(error):
+            raise
+        raise OutOfMemory(f"The GPU ran out of memory. {remedy}\nPyTorch says: {_first_line(error)}") from error
+
+
+def find_device(name: str | torch.device | None) -> torch.device:
+    """The named device, or else an accelerator if there is one. It is tried before it is returned."""
+    name = name or torch.accelerator.current_accelerator(check_available=True) or "cpu"
+    try:
+        with if_out_of_memory(FREE_THE_GPU):
+            device = torch.device(name)
+            torch.empty(1, device=device).zero_()  # A card that this build of torch has no code for fails only here.
+    except OutOfMemory:
+        raise
+    except (RuntimeError, AssertionError, ImportError) as error:
+        remedy = "Choose cpu, or a device that this machine has, such as cuda:0."
+        if str(name).startswith("cuda"):
+            remedy += (
+                f" This is torch {torch.__version__}, and its build must suit the driver and the card: see "
+                '"Which PyTorch" in docs/cluster.md.'
+            )
+        raise UserError(f"The device {str(name)!r} is not available: {_first_line(error)}\n{remedy}") from error
+    return device
+
+
+def on_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy that does not wait for the work queued on a CUDA device. On Apple's GPUs such a copy is not safe."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    """Also on a device that has no autocast to turn off, such as `meta`."""
+    return torch.autocast(device.type, enabled=False) if torch.amp.is_autocast_available(device.type) else nullcontext()
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]

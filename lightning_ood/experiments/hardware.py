@@ -1,0 +1,56 @@
+"""How many devices a Trainer takes, and what to say when one of them fails."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from pytorch_lightning import Trainer
+from pytorch_lightning.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
+from pytorch_lightning.utilities import rank_zero_info
+
+from lightning_ood.encoding.devices import find_device, if_out_of_memory
+from lightning_ood.errors import UserError
+
+_SMALLER_BATCHES = (
+    "Lower --data.batch_size, and raise --trainer.accumulate_grad_batches by the same factor to keep the size of a "
+    "step. A lower max_length of the model, or --trainer.precision bf16-mixed, also saves memory."
+)
+
+
+def device_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """`devices` and `num_nodes` for a Trainer. Left unset, they mean one device, where Lightning would take all.
+
+    Processes that SLURM has started get a device each. A strategy, several nodes or torchrun ask for all devices.
+    """
+    devices: int | str = 1
+    nodes = 1
+    if TorchElasticEnvironment.detect():
+        devices = "auto"
+    elif SLURMEnvironment.detect():
+        devices = min(int(os.environ.get("SLURM_NTASKS_PER_NODE", 1)), int(os.environ["SLURM_NTASKS"]))
+        nodes = int(os.environ.get("SLURM_NNODES", 1))
+    elif settings["strategy"] != "auto" or settings["num_nodes"] not in (None, 1):
+        devices = "auto"
+    unset = {"devices": devices, "num_nodes": nodes}
+    return {key: value if settings[key] is None else settings[key] for key, value in unset.items()}
+
+
+def mention_idle_gpus(trainer: Trainer) -> None:
+    alone = trainer.strategy.root_device.type == "cuda" and trainer.world_size == 1
+    if alone and (count := trainer.accelerator.auto_device_count()) > 1:
+        rank_zero_info(f"Training on 1 of {count} GPUs. --trainer.devices {count} shares each batch among all.")
+
+
+@contextmanager
+def explaining_device_failures(trainer: Trainer) -> Iterator[None]:
+    """Around `Trainer.fit`. Lightning chooses any GPU that the driver lists, even one that torch cannot use."""
+    try:
+        with if_out_of_memory(_SMALLER_BATCHES):
+            yield
+    except UserError:
+        raise
+    except Exception:  # A build of torch without CUDA fails with an AttributeError.
+        if not trainer.global_step:
+            find_device(trainer.strategy.root_device)  # It names the cause if the device is at fault.
+        raise
