@@ -51,7 +51,9 @@ def read_only_wandb():
             writes = b"upsertBucket" in self.rfile.read(int(self.headers.get("Content-Length", 0)))
             viewer = {"id": "1", "entity": "team", "username": "reader", "flags": "{}", "teams": {"edges": []}}
             refusal = {"errors": [{"message": "permission denied", "extensions": {"code": "PERMISSION_ERROR"}}]}
-            body = json.dumps(refusal if writes else {"data": {"viewer": viewer}}).encode()
+            body = json.dumps(
+                refusal if writes else {"data": {"viewer": viewer, "serverInfo": {"features": []}}}
+            ).encode()
             self.send_response(403 if writes else 200)
             self.send_header("Content-Type", "application/json")
             self.send_header("Content-Length", str(len(body)))
@@ -163,6 +165,14 @@ def test_a_failed_download(fit_args, refused, closed_port, monkeypatch):
     message = refused(fit_args("run", "--data.benchmark=clinc"))
     assert "Could not download" in message
     assert "save it as" in message
+
+
+def test_a_limit_of_one_batch_stays_a_whole_number_whatever_was_imported_first():
+    code = "import typing; typing.Optional[typing.Union[float, int]]; from lightning_ood.cli import main;"
+    args = ["fit", "--config=sst2", "--trainer.limit_val_batches=1", "--trainer.val_check_interval=1.0"]
+    printed = subprocess.check_output([sys.executable, "-c", f"{code} main({[*args, '--print_config']})"], text=True)
+    assert "limit_val_batches: 1\n" in printed
+    assert "val_check_interval: 1.0\n" in printed
 
 
 def test_output_that_windows_redirects_keeps_every_character():
@@ -279,7 +289,7 @@ def test_wandb_goes_offline_in_one_line_and_gets_every_epoch(fit_args, request, 
     assert cause in line
     assert "Warning" not in done.stderr
     history = tiny.wandb_history("run")
-    assert len(tiny.logged("run", "train/loss")) == 2  # With transformers imported first, the limit 1 is read as 1.0.
+    assert len(tiny.logged("run", "train/loss")) == 2  # The limit is 1 batch, and not 1.0 for all of them.
     tracked = [
         f"track/{name}/{detector}/auroc"
         for name in tiny.CORPUS.ood

@@ -81,7 +81,7 @@ def test_choosing_a_split():
 
 def test_labels_get_their_names_and_images_stay_undecoded():
     label = datasets.ClassLabel(names=["refund", "card"])
-    features = {"Text": datasets.Value("string"), "label": label, "tags": datasets.List(label)}
+    features = {"Text": datasets.Value("string"), "label": label, "tags": datasets.Sequence(label)}
     image = {"bytes": b"no picture", "path": None}
     columns = {"Text": ["a", "b", "c"], "label": [1, -1, None], "tags": [[0, 1], [], None], "image": [image] * 3}
     schema = datasets.Features(features | {"image": datasets.Image()}).arrow_schema

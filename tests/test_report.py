@@ -125,7 +125,7 @@ def test_the_interval_is_scipys():
         return stats.mannwhitneyu(outside, inside, axis=axis).statistic / 150**2
 
     expected = stats.bootstrap(
-        (inside, outside), auroc, n_resamples=3000, method="percentile", rng=0
+        (inside, outside), auroc, n_resamples=3000, method="percentile", random_state=0
     ).confidence_interval
     found = bootstrap.intervals({"a": torch.from_numpy(inside)}, {"a": torch.from_numpy(outside)})
     assert found["a"]["auroc"] == pytest.approx(tuple(expected), abs=0.008)

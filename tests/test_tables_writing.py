@@ -10,6 +10,7 @@ import uuid
 from decimal import Decimal
 from pathlib import Path
 
+import numpy as np
 import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -138,7 +139,7 @@ def test_parquet_keeps_its_types(source, tmp_path):
             "text": pa.array(["a", None], pa.large_string()),
             "rank": pa.array([None, 2**64 - 1], pa.uint64()),
             "small": pa.array([0.1, None], pa.float32()),
-            "half": pa.array([0.5, None], pa.float32()).cast(pa.float16()),
+            "half": pa.array(np.array([0.5, 0], np.float16), mask=np.array([False, True])),
             "moment": pa.array([1_700_000_000_123_456_789, None], pa.timestamp("ns", "Europe/Paris")),
             "span": pa.array([1, None], pa.duration("ns")),
             "price": pa.array([Decimal("1.10"), None], pa.decimal128(9, 2)),

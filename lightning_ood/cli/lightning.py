@@ -1,17 +1,16 @@
-"""LightningCLI, as `fit`, `validate` and `test` share it.
-
-Lightning must be imported before transformers. Otherwise `typing`'s cache turns the Trainer's `int | float` around,
-and `--trainer.limit_train_batches=1` is read as 1.0, which means every batch.
-"""
+"""LightningCLI, as `fit`, `validate` and `test` share it."""
 
 import sys
 from argparse import RawDescriptionHelpFormatter
 from contextlib import suppress
+from functools import reduce
+from operator import or_
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args
 
 from jsonargparse import DefaultHelpFormatter
+from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import ProgressBar, TQDMProgressBar
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 
@@ -33,6 +32,21 @@ from lightning_ood.report.settings import ReportSettings
 
 # `device_settings` says what no number of devices or nodes means.
 TRAINER_DEFAULTS = {"enable_model_summary": False, "num_sanity_val_steps": 0, "devices": None, "num_nodes": None}
+
+
+def _try_whole_numbers_first() -> None:
+    """Otherwise `--trainer.limit_train_batches=1` can be read as 1.0, which means every batch.
+
+    The parser takes the first type of a union that fits. `typing` caches unions whatever their order, so any library
+    that is imported before Lightning can turn the Trainer's `Union[int, float]` around.
+    """
+    hints = Trainer.__init__.__annotations__
+    for name, hint in hints.items():
+        if {int, float} <= set(kinds := get_args(hint)):
+            hints[name] = reduce(or_, kinds, int)
+
+
+_try_whole_numbers_first()
 
 
 class HelpFormatter(DefaultHelpFormatter, RawDescriptionHelpFormatter):

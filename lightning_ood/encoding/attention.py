@@ -11,6 +11,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 PACKED_ATTENTION = "lightning_ood_packed"
 
+_padded_attention = AttentionInterface()["sdpa"]
+
 
 class Packing:
     """Where each text lies in the row.
@@ -43,7 +45,7 @@ def _attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, packing: Any = None, **options: Any
 ) -> tuple[Tensor, None]:
     if packing is None:  # A padded batch.
-        return AttentionInterface()["sdpa"](module, query, key, value, mask, **options)
+        return _padded_attention(module, query, key, value, mask, **options)
     rows = [states[0].transpose(0, 1) for states in (query, key, value)]
     return _within_texts(packing, rows, options["dropout"], options["scaling"])[None], None
 

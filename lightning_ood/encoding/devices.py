@@ -40,7 +40,7 @@ def find_device(name: str | torch.device | None) -> torch.device:
     except OutOfMemory:
         raise
     except (RuntimeError, AssertionError, ImportError) as error:
-        remedy = "Choose cpu, or a device that this machine has, such as cuda:0."
+        remedy = "Use --device cpu (for `fit`, --trainer.accelerator cpu), or a device that this machine has."
         if str(name).startswith("cuda"):
             remedy += (
                 f" This is torch {torch.__version__}, and its build must suit the driver and the card: see "

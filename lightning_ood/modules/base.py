@@ -1,5 +1,6 @@
 """What the callbacks ask of a module, and the steps that all modules share."""
 
+import gc
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
@@ -24,6 +25,7 @@ from lightning_ood.runs.directory import FORMAT, check_format
 from lightning_ood.scoring.views import View
 
 _REDUCED = {"bf16": "bfloat16", "16": "float16"}
+_WORTH_COLLECTING = 10**7  # Weights. A collection takes some tenths of a second.
 _BAR_STEPS = 10  # How often the progress bar gets the loss.
 _VALIDATION_TEXTS = 512  # Validation batches are joined up to this size, and then cut as suits the device.
 
@@ -144,6 +146,9 @@ class BaseModule(LightningModule, ABC):
         return joined
 
     def on_train_start(self) -> None:
+        # An earlier Trainer holds twice its model's size in Adam's state, and is freed only by a full collection.
+        if sum(weights.numel() for weights in self.parameters()) > _WORTH_COLLECTING:
+            gc.collect()
         if isinstance(data := self.trainer.datamodule, BaseData):  # type: ignore[attr-defined]
             label = "Tokenising" if self.trainer.is_global_zero else ""
             self._training_tokens.fill(self.training_inputs(data), self.tokenize, label)

@@ -1,10 +1,9 @@
 """The config that `paraphrase fit` and `paraphrase rca` share."""
 
-from pytorch_lightning import Trainer  # isort: skip (It must come before transformers: see cli/lightning.py.)
-
 from typing import Any, NamedTuple
 
 import yaml
+from pytorch_lightning import Trainer
 
 from lightning_ood.callbacks import TransferTracker
 from lightning_ood.cli.configs import (
