@@ -16,6 +16,7 @@ PARTS = {
     "long": encoding.long_texts,
     "bf16": precision.speed,
     "bf16_auroc": precision.detection,
+    "bf16_guard": precision.guard_on_a_cpu,
     "training": training.steps,
     "detectors": detectors.against_peers,
     "scale": detectors.at_scale,

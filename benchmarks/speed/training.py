@@ -136,6 +136,8 @@ def steps(bench: Bench) -> None:
             / bench.rate()
         )
         bench.table(title, found, {PEER: 1.2}, work)
+        memory = found["ours"].peak / found[PEER].peak
+        bench.check(f"Our peak memory is {memory:.2f} times the Trainer's.", memory <= 1.1)
         first, second = (each.answer for each in bench.race("Gradients", contenders(1, exact=True), 1).values())
     share = gap(first, second) / abs(second).max()
     bench.check(f"With dropout off, gradients differ by at most {share:.0e} of the largest.", share <= 1e-4)

@@ -43,8 +43,8 @@ def find_device(name: str | torch.device | None) -> torch.device:
         remedy = "Use --device cpu (for `fit`, --trainer.accelerator cpu), or a device that this machine has."
         if str(name).startswith("cuda"):
             remedy += (
-                f" This is torch {torch.__version__}, and its build must suit the driver and the card: see "
-                '"Which PyTorch" in docs/cluster.md.'
+                f" This is torch {torch.__version__}, and its build must suit the driver and the card. "
+                "docs/gpu.md says which does."
             )
         raise UserError(f"The device {str(name)!r} is not available: {_first_line(error)}\n{remedy}") from error
     return device
