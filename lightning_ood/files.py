@@ -9,13 +9,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from platformdirs import user_cache_path
-
 
 def cache_dir() -> Path:
     """The folder for downloads and pre-trained features. `LIGHTNING_OOD_CACHE` moves it."""
-    moved = os.environ.get("LIGHTNING_OOD_CACHE")
-    return Path(moved).expanduser() if moved else user_cache_path("lightning_ood")
+    if moved := os.environ.get("LIGHTNING_OOD_CACHE"):
+        return Path(moved).expanduser()
+    from platformdirs import user_cache_path  # `scripts/gpu_check` does without it.
+
+    return user_cache_path("lightning_ood")
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """What an accelerator would meet, shown without one: on the `meta` device, or with a part of the device faked."""
 
+import pickle
 from collections import Counter
 
 import huggingface_hub
@@ -121,6 +122,7 @@ def test_a_generators_step_has_no_more_operations_than_a_padded_one(deep):
     sources, targets = (padded(folder, side) for side in zip(*batch["pairs"], strict=True))
     theirs = padded_step(AutoModelForSeq2SeqLM, folder, sources | {"labels": targets["input_ids"]})
     assert ours.counts.total() <= 1.1 * theirs.counts.total()
+    assert ours.waits <= theirs.waits
 
 
 def test_a_pair_classifiers_step_has_no_more_operations_than_a_padded_one(deep):
@@ -158,6 +160,28 @@ def test_steps_neither_tokenise_nor_read_the_loss_nor_hold_old_gradients(backbon
     Trainer(**ALONE, max_steps=6, limit_val_batches=0).fit(module, datamodule=data)
     assert {name for name, step in events if step == 0} == {"_ids", "item"}
     assert not [name for name, step in events if 0 < step < 6]
+
+
+def test_cudnns_attention_is_off_in_steps_and_passes_and_on_again_afterwards(backbone):
+    data, enabled = BenchmarkData("quickstart"), []
+    module = Classifier(data.classes, backbone())
+    module.network.register_forward_pre_hook(lambda *_: enabled.append(torch.backends.cuda.cudnn_sdp_enabled()))
+    Trainer(**ALONE, max_epochs=1, limit_train_batches=1, limit_val_batches=1, num_sanity_val_steps=0).fit(module, data)
+    assert enabled == [False, False]
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
+@pytest.mark.parametrize("kind", ["bert", "roberta", "xlm-roberta"])
+def test_a_padded_step_has_transformers_own_gradients_and_dropout(backbone, as_on_a_gpu, kind):
+    encoder = pickle.loads(pickle.dumps(Encoder(backbone(kind))))  # As `ddp_spawn` sends it.
+    plain = AutoModelForSequenceClassification.from_pretrained(backbone(kind)).train()
+    plain.load_state_dict(encoder.model.state_dict())
+    torch.manual_seed(0)
+    encoder(encoder.tokenize(tiny.FRESH), ["logits"])["logits"].square().sum().backward()
+    torch.manual_seed(0)
+    plain(**padded(backbone(kind), tiny.FRESH)).logits.square().sum().backward()
+    for ours, theirs in zip(encoder.model.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad, atol=2e-4, rtol=1e-4)
 
 
 def test_validation_is_not_cut_into_training_batches(backbone):

@@ -274,7 +274,7 @@ def test_a_run_of_hours_says_so_before_it_starts(small_sst2, backbone, monkeypat
     [
         (None, "closed_port", "no API key"),
         ("0" * 40, "closed_port", "out of reach"),
-        ("0" * 40, "read_only_wandb", "refused the run"),
+        ("0" * 40, "read_only_wandb", "could not start online"),
     ],
     ids=["no key", "no server", "no write access"],
 )

@@ -6,6 +6,7 @@ import pytest
 import torch
 from pytorch_lightning import Trainer
 from pytorch_lightning.accelerators import CUDAAccelerator
+from pytorch_lightning.plugins.environments import MPIEnvironment
 
 from lightning_ood import Guard
 from lightning_ood.cli import main
@@ -19,6 +20,7 @@ from tests import tiny
 NO_MEMORY = "CUDA out of memory. Tried to allocate 2.00 GiB."
 SLURM = {"SLURM_NTASKS": "4", "SLURM_NTASKS_PER_NODE": "2", "SLURM_NNODES": "2", "SLURM_PROCID": "0"}
 SLURM |= {"SLURM_LOCALID": "0", "SLURM_NODEID": "0"}
+LOCAL = {"LOCAL_RANK": "0", "GROUP_RANK": "0"}
 
 
 def raising(error):
@@ -47,6 +49,9 @@ def four_gpus(monkeypatch):
         (["--trainer.strategy=ddp"], {}, 4, 1),
         ([], SLURM, 2, 2),
         ([], SLURM | {"SLURM_NTASKS": "1", "SLURM_NTASKS_PER_NODE": "1", "SLURM_NNODES": "1"}, 1, 1),
+        ([], SLURM | {"ENVIRONMENT": "BATCH", "SLURM_STEP_ID": "0"}, 2, 2),
+        ([], SLURM | {"ENVIRONMENT": "BATCH"}, 1, 1),  # A job's script, without srun.
+        ([], {"TORCHELASTIC_RUN_ID": "a", "LOCAL_WORLD_SIZE": "2", "WORLD_SIZE": "6", "RANK": "0"} | LOCAL, 2, 3),
         ([], SLURM | {"SLURM_JOB_NAME": "interactive"}, 1, 1),
     ],
 )
@@ -67,6 +72,11 @@ def test_one_device_unless_more_are_asked_for(
     assert main([*args, "--trainer.accelerator=auto", *options]) == 130
     assert taken == [(CUDAAccelerator, devices, nodes)]
     assert ("Training on 1 of 4 GPUs" in caplog.text) == (devices == 1)
+
+
+def test_mpi4py_without_its_library_stops_no_run(fit, tmp_path, monkeypatch):
+    monkeypatch.setattr(MPIEnvironment, "detect", raising(RuntimeError("cannot load MPI library")))
+    assert fit(tmp_path, "--trainer.max_steps=1")["steps"]["done"] == 1
 
 
 def test_a_gpu_that_torch_cannot_use_is_explained(four_gpus, fit_args, refused, tmp_path):
@@ -108,7 +118,13 @@ def test_another_failure_in_training_keeps_its_traceback(fit_args, tmp_path, mon
         main(fit_args(tmp_path))
 
 
-@pytest.mark.parametrize("error", [torch.OutOfMemoryError(NO_MEMORY), RuntimeError("MPS backend out of memory")])
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError(NO_MEMORY),
+        *map(RuntimeError, ["MPS backend out of memory", "CUBLAS_STATUS_ALLOC_FAILED"]),
+    ],
+)
 def test_encoding_goes_on_with_smaller_batches(backbone, caplog, error):
     encoder, failures = Encoder(backbone()), []
     expected = encoder.values(tiny.FRESH, ["logits", "avg_avg"], Placement())

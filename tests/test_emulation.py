@@ -18,6 +18,16 @@ def native(monkeypatch):
     return lambda has_them: monkeypatch.setattr(placement, "cpu_multiplies", lambda dtype: has_them)
 
 
+@pytest.mark.parametrize("capabilities", [{"avx2": True, "avx512_bf16": False}, {"bf16": True}], ids=["AVX2", "Apple"])
+def test_a_cpu_emulates_unless_it_has_the_instructions_and_torch_a_library_for_them(monkeypatch, capabilities):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities, raising=False)
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: "avx2" in capabilities)
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: True)
+    assert not placement.cpu_multiplies.__wrapped__(torch.bfloat16)
+    capabilities |= {"avx2": True, "amx_bf16": True}
+    assert placement.cpu_multiplies.__wrapped__(torch.bfloat16)
+
+
 class Products(TorchDispatchMode):
     """Notes the number formats that are multiplied, and how many weights are rounded."""
 

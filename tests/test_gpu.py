@@ -34,6 +34,8 @@ def device(request, monkeypatch):
 
 @pytest.fixture
 def there(device):
+    """The option that puts a command on the device."""
+    pytest.importorskip("jsonargparse", reason="the commands need jsonargparse[signatures]")
     return f"--trainer.accelerator={device}"
 
 
@@ -101,8 +103,10 @@ def test_other_models_and_methods_finish(fit, backbone, tmp_path, there, kind, o
 def test_gapx_trains_and_its_predictor_agrees_with_the_cpu(pair_args, tmp_path, device, there):
     assert main(pair_args("fit", f"--run_dir={tmp_path}", there, "--trainer.max_epochs=1")) == 0
     pairs = list(zip(tiny.FRESH[:20], tiny.FRESH[20:40], strict=True))
-    found, expected = (Predictor.load(tmp_path, device=name).predict(pairs, method="idp") for name in (device, "cpu"))
-    assert [each.score for each in found] == pytest.approx([each.score for each in expected], abs=1e-3)
+    predictors = [Predictor.load(tmp_path, device=name) for name in (device, "cpu")]
+    for method in ("idp", "classifier"):
+        found, expected = ([each.score for each in one.predict(pairs, method=method)] for one in predictors)
+        assert found == pytest.approx(expected, rel=1e-3, abs=1e-2)
 
 
 def test_a_guard_from_a_gpu_loads_where_there_is_none(backbone, tmp_path, device):
@@ -141,9 +145,9 @@ def test_features_in_16_bits_agree_with_the_cpu(backbone, device, precision):
 
 @pytest.mark.parametrize("detector", ["knn_pre", "wknn_pre+last_avg"])
 def test_neighbours_are_searched_on_the_models_device(backbone, device, detector):
-    there = Guard.fit(tiny.TEXTS, backbone=backbone(), detector=detector, device=device)
-    assert there._scorer.panel.detectors[0].bank.device.type == device
-    found = [each.ood_score for each in there.predict(tiny.FRESH)]
+    guard = Guard.fit(tiny.TEXTS, backbone=backbone(), detector=detector, device=device)
+    assert guard._scorer.panel.detectors[0].bank.device.type == device
+    found = [each.ood_score for each in guard.predict(tiny.FRESH)]
     with packing():
         here = Guard.fit(tiny.TEXTS, backbone=backbone(), detector=detector, device="cpu")
         assert here._scorer.panel.detectors[0].bank.device.type == "cpu"

@@ -25,11 +25,18 @@ def test_every_step_runs_on_a_cpu(tmp_path):
     assert "**Passed**" in report
     assert report.count("- skipped") == 1
     rows = [line.split(" | ") for line in report.splitlines() if "float" in line and line.startswith("|")]
-    assert sorted((row[2], "training" in row[0]) for row in rows) == sorted(
-        [(precision, trains) for precision in ("float32", "bfloat16") for trains in (True, False)] * 2
-    )
-    for *_, ours, plain, ratio, _ in rows:
+    assert [(row[2], "training" in row[0]) for row in rows] == 2 * [
+        (precision, trains) for precision in ("float32", "bfloat16") for trains in (True, False, False)
+    ]
+    for *_, ours, plain, ratio, _, _ in rows:
         assert float(ratio) == pytest.approx(float(plain) / float(ours), rel=0.02, abs=0.01)
+
+
+def test_without_the_commands_parser_it_runs_what_it_can_and_names_the_rest(tmp_path):
+    done = check(tmp_path, "--device=cpu", without=["jsonargparse", "platformdirs", "wandb", "datasets"])
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "`test_bf16_training_learns`: the commands need jsonargparse" in done.stdout
+    assert "training steps" in done.stdout
 
 
 def test_a_failing_test_is_named_and_fails_the_check(tmp_path, monkeypatch):
@@ -39,7 +46,7 @@ def test_a_failing_test_is_named_and_fails_the_check(tmp_path, monkeypatch):
     monkeypatch.setattr(command, "ROOT", tmp_path)
     monkeypatch.setattr(command, "_speed", lambda *_: iter(["still timed"]))
     monkeypatch.setattr(sys, "argv", ["gpu_check", "--device=cpu", f"--output={tmp_path / 'report.md'}"])
-    monkeypatch.setenv("HF_HUB_OFFLINE", "0")  # So that what the check sets is undone.
+    monkeypatch.setattr(os, "environ", dict(os.environ))  # So that what the check sets is undone.
     assert command.main() == 1
     report = (tmp_path / "report.md").read_text()
     assert all(part in report for part in ("`test_bad`: OSError: no kernel", "1 passed", "still timed", "**Failed"))

@@ -22,12 +22,9 @@ TEST_SECONDS = 300
 # By the name that is imported, what the steps need. The package's other dependencies may be absent.
 _NEEDED = {
     "charset_normalizer": "charset-normalizer",
-    "docstring_parser": "jsonargparse[signatures]<5",
     "filelock": "filelock",
     "jinja2": "jinja2",
-    "jsonargparse": "jsonargparse[signatures]<5",
     "matplotlib": "matplotlib",
-    "platformdirs": "platformdirs",
     "pyarrow": "pyarrow",
     "pytest": "pytest",
     "pytorch_lightning": "pytorch-lightning",
@@ -50,7 +47,8 @@ def main() -> int:
         names = " ".join(f"'{package}'" for package in missing)
         parser.exit(2, f"error: {sys.executable} lacks some packages. Add them with: pip install {names}\n")
 
-    os.environ |= {"HF_HUB_OFFLINE": "1"}  # So a hidden download fails here too, as it would on a compute node.
+    os.environ["HF_HUB_OFFLINE"] = "1"  # So a hidden download fails here too, as it would on a compute node.
+    os.environ["SLURM_JOB_NAME"] = "interactive"  # By this name Lightning knows not to wait for a job's other tasks.
     from lightning_ood.encoding.devices import find_device
     from lightning_ood.errors import UserError
 
@@ -62,6 +60,7 @@ def main() -> int:
         parser.exit(2, f"error: {error}\n")
     failed: list[str] = []
     with report, tempfile.TemporaryDirectory() as folder:
+        os.environ["LIGHTNING_OOD_CACHE"] = folder
         for line in _report(options.device, Path(folder), failed):
             print(line, flush=True)
             print(line, file=report, flush=True)  # What was found is kept if the job's time runs out.
@@ -105,7 +104,8 @@ def _tests(device: str, folder: Path) -> Iterator[str]:
     results = folder / "tests.xml"
     line = [sys.executable, "-m", "pytest", "tests/test_gpu.py", f"--device={device}", f"--junitxml={results}"]
     line += ["-q", "--tb=short", "--disable-warnings", "-p", "no:cacheprovider", f"--basetemp={folder / 'tests'}"]
-    code = subprocess.run(line, cwd=ROOT, stdout=sys.stderr, timeout=TEST_SECONDS, check=False).returncode
+    environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    code = subprocess.run(line, cwd=ROOT, env=environment, stdout=sys.stderr, timeout=TEST_SECONDS).returncode
     passed = 0
     for test in ElementTree.parse(results).iter("testcase") if results.is_file() else ():
         outcomes = [each for each in test if each.tag in ("failure", "error", "skipped")]

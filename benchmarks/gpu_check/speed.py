@@ -16,7 +16,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from benchmarks.gpu_check import stand_ins
 from benchmarks.speed import encoding
-from benchmarks.speed.harness import now
+from benchmarks.speed.harness import Work, now
 from lightning_ood.catalogue import Corpus, Split
 from lightning_ood.data import BenchmarkData
 from lightning_ood.data.custom import Own
@@ -51,27 +51,34 @@ def table(device_name: str, folder: Path) -> Iterator[str]:
         f"{'A RoBERTa-base' if on_gpu else 'A tiny RoBERTa'} with random weights, on random texts. The ratio is the "
         f"plain loop's time over ours, each the median of {ROUNDS} rounds: above 1, ours is faster.\n"
     )
-    yield "| Work | Tokens a text, at most | Precision | Ours, s | Plain loop, s | Ratio | Peak MB: ours, plain |"
-    yield "|---|---|---|---|---|---|---|"
+    yield "| Work | Most tokens | Precision | Ours, s | Plain loop, s | Ratio | In round 1 | Peak MB: ours, plain |"
+    yield "|---|---|---|---|---|---|---|---|"
     for load, precision in product(_LOADS[device_name], precisions):
         placement = Placement(device, precision)
         data, texts = _data(load), stand_ins.texts(load.texts, load.tokens)
-        works = {
-            f"{load.steps} training steps of {BATCH} texts": (
-                partial(_our_training, model, data, placement),
-                partial(_plain_training, model, data, placement),
-            ),
+        our_training, our_encoding = (
+            _measured(partial(_our_training, model, data, placement), device),
+            _measured(partial(_encoding, encoding.ours, model, texts, placement), device),
+        )
+        peers = {
+            f"{load.steps} training steps of {BATCH} texts": (our_training, _plain_training, data),
             f"encoding {load.texts} texts": (
-                partial(_encoding, partial(encoding.ours, texts, placement, backbone=str(model)), device),
-                partial(_encoding, partial(encoding.loop, texts, placement, False, backbone=str(model)), device),
+                our_encoding,
+                partial(_encoding, partial(encoding.loop, sort=False)),
+                texts,
+            ),
+            "the same, and the loop sorts": (
+                our_encoding,
+                partial(_encoding, partial(encoding.loop, sort=True)),
+                texts,
             ),
         }
-        for name, contenders in works.items():
-            (ours, our_peak), (plain, plain_peak) = (_measured(contender, device) for contender in contenders)
-            ratio = median(plain) / median(ours)
+        for name, ((ours, our_peak), peer, given) in peers.items():
+            plain, plain_peak = _measured(partial(peer, model, given, placement), device)
+            ratios = f"{median(plain) / median(ours):.2f} | {plain[0] / ours[0]:.2f}"
             peaks = f"{our_peak:.0f}, {plain_peak:.0f}" if on_gpu else ""
-            times = f"{median(ours):.3g} | {median(plain):.3g} | {ratio:.2f}"
-            yield f"| {name} | {load.tokens} | {precision} | {times} | {peaks} |"
+            times = f"{median(ours):.3g} | {median(plain):.3g}"
+            yield f"| {name} | {load.tokens} | {precision} | {times} | {ratios} | {peaks} |"
 
 
 def _measured(contender: Callable[[], Turn], device: torch.device) -> tuple[list[float], float]:
@@ -88,8 +95,8 @@ def _measured(contender: Callable[[], Turn], device: torch.device) -> tuple[list
     return seconds, torch.cuda.max_memory_allocated(device) / 1e6 if device.type == "cuda" else 0
 
 
-def _encoding(contender: Callable[[], Callable[[], Any]], device: torch.device) -> Turn:
-    work = contender()
+def _encoding(way: Callable[..., Work], model: Path, texts: list[str], placement: Placement) -> Turn:
+    work, device = way(texts, placement, backbone=str(model)), placement.device
 
     def turn() -> float:
         start = now(device)

@@ -9,6 +9,7 @@ import torch
 from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.plugins.io import TorchCheckpointIO
+from pytorch_lightning.utilities import rank_zero_warn
 
 from lightning_ood.callbacks.signals import HeldSignals, held_signals
 from lightning_ood.files import link_or_copy, replacing
@@ -70,6 +71,8 @@ class _BestCheckpoint(_RunCheckpoint):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self._run.checkpoint("best").is_file():  # A score without its weights must not keep others from being saved.
             super().load_state_dict(state_dict)
+        elif state_dict["best_model_path"]:
+            rank_zero_warn("The best weights up to this step are gone, so the best of the later ones will be selected.")
 
 
 def rewind_best(run: Run, step: int) -> None:

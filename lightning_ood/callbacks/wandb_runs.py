@@ -72,7 +72,7 @@ def _start(logger: WandbLogger, folder: Path, group: str, config: Mapping[str, A
     except wandb.Error as error:  # A key can be valid, and still not be allowed to write to the project.
         if offline:
             raise
-        offline = "its server refused the run: " + str(error).strip().partition("\n")[0]
+        offline = "the run could not start online: " + str(error).strip().partition("\n")[0]
         wandb.teardown()
         run, resumed = opened(online=False)
     run.config.update(dict(config), allow_val_change=True)

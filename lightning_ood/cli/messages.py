@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
-from torch._dynamo.exc import BackendCompilerFailed
+from torch._dynamo.exc import ShortenTraceback
 
 from lightning_ood.errors import UserError
 
@@ -46,8 +46,8 @@ def plain_exits() -> Iterator[None]:
     except (MisconfigurationException, ValueError, RuntimeError, ImportError) as error:
         if isinstance(error.__cause__, UserError):  # jsonargparse wraps what an optional class raises.
             raise error.__cause__ from None
-        if isinstance(error, BackendCompilerFailed):
-            cause = str(error.inner_exception).partition("\n")[0]
+        if isinstance(error, ShortenTraceback):  # The base of a compiler's failures, Triton's too.
+            cause = str(getattr(error, "inner_exception", error)).partition("\n")[0]
             raise UserError(
                 f"torch.compile failed: {cause}\nInstall a compiler, or leave out --model.compile."
             ) from error

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_ood.encoding import layouts
+from lightning_ood.encoding.joined_attention import allow_joining
 from lightning_ood.encoding.layouts import Packed, Padded, padded
 from lightning_ood.encoding.passes import Tokens, Values
 from lightning_ood.encoding.pooling import Pool
@@ -41,7 +42,9 @@ class BlockwiseBatch:
         self.pool = Pool({*poolings, "last_cls"}, depth)
         # Not with dropout on, where a seed's random numbers would then depend on which poolings are asked for.
         self.trims = not model.training and not self.pool.averages_tokens(depth - 1)
-        model.base_model(**self.layout.inputs, pooled=self)
+        # Joining copies the weights, which pays only where a backward pass follows.
+        joined = isinstance(self.layout, Padded) and torch.is_grad_enabled()
+        model.base_model(**self.layout.inputs, pooled=self, joined=joined)
         self.values: Values = {name: self.layout.in_order(rows) for name, rows in self.pool.values().items()}
         self.values["logits"] = HEADS[model.config.model_type](model, self.values["last_cls"][:, None].to(model.dtype))
 
@@ -51,6 +54,7 @@ class BlockwiseBatch:
         blocks = model.base_model.encoder.layer
         for number, block in enumerate(blocks):
             block.register_forward_hook(partial(_pool_block, number), with_kwargs=True)
+            allow_joining(block.attention.self)
             if model.config.hidden_act == "gelu":
                 block.intermediate.intermediate_act_fn = _InPlaceGELU()
         blocks[-1].attention.register_forward_hook(_keep_first_tokens, with_kwargs=True)

@@ -1,5 +1,6 @@
 """Finding a device, copying to it, and saying what to do when it fails."""
 
+import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -24,8 +25,8 @@ def if_out_of_memory(remedy: str) -> Iterator[None]:
     except OutOfMemory:
         raise
     except RuntimeError as error:
-        # Apple's GPUs, and CUDA outside torch's allocator, raise no error of that class.
-        if not isinstance(error, torch.OutOfMemoryError) and "out of memory" not in str(error):
+        # Apple's GPUs, CUDA itself and its libraries raise no error of that class.
+        if not isinstance(error, torch.OutOfMemoryError) and not re.search("out of memory|ALLOC_FAILED", str(error)):
             raise
         raise OutOfMemory(f"The GPU ran out of memory. {remedy}\nPyTorch says: {_first_line(error)}") from error
 
@@ -58,6 +59,18 @@ def on_device(tensor: Tensor, device: torch.device) -> Tensor:
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
     """Also on a device that has no autocast to turn off, such as `meta`."""
     return torch.autocast(device.type, enabled=False) if torch.amp.is_autocast_available(device.type) else nullcontext()
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """Recent torch prefers it on an H100. It builds a plan for each new shape, so for nearly every batch."""
+    enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        if enabled:  # Otherwise another thread may have turned it on again meanwhile.
+            torch.backends.cuda.enable_cudnn_sdp(True)
 
 
 def _first_line(error: BaseException) -> str:

@@ -27,7 +27,8 @@ RoundedWeights = dict[Tensor, Tensor]
 def cpu_multiplies(dtype: torch.dtype) -> bool:
     """Whether torch will use this CPU's instructions for `dtype`. An older torch does not tell, which counts as no."""
     capabilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
-    return any(map(capabilities.get, _INSTRUCTIONS[dtype])) and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    usable = any(map(capabilities.get, _INSTRUCTIONS[dtype])) and torch.backends.mkldnn.is_available()
+    return usable and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 class EmulatedProducts(TorchFunctionMode):

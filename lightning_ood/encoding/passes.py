@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from lightning_ood.encoding.devices import FREE_THE_GPU, OutOfMemory, if_out_of_memory
+from lightning_ood.encoding.devices import FREE_THE_GPU, OutOfMemory, if_out_of_memory, without_cudnn_attention
 from lightning_ood.encoding.placement import Placement
 from lightning_ood.progress import progress
 from lightning_ood.tensors import roomy
@@ -46,7 +46,8 @@ def borrowed(model: nn.Module, placement: Placement, dropout: bool = False) -> I
         if moves:
             with if_out_of_memory(FREE_THE_GPU):
                 model.to(placement.device)
-        with torch.no_grad(), placement.isolated_random_state() if dropout else nullcontext(), placement.autocast():
+        random_state = placement.isolated_random_state() if dropout else nullcontext()
+        with torch.no_grad(), random_state, placement.autocast(), without_cudnn_attention():
             yield
     finally:
         if moves:

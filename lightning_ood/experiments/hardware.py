@@ -6,7 +6,12 @@ from contextlib import contextmanager
 from typing import Any
 
 from pytorch_lightning import Trainer
-from pytorch_lightning.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
+from pytorch_lightning.plugins.environments import (
+    LightningEnvironment,
+    MPIEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+)
 from pytorch_lightning.utilities import rank_zero_info
 
 from lightning_ood.encoding.devices import find_device, if_out_of_memory
@@ -21,19 +26,24 @@ _SMALLER_BATCHES = (
 def device_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """`devices` and `num_nodes` for a Trainer. Left unset, they mean one device, where Lightning would take all.
 
-    Processes that SLURM has started get a device each. A strategy, several nodes or torchrun ask for all devices.
+    Processes that srun or torchrun has started get a device each. A strategy, several nodes or mpirun ask for all.
     """
-    devices: int | str = 1
-    nodes = 1
+    defaults: dict[str, Any] = {"devices": 1, "num_nodes": 1}
     if TorchElasticEnvironment.detect():
-        devices = "auto"
+        here, everywhere = (int(os.environ.get(name, 1)) for name in ("LOCAL_WORLD_SIZE", "WORLD_SIZE"))
+        defaults = {"devices": here, "num_nodes": everywhere // here}
     elif SLURMEnvironment.detect():
-        devices = min(int(os.environ.get("SLURM_NTASKS_PER_NODE", 1)), int(os.environ["SLURM_NTASKS"]))
-        nodes = int(os.environ.get("SLURM_NNODES", 1))
-    elif settings["strategy"] != "auto" or settings["num_nodes"] not in (None, 1):
-        devices = "auto"
-    unset = {"devices": devices, "num_nodes": nodes}
-    return {key: value if settings[key] is None else settings[key] for key, value in unset.items()}
+        if os.environ.get("ENVIRONMENT") != "BATCH" or "SLURM_STEP_ID" in os.environ:  # A job's script is no task.
+            tasks = min(int(os.environ.get("SLURM_NTASKS_PER_NODE", 1)), int(os.environ["SLURM_NTASKS"]))
+            defaults = {"devices": tasks, "num_nodes": int(os.environ.get("SLURM_NNODES", 1))}
+    else:
+        several = settings["strategy"] != "auto" or settings["num_nodes"] not in (None, 1)
+        try:
+            several = MPIEnvironment.detect() or several
+        except RuntimeError:  # mpi4py is installed and its library is not loaded, which would stop Lightning too.
+            defaults["plugins"] = [LightningEnvironment()]
+        defaults["devices"] = "auto" if several else 1
+    return {key: value if settings[key] is None else settings[key] for key, value in defaults.items()}
 
 
 def mention_idle_gpus(trainer: Trainer) -> None:

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from lightning_ood.data.base import BaseData, Batch
 from lightning_ood.data.datamodule import BenchmarkData
 from lightning_ood.data.sampler import FILLER
+from lightning_ood.encoding.devices import without_cudnn_attention
 from lightning_ood.encoding.passes import Source, Tokens
 from lightning_ood.encoding.placement import Placement
 from lightning_ood.encoding.pretrained import Pretrained, location
@@ -73,6 +74,7 @@ class BaseModule(LightningModule, ABC):
         self.backbone = backbone
         self.lr = lr
         self._training_tokens = TokenCache()
+        self._logged_epoch = -1
         self._waiting: list[Batch] = []
         self._seen: list[tuple[Tensor, Tensor]] = []
 
@@ -146,6 +148,7 @@ class BaseModule(LightningModule, ABC):
         return joined
 
     def on_train_start(self) -> None:
+        self._logged_epoch = -1
         # An earlier Trainer holds twice its model's size in Adam's state, and is freed only by a full collection.
         if sum(weights.numel() for weights in self.parameters()) > _WORTH_COLLECTING:
             gc.collect()
@@ -162,12 +165,15 @@ class BaseModule(LightningModule, ABC):
             # Lightning would keep the last step's gradients until the activations are at their largest.
             for optimiser in self.trainer.optimizers:
                 optimiser.zero_grad()
-        loss = self.batch_loss(batch)
+        with without_cudnn_attention():
+            loss = self.batch_loss(batch)
         self.log("train/loss", loss, batch_size=1)
         if self.trainer.progress_bar_callback and batch_idx % _BAR_STEPS == 0:
             self.trainer.progress_bar_metrics["train/loss"] = loss.item()
-        # Epochs count from 1 in the logs, which leaves 0 for the model before training. A tensor stays on the CPU.
-        self.log("epoch", torch.tensor(self.current_epoch + 1.0), batch_size=1)
+        if self.current_epoch != self._logged_epoch:  # Lightning repeats the value in each row, and logging is slow.
+            self._logged_epoch = self.current_epoch
+            # Epochs count from 1 in the logs, which leaves 0 for the model before training.
+            self.log("epoch", float(self.current_epoch + 1), batch_size=1)
         done = round(self.current_epoch + (batch_idx + 1) / self.trainer.num_training_batches, 6)
         self.epochs_done = int(done) if done.is_integer() else done
         return loss
