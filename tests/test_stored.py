@@ -1,25 +1,38 @@
 """What earlier releases stored must open, whole. Never rewrite an archive: add one for each new format.
 
-Each holds a tiny `model`, a `finished` and a `stopped` run of it on the quickstart sample, a `frozen` guard, a run on
-`pairs`, and in `expected.json` what the release that wrote them answered.
+Each `format-N.zip` holds a tiny `model`, a `finished` and a `stopped` run of it on the quickstart sample, a `frozen`
+guard, a run on `pairs`, and in `expected.json` what the release that wrote them answered. `store.py` makes and
+describes each `release-COMMIT.zip`.
 """
 
 import json
 import shutil
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
+import torch
 
 from lightning_ood import Guard
 from lightning_ood.cli import main
+from lightning_ood.export.onnx_guard import OnnxGuard
 from lightning_ood.paraphrase import Predictor
 from tests import tiny
 
 
-@pytest.fixture(params=sorted(tiny.ROOT.glob("tests/stored/*.zip")), ids=lambda path: path.stem)
+@pytest.fixture(params=sorted(tiny.ROOT.glob("tests/stored/format-*.zip")), ids=lambda path: path.stem)
 def expected(request, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    shutil.unpack_archive(request.param)
+    return unpacked(request.param, tmp_path, monkeypatch)
+
+
+@pytest.fixture(params=sorted(tiny.ROOT.glob("tests/stored/release-*.zip")), ids=lambda path: path.stem)
+def released(request, tmp_path, monkeypatch):
+    return unpacked(request.param, tmp_path, monkeypatch)
+
+
+def unpacked(archive, folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    shutil.unpack_archive(archive)
     return json.loads(Path("expected.json").read_text())
 
 
@@ -47,3 +60,25 @@ def test_a_stopped_run_continues_to_the_same_weights(expected):
     assert main(["fit", "--config=stopped/config.yaml", "--ckpt_path=last"]) == 0
     assert tiny.results("stopped")["recipe"] == tiny.results("finished")["recipe"]
     assert tiny.results("stopped")["test"]["loss"] == pytest.approx(tiny.results("finished")["test"]["loss"], abs=1e-3)
+
+
+@pytest.mark.parametrize(("name", "load"), [("finished", Guard.load), ("export", lambda _: OnnxGuard("finished/onnx"))])
+def test_a_compass_guard_and_its_export_give_the_same_verdicts(released, name, load):
+    for verdict, then in zip(load(name).predict(released["texts"]), released[name], strict=True):
+        assert {key: asdict(verdict)[key] for key in then} == pytest.approx(then, abs=1e-3)
+
+
+def test_a_bfloat16_guard_decides_as_it_did(released):
+    """Its scores depend on how the processor rounds."""
+    found = Guard.load("bfloat16").predict(released["texts"])
+    for verdict, then in zip(found, released["bfloat16"], strict=True):
+        assert (verdict.prediction, verdict.accepted) == (then["prediction"], then["accepted"])
+        assert verdict.ood_score == pytest.approx(then["ood_score"], abs=0.1)
+
+
+def test_a_run_that_stopped_within_an_epoch_ends_with_the_weights_that_the_release_got(released):
+    before = tiny.weights("stopped")
+    assert main(["fit", "--config=stopped/config.yaml", "--ckpt_path=last"]) == 0
+    for name in ("last", "best"):
+        torch.testing.assert_close(tiny.weights("stopped", name), tiny.weights("finished", name), atol=1e-4, rtol=0)
+    assert max((weights - before[key]).abs().max() for key, weights in tiny.weights("stopped").items()) > 1e-3

@@ -1,0 +1,79 @@
+"""Stores what a release writes, for `test_stored.py`.
+
+In a checkout of that commit: `python -m tests.store release-COMMIT.zip`.
+
+The archive has a tiny `model`; a `finished` run, with a `compass` guard and its export; the same run `stopped`
+within an epoch; a guard in `bfloat16`; and in `expected.json` what the release answered. Dropout is off, so that the
+continued weights do not depend on the processor's random numbers.
+"""
+
+import json
+import os
+import shutil
+import sys
+import tempfile
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+
+from lightning_ood import Guard
+from lightning_ood.cli import main
+from lightning_ood.export.onnx_guard import OnnxGuard
+from lightning_ood.modules import Classifier
+from tests import tiny
+
+FIT = [
+    "fit",
+    "--config=quickstart",
+    "--model.backbone=model",
+    "--model.lr=1e-3",
+    "--data.caps={train: 60, validation: 20, calibration: 30, test: 20, ood: 10}",
+    "--trainer.max_epochs=2",
+    "--trainer.accelerator=cpu",
+    "--trainer.logger=false",
+    "--probe.size=0",
+    "--report.enabled=false",
+    "--guard.detector=compass",
+    "--checkpoint_minutes=0",
+]
+TEXTS = [*tiny.FRESH[:10], *tiny.CORPUS.ood["other_style"].texts[:5], ""]
+
+
+def stop_at_step_6(module, *args):
+    if module.global_step == 6:
+        raise InterruptedError
+
+
+def write():
+    tiny.save_model("model", "roberta", dropout=0.0, seed=0)
+    assert main([*FIT, "--run_dir=finished"]) == main(["export", "finished"]) == 0
+    with patch.object(Classifier, "on_train_batch_start", stop_at_step_6), suppress(InterruptedError):
+        main([*FIT, "--run_dir=stopped"])
+    Guard.fit(tiny.TEXTS, tiny.LABELS, backbone="model", freeze_encoder=True, precision="bfloat16").save("bfloat16")
+    guards = {name: Guard.load(name) for name in ("finished", "bfloat16")} | {"export": OnnxGuard("finished/onnx")}
+    verdicts = {name: list(map(asdict, guard.predict(TEXTS))) for name, guard in guards.items()}
+    Path("expected.json").write_text(json.dumps({"texts": TEXTS, **verdicts}))
+    shutil.rmtree("finished/features")
+    for path in Path().glob("*/recipe.json"):
+        path.write_text(without_this_folder(path.read_text()))
+    for path in Path().glob("*/checkpoints/last.ckpt"):
+        checkpoint = torch.load(path, weights_only=True)
+        torch.save(checkpoint | {"callbacks": without_this_folder(checkpoint["callbacks"])}, path)
+
+
+def without_this_folder(value):
+    """So that the archive opens anywhere, and says nothing of where it was made."""
+    if isinstance(value, dict):
+        return {without_this_folder(key): without_this_folder(each) for key, each in value.items()}
+    return value.replace(f"{Path.cwd()}{os.sep}", "") if isinstance(value, str) else value
+
+
+if __name__ == "__main__":
+    archive = Path(sys.argv[1]).resolve()
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        write()
+        shutil.make_archive(str(archive.with_suffix("")), "zip")
