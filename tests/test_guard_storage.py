@@ -119,6 +119,19 @@ def rewrite(path, change, signed=True):
     (path / "guard.json").write_text(json.dumps(manifest))
 
 
+def test_git_may_change_the_line_ends_of_its_json_files_either_way(saved, frozen_guard):
+    def convert(old, new):
+        for file in saved.rglob("*.json"):
+            file.write_bytes(file.read_bytes().replace(old, new))
+
+    [parts], expected = saved.glob("parts-*"), frozen_guard.predict(FRESH)
+    convert(b"\n", b"\r\n")
+    assert Guard.load(saved).predict(FRESH) == expected
+    rewrite(saved, {"files": {name: folder._sha256(file) for name, file in folder._files(parts).items()}})
+    convert(b"\r\n", b"\n")  # As if it had been saved on Windows.
+    assert Guard.load(saved).predict(FRESH) == expected
+
+
 def test_an_edited_setting_is_noticed(saved):
     rewrite(saved, {"max_length": {"pre": 8}}, signed=False)
     with pytest.raises(UserError, match="changed after it was saved"):

@@ -143,7 +143,7 @@ def read(folder: Path, kind: str) -> tuple[dict[str, Any], Path]:
             path = parts / name
             if name not in listed or path.suffix in _CODE:
                 raise UserError(f"{path} is no part of a {kind}, and could change what it does. Remove that file.")
-            if name not in present or _sha256(path) != listed[name]:
+            if name not in present or not _has_hash(path, listed[name]):
                 raise damaged(path, "it is cut short or changed" if name in present else "it is missing")
     except UserError:
         raise
@@ -165,6 +165,16 @@ def _stamp(manifest: Path) -> bytes | None:
 def _files(parts: Path) -> dict[str, Path]:
     """Without the hidden ones that file managers leave."""
     return {file.relative_to(parts).as_posix(): file for file in sorted(parts.rglob("[!.]*")) if file.is_file()}
+
+
+def _has_hash(path: Path, expected: str) -> bool:
+    """Git changes the line ends of a JSON file between Windows and other systems, which changes none of its values."""
+    if _sha256(path) == expected:
+        return True
+    if path.suffix != ".json":
+        return False
+    lines = path.read_bytes().replace(b"\r\n", b"\n").split(b"\n")
+    return any(hashlib.sha256(end.join(lines)).hexdigest() == expected for end in (b"\n", b"\r\n"))
 
 
 def _sha256(path: Path) -> str:
