@@ -51,6 +51,7 @@ def four_gpus(monkeypatch):
         ([], SLURM | {"SLURM_NTASKS": "1", "SLURM_NTASKS_PER_NODE": "1", "SLURM_NNODES": "1"}, 1, 1),
         ([], SLURM | {"ENVIRONMENT": "BATCH", "SLURM_STEP_ID": "0"}, 2, 2),
         ([], SLURM | {"ENVIRONMENT": "BATCH"}, 1, 1),  # A job's script, without srun.
+        ([], {"ENVIRONMENT": "BATCH", "SLURM_NTASKS": "4", "SLURM_PROCID": "0"}, 1, 1),
         ([], {"TORCHELASTIC_RUN_ID": "a", "LOCAL_WORLD_SIZE": "2", "WORLD_SIZE": "6", "RANK": "0"} | LOCAL, 2, 3),
         ([], SLURM | {"SLURM_JOB_NAME": "interactive"}, 1, 1),
     ],
@@ -79,8 +80,12 @@ def test_mpi4py_without_its_library_stops_no_run(fit, tmp_path, monkeypatch):
     assert fit(tmp_path, "--trainer.max_steps=1")["steps"]["done"] == 1
 
 
-def test_a_gpu_that_torch_cannot_use_is_explained(four_gpus, fit_args, refused, tmp_path):
-    message = refused(fit_args(tmp_path, "--trainer.accelerator=auto"))
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="this machine has a GPU")
+@pytest.mark.parametrize("accelerator", ["auto", "gpu", "cuda"])
+def test_a_gpu_that_torch_cannot_use_is_explained(request, fit_args, refused, tmp_path, accelerator):
+    if accelerator == "auto":
+        request.getfixturevalue("four_gpus")
+    message = refused(fit_args(tmp_path, f"--trainer.accelerator={accelerator}"))
     with pytest.raises((AssertionError, RuntimeError)) as cause:
         torch.empty(1, device="cuda")
     assert str(cause.value).partition("\n")[0] in message

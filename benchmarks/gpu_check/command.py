@@ -11,6 +11,7 @@ import time
 import traceback
 from argparse import ArgumentParser
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -37,7 +38,10 @@ _NEEDED = {
 def main() -> int:
     parser = ArgumentParser(prog="scripts/gpu_check", description=__doc__)
     parser.add_argument(
-        "--device", choices=["cuda", "cpu"], default="cuda", help="the first visible GPU (default), or a tiny trial"
+        "--device",
+        choices=["cuda", "cpu"],
+        default="cuda",
+        help="cuda (default): the first visible GPU; cpu: a tiny trial run",
     )
     parser.add_argument("--output", type=Path, default="gpu_check.md", help="the report (default: gpu_check.md)")
     options = parser.parse_args()
@@ -45,7 +49,8 @@ def main() -> int:
         parser.exit(2, f"error: {sys.executable} is Python {platform.python_version()}. Use 3.11 or newer.\n")
     if missing := dict.fromkeys(package for module, package in _NEEDED.items() if not find_spec(module)):
         names = " ".join(f"'{package}'" for package in missing)
-        parser.exit(2, f"error: {sys.executable} lacks some packages. Add them with: pip install {names}\n")
+        first = " First choose a torch for your driver: see docs/gpu.md." if "torch" in missing else ""
+        parser.exit(2, f"error: {sys.executable} lacks some packages.{first} Add them with: pip install {names}\n")
 
     os.environ["HF_HUB_OFFLINE"] = "1"  # So a hidden download fails here too, as it would on a compute node.
     os.environ["SLURM_JOB_NAME"] = "interactive"  # By this name Lightning knows not to wait for a job's other tasks.
@@ -56,7 +61,10 @@ def main() -> int:
         find_device(options.device)
         options.output.parent.mkdir(parents=True, exist_ok=True)
         report = options.output.open("w", encoding="utf-8")
-    except (UserError, OSError) as error:
+    except UserError as error:
+        cause = "\n".join(str(error).splitlines()[:2])
+        parser.exit(2, f"error: {cause}\nOn a login node, ask for a GPU: srun --gres=gpu:1 scripts/gpu_check\n")
+    except OSError as error:
         parser.exit(2, f"error: {error}\n")
     failed: list[str] = []
     with report, tempfile.TemporaryDirectory() as folder:
@@ -82,7 +90,8 @@ def _report(device: str, folder: Path, failed: list[str]) -> Iterator[str]:
             failed.append(name)
             yield f"\n{type(error).__name__.lstrip('_')}: {error}"
     outcome = f"Failed ({', '.join(failed).lower()})" if failed else "Passed"
-    yield f"\n**{outcome}** in {time.monotonic() - start:.0f} seconds."
+    caveat = " No GPU was checked." if device == "cpu" else ""
+    yield f"\n**{outcome}** in {time.monotonic() - start:.0f} seconds.{caveat}"
 
 
 def _machine(device: str) -> list[str]:
@@ -92,6 +101,9 @@ def _machine(device: str) -> list[str]:
     if device == "cuda":
         card = torch.cuda.get_device_properties(0)
         name = f"{card.name}, {card.total_memory / 2**30:.0f} GiB, compute capability {card.major}.{card.minor}"
+        with suppress(OSError, subprocess.SubprocessError):
+            query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader", "--id=0"]
+            name += f", driver {subprocess.check_output(query, text=True, timeout=30).strip()}"
     packages = ", ".join(f"{package} {version(package)}" for package in ("transformers", "pytorch-lightning"))
     return [f"- {name}", f"- Python {platform.python_version()}, torch {torch.__version__}, {packages}"]
 

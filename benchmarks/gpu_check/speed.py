@@ -49,9 +49,10 @@ def table(device_name: str, folder: Path) -> Iterator[str]:
         yield "This card has no bfloat16, so only float32 is timed.\n"
     yield (
         f"{'A RoBERTa-base' if on_gpu else 'A tiny RoBERTa'} with random weights, on random texts. The ratio is the "
-        f"plain loop's time over ours, each the median of {ROUNDS} rounds: above 1, ours is faster.\n"
+        f"plain loop's time over ours, each the median of {ROUNDS} rounds: above 1, ours is faster. Round 1 "
+        "includes what is done once for each shape of batch. Lengths are in tokens.\n"
     )
-    yield "| Work | Most tokens | Precision | Ours, s | Plain loop, s | Ratio | In round 1 | Peak MB: ours, plain |"
+    yield "| Work | Longest text | Precision | Ours, s | Plain, s | Ratio | Ratio in round 1 | GPU MB: ours, plain |"
     yield "|---|---|---|---|---|---|---|---|"
     for load, precision in product(_LOADS[device_name], precisions):
         placement = Placement(device, precision)
@@ -67,7 +68,7 @@ def table(device_name: str, folder: Path) -> Iterator[str]:
                 partial(_encoding, partial(encoding.loop, sort=False)),
                 texts,
             ),
-            "the same, and the loop sorts": (
+            "the same, against a length-sorted loop": (
                 our_encoding,
                 partial(_encoding, partial(encoding.loop, sort=True)),
                 texts,

@@ -9,6 +9,7 @@ from pytorch_lightning.callbacks import Checkpoint
 from lightning_ood.cli.configs import named_run, peek, with_config_paths
 from lightning_ood.cli.lightning import Command, trainer_settings, trains_on_pairs
 from lightning_ood.errors import UserError
+from lightning_ood.experiments.hardware import make_trainer
 from lightning_ood.modules.base import check_fits
 
 _ABOUT = """\
@@ -41,4 +42,4 @@ class _CheckpointCommand(Command):
         settings = trainer_settings(self.config_init[self.command].trainer)
         settings["callbacks"] = [each for each in settings["callbacks"] if not isinstance(each, Checkpoint)]
         settings.update(logger=settings["logger"] or False, enable_checkpointing=False)
-        return Trainer(**settings)
+        return make_trainer(settings)

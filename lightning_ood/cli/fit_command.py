@@ -26,7 +26,7 @@ Train, track OOD scores each epoch, evaluate the best checkpoint and write its g
   --ood.track_every_n_steps 50
   --probe.size 0            no probes
   --trainer.max_epochs 0    train nothing, and score only pre-trained features
-  --trainer.devices 4       by default one, or one for each task of a SLURM job
+  --trainer.devices 4       or auto for all; our default, null, is one, or one for each task of srun
   --trainer.logger false    no wandb
   --ckpt_path last          continue a stopped run
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from textwrap import shorten
 from typing import Any
 
 import torch
@@ -41,14 +42,19 @@ def find_device(name: str | torch.device | None) -> torch.device:
     except OutOfMemory:
         raise
     except (RuntimeError, AssertionError, ImportError) as error:
-        remedy = "Use --device cpu (for `fit`, --trainer.accelerator cpu), or a device that this machine has."
-        if str(name).startswith("cuda"):
-            remedy += (
-                f" This is torch {torch.__version__}, and its build must suit the driver and the card. "
-                "docs/gpu.md says which does."
-            )
-        raise UserError(f"The device {str(name)!r} is not available: {_first_line(error)}\n{remedy}") from error
+        raise UserError(f"The device {str(name)!r} is not available: {_first_line(error)}\n{_advice(name)}") from error
     return device
+
+
+def _advice(device: str | torch.device) -> str:
+    advice = (
+        "Devices have names such as cpu, cuda, cuda:1 and mps. For the CPU, give --device cpu; in `fit`, "
+        '--trainer.accelerator cpu; or in Python, device="cpu".'
+    )
+    if not str(device).startswith("cuda"):
+        return advice
+    build = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "is built without CUDA"
+    return f"torch {torch.__version__} {build}. docs/gpu.md says which build suits which driver and card.\n{advice}"
 
 
 def on_device(tensor: Tensor, device: torch.device) -> Tensor:
@@ -74,4 +80,4 @@ def without_cudnn_attention() -> Iterator[None]:
 
 
 def _first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0]
+    return shorten(str(error).strip().partition("\n")[0], 500, placeholder=" ...")

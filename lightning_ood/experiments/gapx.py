@@ -7,12 +7,12 @@ from dataclasses import asdict
 from typing import Any
 
 import numpy as np
-from pytorch_lightning import Trainer
 
 from lightning_ood.callbacks.loggers import MetricsFile, chosen_loggers
 from lightning_ood.callbacks.pair_results import described, finish
 from lightning_ood.callbacks.recipe import recipe_of
 from lightning_ood.callbacks.wandb_runs import wandb_running
+from lightning_ood.experiments.hardware import make_trainer
 from lightning_ood.experiments.pair_job import PairJob
 from lightning_ood.experiments.pair_training import PairTraining
 from lightning_ood.experiments.quiet import quiet_lightning
@@ -78,7 +78,7 @@ def gapx_recipe(job: PairJob, c: float | None) -> dict[str, Any]:
         models[section] = {key: value for key, value in module.recipe().items() if key != "role"}
     settings["logger"] = False
     with quiet_lightning():
-        return recipe_of(Trainer(**settings), job.data, model=models | {"c": c})
+        return recipe_of(make_trainer(settings), job.data, model=models | {"c": c})
 
 
 def _train(job: PairJob, role: str, run: Run) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from pytorch_lightning import Trainer
 from pytorch_lightning.plugins.environments import (
     LightningEnvironment,
@@ -13,6 +14,7 @@ from pytorch_lightning.plugins.environments import (
     TorchElasticEnvironment,
 )
 from pytorch_lightning.utilities import rank_zero_info
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from lightning_ood.encoding.devices import find_device, if_out_of_memory
 from lightning_ood.errors import UserError
@@ -33,7 +35,9 @@ def device_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
         here, everywhere = (int(os.environ.get(name, 1)) for name in ("LOCAL_WORLD_SIZE", "WORLD_SIZE"))
         defaults = {"devices": here, "num_nodes": everywhere // here}
     elif SLURMEnvironment.detect():
-        if os.environ.get("ENVIRONMENT") != "BATCH" or "SLURM_STEP_ID" in os.environ:  # A job's script is no task.
+        if os.environ.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in os.environ:
+            defaults["plugins"] = [LightningEnvironment()]  # A job's script, without srun, is not one of its tasks.
+        else:
             tasks = min(int(os.environ.get("SLURM_NTASKS_PER_NODE", 1)), int(os.environ["SLURM_NTASKS"]))
             defaults = {"devices": tasks, "num_nodes": int(os.environ.get("SLURM_NNODES", 1))}
     else:
@@ -44,6 +48,16 @@ def device_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
             defaults["plugins"] = [LightningEnvironment()]
         defaults["devices"] = "auto" if several else 1
     return {key: value if settings[key] is None else settings[key] for key, value in defaults.items()}
+
+
+def make_trainer(settings: Mapping[str, Any]) -> Trainer:
+    """Lightning refuses a GPU that it cannot see without saying why. PyTorch knows."""
+    try:
+        return Trainer(**settings)
+    except MisconfigurationException:
+        if settings["accelerator"] in ("gpu", "cuda") and not torch.backends.mps.is_available():
+            find_device("cuda")
+        raise
 
 
 def mention_idle_gpus(trainer: Trainer) -> None:

@@ -19,7 +19,7 @@ from lightning_ood.callbacks.recipe import departures_of, recipe_of
 from lightning_ood.catalogue.pairs import Pairs
 from lightning_ood.encoding.placement import Placement
 from lightning_ood.errors import UserError
-from lightning_ood.experiments.hardware import explaining_device_failures
+from lightning_ood.experiments.hardware import explaining_device_failures, make_trainer
 from lightning_ood.experiments.pair_job import PairJob
 from lightning_ood.experiments.quiet import quiet_lightning
 from lightning_ood.experiments.training import settle
@@ -149,7 +149,7 @@ def _trainer(job: PairJob, module: PairModule) -> Trainer:
     settings |= {"plugins": [LightningEnvironment()], "logger": False, "enable_checkpointing": False}
     settings["limit_val_batches"] = 0
     with quiet_lightning():
-        return Trainer(**settings)
+        return make_trainer(settings)
 
 
 def _fit(job: PairJob, module: PairModule, pairs: Pairs, seed: int) -> Placement:

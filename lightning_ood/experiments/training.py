@@ -21,7 +21,7 @@ from lightning_ood.callbacks.signals import HeldSignals
 from lightning_ood.callbacks.wandb_runs import wandb_running
 from lightning_ood.data.base import BaseData
 from lightning_ood.errors import UserError
-from lightning_ood.experiments.hardware import explaining_device_failures, mention_idle_gpus
+from lightning_ood.experiments.hardware import explaining_device_failures, make_trainer, mention_idle_gpus
 from lightning_ood.experiments.twins import check_twin
 from lightning_ood.files import digest, link_or_copy, write_text
 from lightning_ood.modules.base import BaseModule, check_fits, read_checkpoint
@@ -112,7 +112,7 @@ class Training(ABC):
             "logger": [self.metrics, *chosen_loggers(settings["logger"], self.run.path, title)],
             "default_root_dir": settings["default_root_dir"] or self.run.path,
         }
-        self.trainer = Trainer(**settings)
+        self.trainer = make_trainer(settings)
         if type(self.trainer.strategy.checkpoint_io) is TorchCheckpointIO:
             self.trainer.strategy.checkpoint_io = ReplacingCheckpointIO()
         return self.trainer
