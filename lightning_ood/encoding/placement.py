@@ -1,6 +1,7 @@
 """Where a pass runs: device, precision and the processes that share it."""
 
 import atexit
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -102,6 +103,9 @@ def _long_timeout_group(world: object) -> Any:
 def _end_groups() -> None:
     """Let Gloo's threads end while Python still runs. One that frees its last tensors any later aborts the process."""
     if _long_timeout_group.cache_info().currsize:
+        # torch 2.7 keeps the interpreter's lock while it waits for those threads. One that has not yet freed its
+        # tensors needs that lock, and both would wait for ever.
+        time.sleep(0.5)
         _long_timeout_group.cache_clear()
         if torch.distributed.is_initialized():
             torch.distributed.destroy_process_group()
