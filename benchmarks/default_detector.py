@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 from lightning_ood.metrics import auroc, far95
 from lightning_ood.report.drawing import COLOURS, PALE, rendered, style
 from lightning_ood.runs.directory import Run, find_runs
-from lightning_ood.scoring.panel import Panel
+from lightning_ood.scoring.detector_set import DetectorSet
 from lightning_ood.scoring.specs import resolve
 
 SETS = {
@@ -47,14 +47,16 @@ def scores_of(run: Run) -> Scores:
     tables = {split: run.read_scores(split) for split in splits}
     scores = {split: {name: np.array(table[name]) for name in STORED} for split, table in tables.items()}
     for name, labelled in REFITTED.items():
-        panel = Panel(resolve([name]))
+        detector_set = DetectorSet(resolve([name]))
         features = {
-            split: {view: load_file(run.features(split, view))["values"] for view in panel.views(split)}
+            split: {view: load_file(run.features(split, view))["values"] for view in detector_set.views(split)}
             for split in ("train", "validation", *splits)
         }
-        panel.fit(features["train"], run.read_split("train").labels if labelled else None, features["validation"])
+        detector_set.fit(
+            features["train"], run.read_split("train").labels if labelled else None, features["validation"]
+        )
         for split in splits:
-            scores[split][name] = panel.score(features[split])[name].numpy()
+            scores[split][name] = detector_set.score(features[split])[name].numpy()
     return scores
 
 

@@ -16,7 +16,7 @@ from scipy.stats import betabinom
 from lightning_ood import Guard
 from lightning_ood.catalogue import Corpus, Split, get_benchmark
 from lightning_ood.files import write_text
-from lightning_ood.texts import unseen_rows
+from lightning_ood.texts import rows_not_seen
 
 ALPHAS = (0.01, 0.05, 0.1)
 BATCH, BATCHES, SHIFTED = 200, 1000, 40
@@ -25,7 +25,7 @@ BATCH, BATCHES, SHIFTED = 200, 1000, 40
 def measure(corpus: Corpus, seed: int) -> dict[str, Any]:
     random = np.random.default_rng(seed)
     both = Split(corpus.train.texts + corpus.validation.texts, corpus.train.labels + corpus.validation.labels)
-    rows = random.permutation(unseen_rows(both.texts, set())).tolist()
+    rows = random.permutation(rows_not_seen(both.texts, set())).tolist()
     fresh, rest = both.take(rows[: len(rows) // 5]), both.take(rows[len(rows) // 5 :])
     guard = Guard.fit(rest.texts, rest.labels, freeze_encoder=True, seed=seed)
     [ood] = corpus.ood.values()
@@ -43,7 +43,7 @@ def measure(corpus: Corpus, seed: int) -> dict[str, Any]:
             ]
             for _ in range(BATCHES)
         )
-        return fmean(guard._calibration.drift([batch], alpha=0.05, min_effect=0.05).alarm for batch in batches)
+        return fmean(guard._calibration.drift(batch, alpha=0.05, min_effect=0.05).alarm for batch in batches)
 
     return {
         "calibration": guard.calibration_size,

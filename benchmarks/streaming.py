@@ -20,7 +20,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lightning_ood import Guard
-from lightning_ood.encoding.encoder import Encoder
+from lightning_ood.encoders.huggingface import HuggingFaceEncoder
 from tests import tiny
 
 ROW_BYTES = 2000
@@ -67,7 +67,7 @@ def peak_megabytes(guard: Path, file: Path) -> float:
 
 def long_text_ratios() -> tuple[float, float]:
     """The time to tokenise a 1 MB text, ours and the tokenizer's own, over that for the part that is kept."""
-    encoder, text = Encoder(tiny.MINILM), " ".join(next(texts(1)))
+    encoder, text = HuggingFaceEncoder(tiny.MINILM), " ".join(next(texts(1)))
     options = {"truncation": True, "max_length": encoder.max_length}
     kept = text[: encoder.tokenizer(text, return_offsets_mapping=True, **options)["offset_mapping"][-2][1]]
     jobs = [

@@ -1,9 +1,12 @@
-"""Path-free descriptions of classes and their settings, for deciding whether two runs did the same thing."""
+"""How stored files name classes and their settings, so that two runs can be compared and a class found again."""
 
 import inspect
 from collections.abc import Mapping
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
+from lightning_ood.errors import UserError, unknown
 from lightning_ood.files import digest
 
 _PINNED_BY_VERSION = {"lightning_ood", "builtins", "abc", "typing", "torch", "pytorch_lightning", "lightning_fabric"}
@@ -26,6 +29,24 @@ def describe_class(cls: type) -> dict[str, Any]:
         return {"class_path": cls.__name__}
     sources = [_source(parent) for parent in cls.__mro__ if _is_users(parent)]
     return {"class_path": f"{cls.__module__}.{cls.__qualname__}", "source": digest(sources)}
+
+
+def find_class(path: object, package: ModuleType, base: type) -> Any:
+    """Return the subclass of `base` at a user's import path, or the class of that bare name in our `package`."""
+    module, _, name = str(path).rpartition(".")
+    if not module and name not in package.__all__:
+        raise unknown(f"{base.__name__.lower()} class", name, package.__all__)
+    try:
+        cls = getattr(import_module(module) if module else package, name)
+    except (ImportError, AttributeError, TypeError) as error:
+        raise UserError(
+            f"Cannot import {path}: {error}. The class must be at the top level of a module that is installed or in "
+            "the current folder."
+        ) from error
+    if not (isinstance(cls, type) and issubclass(cls, base)) or inspect.isabstract(cls):
+        methods = ", ".join(f"`{method}`" for method in sorted(getattr(base, "__abstractmethods__", [])))
+        raise UserError(f"{path} must be a subclass of {package.__name__}.{base.__name__} that defines {methods}.")
+    return cls
 
 
 def is_plain(value: object) -> bool:

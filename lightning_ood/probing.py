@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable
-from copy import deepcopy
 from itertools import product
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from lightning_ood.progress import progress
+from lightning_ood.selection import BestWeights
 
 Examples = tuple[Tensor, Tensor]  # features, labels
 
@@ -63,7 +63,7 @@ def _trained(width: int, dropout: float, l2: float, train: Examples, validation:
         nn.Linear(features.shape[1], width), nn.Dropout(dropout), nn.Sigmoid(), nn.Linear(width, int(labels.max()) + 1)
     ).to(features)
     optimiser = torch.optim.Adam(network.parameters(), lr=1e-3, weight_decay=l2)
-    best, kept, misses = -1.0, network, 0
+    best, misses = BestWeights(network), 0
     for _ in range(_CHECKS):
         network.train()
         for _ in range(_EPOCHS_A_CHECK):
@@ -71,11 +71,11 @@ def _trained(width: int, dropout: float, l2: float, train: Examples, validation:
                 optimiser.zero_grad()
                 cross_entropy(network(features[rows]), labels[rows]).backward()
                 optimiser.step()
-        if (validated := _accuracy(network, validation)) > best:
-            best, kept = validated, deepcopy(network)
-        elif (misses := misses + 1) == _PATIENCE:  # In total, not in a row.
+        misses += not best.offer(_accuracy(network, validation))
+        if misses == _PATIENCE:  # In total, not in a row.
             break
-    return kept, best
+    best.restore()
+    return network, best.quality
 
 
 @torch.no_grad()

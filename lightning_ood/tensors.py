@@ -49,7 +49,7 @@ def all_finite(tensor: Tensor) -> bool:
     return not (tensor.is_floating_point() and tensor.numel()) or all(map(math.isfinite, tensor.aminmax()))
 
 
-def roomy(*shape: int) -> Tensor:
+def allocate_large_tensor(*shape: int) -> Tensor:
     """An empty float32 tensor. A large one lies in a nameless file in the cache, which the system can page out."""
     if (size := 4 * math.prod(shape)) >= _MAPPED_BYTES and hasattr(os, "posix_fallocate"):
         with suppress(OSError):  # Without the space, it takes memory.

@@ -47,7 +47,7 @@ def fault_of(text: object) -> str | None:
     return None
 
 
-def one_a_row(values: Any, name: str) -> Iterable[Any]:
+def as_column(values: Any, name: str) -> Iterable[Any]:
     """`values`, unless iterating them would silently give characters, keys or column names."""
     if isinstance(values, str | bytes):
         raise UserError(f"`{name}` takes a list with a value for each row, not one string. Write [{values[:20]!r}].")
@@ -66,7 +66,7 @@ def copy_key(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(plain.encode(errors="replace"), digest_size=8).digest(), signed=True)
 
 
-def unseen_rows(texts: Iterable[str], seen: set[int]) -> list[int]:
+def rows_not_seen(texts: Iterable[str], seen: set[int]) -> list[int]:
     """The first row of each text that is not in `seen`, to which it is then added."""
     rows = []
     for row, key in enumerate(map(copy_key, texts)):

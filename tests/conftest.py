@@ -5,7 +5,7 @@ import pytest
 
 from lightning_ood import Guard
 from lightning_ood.catalogue import senteval
-from lightning_ood.encoding import layouts
+from lightning_ood.encoders import layouts
 from tests import tiny
 
 _REAL_DATA = Path(os.environ.get("LIGHTNING_OOD_DATA") or Path(__file__).parents[2] / "shared" / "data")
@@ -13,6 +13,13 @@ _REAL_DATA = Path(os.environ.get("LIGHTNING_OOD_DATA") or Path(__file__).parents
 
 def pytest_addoption(parser):
     parser.addoption("--device", choices=["cuda", "cpu"], default="cuda", help="where tests/test_gpu.py runs")
+    parser.addoption("--slow", action="store_true", help="also run the tests that are marked as slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--slow"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
 @pytest.fixture(scope="session", autouse=True)

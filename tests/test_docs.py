@@ -14,7 +14,7 @@ from fastapi.testclient import TestClient
 
 from lightning_ood import Guard
 from lightning_ood.cli import main
-from lightning_ood.experiments import guarding
+from lightning_ood.guard import fitting
 from lightning_ood.scoring.presets import PRESETS
 from lightning_ood.scoring.specs import resolve
 from tests import tiny
@@ -29,7 +29,7 @@ def blocks(page, language):
 
 def test_the_readmes_python_runs(capsys, tmp_path, monkeypatch, backbone):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(guarding, "BACKBONE", backbone())
+    monkeypatch.setattr(fitting, "BACKBONE", backbone())
     guard, detector = blocks("README.md", "python")
     exec(guard, {"texts": tiny.TEXTS, "labels": tiny.LABELS})
     assert capsys.readouterr().out.split()[0] in tiny.LABELS
@@ -81,7 +81,7 @@ def test_from_a_csv_to_a_web_endpoint(tmp_path, monkeypatch, backbone):
 
 def test_the_guards_page_runs(tmp_path, monkeypatch, backbone):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(guarding, "BACKBONE", backbone())
+    monkeypatch.setattr(fitting, "BACKBONE", backbone())
     names = {"texts": tiny.TEXTS, "labels": tiny.LABELS, "todays_texts": tiny.FRESH, "fresh_texts": tiny.FRESH}
     for code in blocks("docs/guard.md", "python"):
         exec(code, names)

@@ -10,11 +10,11 @@ import torch
 
 from lightning_ood import Guard
 from lightning_ood.cli import main
-from lightning_ood.encoding import layouts
-from lightning_ood.encoding.devices import OutOfMemory
-from lightning_ood.encoding.encoder import Encoder
-from lightning_ood.encoding.placement import Placement
-from lightning_ood.encoding.pooling import POOLINGS
+from lightning_ood.encoders import layouts
+from lightning_ood.encoders.devices import OutOfMemory
+from lightning_ood.encoders.huggingface import HuggingFaceEncoder
+from lightning_ood.encoders.placement import Placement
+from lightning_ood.encoders.pooling import POOLINGS
 from lightning_ood.paraphrase import Predictor
 from tests import tiny
 from tests.spies import SPY, spied
@@ -137,7 +137,7 @@ def test_a_stopped_run_continues_with_the_gpus_random_state(fit, tmp_path, monke
 def test_features_in_16_bits_agree_with_the_cpu(backbone, device, precision):
     if precision == "bfloat16":
         need_bf16(device)
-    encoder = Encoder(backbone())
+    encoder = HuggingFaceEncoder(backbone())
     found = encoder.values(tiny.FRESH, POOLINGS, Placement(torch.device(device), precision))
     with packing():
         torch.testing.assert_close(found, encoder.values(tiny.FRESH, POOLINGS, Placement()), atol=0.1, rtol=0)
@@ -146,16 +146,16 @@ def test_features_in_16_bits_agree_with_the_cpu(backbone, device, precision):
 @pytest.mark.parametrize("detector", ["knn_pre", "wknn_pre+last_avg"])
 def test_neighbours_are_searched_on_the_models_device(backbone, device, detector):
     guard = Guard.fit(tiny.TEXTS, backbone=backbone(), detector=detector, device=device)
-    assert guard._scorer.panel.detectors[0].bank.device.type == device
+    assert guard._scorer.detector_set.detectors[0].bank.device.type == device
     found = [each.ood_score for each in guard.predict(tiny.FRESH)]
     with packing():
         here = Guard.fit(tiny.TEXTS, backbone=backbone(), detector=detector, device="cpu")
-        assert here._scorer.panel.detectors[0].bank.device.type == "cpu"
+        assert here._scorer.detector_set.detectors[0].bank.device.type == "cpu"
         assert found == pytest.approx([each.ood_score for each in here.predict(tiny.FRESH)], abs=1e-4)
 
 
 def test_encoding_outlives_a_real_lack_of_memory(backbone, real_gpu):
-    encoder, placement = Encoder(backbone()).cuda(), Placement(torch.device("cuda", 0))
+    encoder, placement = HuggingFaceEncoder(backbone()).cuda(), Placement(torch.device("cuda", 0))
     expected = encoder.values(tiny.FRESH, ["last_cls"], placement)
     most = 8
 

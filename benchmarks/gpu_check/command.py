@@ -54,7 +54,7 @@ def main() -> int:
 
     os.environ["HF_HUB_OFFLINE"] = "1"  # So a hidden download fails here too, as it would on a compute node.
     os.environ["SLURM_JOB_NAME"] = "interactive"  # By this name Lightning knows not to wait for a job's other tasks.
-    from lightning_ood.encoding.devices import find_device
+    from lightning_ood.encoders.devices import find_device
     from lightning_ood.errors import UserError
 
     try:

@@ -19,10 +19,10 @@ from benchmarks.speed import encoding
 from benchmarks.speed.harness import Work, now
 from lightning_ood.catalogue import Corpus, Split
 from lightning_ood.data import BenchmarkData
-from lightning_ood.data.custom import Own
-from lightning_ood.encoding.placement import Placement
-from lightning_ood.encoding.pretrained import quietly
-from lightning_ood.experiments.quiet import quiet_lightning
+from lightning_ood.data.text import CorpusData
+from lightning_ood.encoders.placement import Placement
+from lightning_ood.encoders.pretrained import quietly
+from lightning_ood.libraries import quiet_lightning
 from lightning_ood.modules import Classifier
 
 BATCH, WARM_UP, ROUNDS = 16, 2, 3
@@ -107,10 +107,10 @@ def _encoding(way: Callable[..., Work], model: Path, texts: list[str], placement
     return turn
 
 
-def _data(load: Load) -> BenchmarkData:
+def _data(load: Load) -> CorpusData:
     texts = stand_ins.texts((WARM_UP + load.steps) * BATCH, load.tokens)
     split = Split(texts, [row % 2 for row in range(len(texts))])
-    return BenchmarkData(Own(lambda: Corpus(classes=["a", "b"], train=split, validation=split, test=split)), BATCH)
+    return CorpusData(lambda: Corpus(classes=["a", "b"], train=split, validation=split, test=split), BATCH)
 
 
 def _our_training(model: Path, data: BenchmarkData, placement: Placement) -> Turn:

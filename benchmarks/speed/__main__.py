@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.speed import default, detectors, encoding, precision, serving, training
 from benchmarks.speed.harness import Bench
-from lightning_ood.encoding.devices import find_device
+from lightning_ood.encoders.devices import find_device
 from lightning_ood.errors import UserError, unknown
 
 PARTS = {

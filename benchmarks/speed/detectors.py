@@ -17,7 +17,7 @@ from numpy.lib.format import open_memmap
 from benchmarks.speed.harness import ROBERTA, Bench, Work
 from lightning_ood.catalogue import get_benchmark
 from lightning_ood.detectors import KNN, LOF, Mahalanobis
-from lightning_ood.encoding.placement import Placement
+from lightning_ood.encoders.placement import Placement
 
 WIDTH, CLASSES, TRAIN, QUERIES = 768, 150, 15_000, 5_500  # CLINC's sizes.
 SKLEARN, TORCH_OOD = "scikit-learn", "pytorch-ood"
@@ -31,11 +31,11 @@ def rows(count: int, seed: int) -> np.ndarray:
 
 def clinc(device: torch.device) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The training features, their labels, and the queries. They come from the cache if they are there."""
-    from lightning_ood.encoding.cache import CachedEncoder
-    from lightning_ood.encoding.encoder import Encoder
-    from lightning_ood.encoding.pooling import POOLINGS
+    from lightning_ood.encoders.cache import CachedEncoder
+    from lightning_ood.encoders.huggingface import HuggingFaceEncoder
+    from lightning_ood.encoders.pooling import POOLINGS
 
-    corpus, encoder = get_benchmark("clinc").load(), CachedEncoder(Encoder(ROBERTA))
+    corpus, encoder = get_benchmark("clinc").load(), CachedEncoder(HuggingFaceEncoder(ROBERTA))
     train, *queries = (
         encoder.values(split.texts, POOLINGS, Placement(device), "Encoding CLINC")["last_cls"].numpy()
         for split in (corpus.train, corpus.test, *corpus.ood.values())

@@ -8,11 +8,11 @@ from transformers import AutoConfig, AutoModel, AutoTokenizer
 
 from benchmarks.speed.harness import ROBERTA, Bench, Work, gap, in_batches, operations
 from lightning_ood.catalogue import get_benchmark
-from lightning_ood.catalogue.sampling import stratified_sample
-from lightning_ood.encoding.encoder import Encoder
-from lightning_ood.encoding.placement import Placement
-from lightning_ood.encoding.pooling import POOLINGS
-from lightning_ood.encoding.pretrained import quietly
+from lightning_ood.corpus.sampling import stratified_sample
+from lightning_ood.encoders.huggingface import HuggingFaceEncoder
+from lightning_ood.encoders.placement import Placement
+from lightning_ood.encoders.pooling import POOLINGS
+from lightning_ood.encoders.pretrained import quietly
 
 BATCH, LENGTH = 32, 512
 PADDED, SORTED, SBERT = "padded loop", "sorted loop", "sentence-transformers"
@@ -27,7 +27,7 @@ def sample(name: str, size: int) -> list[str]:
 def ours(
     texts: list[str], placement: Placement, outputs: tuple[str, ...] = ("last_cls",), backbone: str = ROBERTA
 ) -> Work:
-    encoder = Encoder(backbone, max_length=LENGTH).to(placement.device)
+    encoder = HuggingFaceEncoder(backbone, max_length=LENGTH).to(placement.device)
     encoder.values(texts[:4], outputs, placement)
     return lambda: encoder.values(texts, outputs, placement)["last_cls"].numpy()
 

@@ -12,11 +12,11 @@ from benchmarks.speed import encoding
 from benchmarks.speed.harness import ROBERTA, Bench, Work
 from lightning_ood import Guard
 from lightning_ood.catalogue import get_benchmark
-from lightning_ood.catalogue.sampling import stratified_sample
+from lightning_ood.corpus.sampling import stratified_sample
 from lightning_ood.detectors import Mahalanobis
-from lightning_ood.encoding import placement
-from lightning_ood.encoding.encoder import Encoder
-from lightning_ood.encoding.placement import Placement
+from lightning_ood.encoders import placement
+from lightning_ood.encoders.huggingface import HuggingFaceEncoder
+from lightning_ood.encoders.placement import Placement
 from lightning_ood.metrics import auroc
 from lightning_ood.runs import saved
 
@@ -52,7 +52,7 @@ def detection(bench: Bench) -> None:
     """`md_pre`, fitted and scored at each precision, on samples. IMDB would be too easy to show a difference."""
     if not _has_bf16(bench):
         return
-    encoder = Encoder(ROBERTA).to(bench.device)
+    encoder = HuggingFaceEncoder(ROBERTA).to(bench.device)
     clinc, sst2 = get_benchmark("clinc").load(), get_benchmark("sst2").load()
     [out_of_scope] = clinc.ood.values()
     print()

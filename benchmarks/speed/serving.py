@@ -21,7 +21,7 @@ from lightning_ood.cli import main
 from lightning_ood.export.onnx_guard import OnnxGuard
 from lightning_ood.metrics import auroc
 from lightning_ood.runs import saved
-from lightning_ood.texts import unseen_rows
+from lightning_ood.texts import rows_not_seen
 
 PEER, ALPHAS = "pipeline that only classifies", (0.01, 0.05, 0.1)
 CALIBRATION, FRESH, REQUESTS = 1500, 2000, 200
@@ -51,7 +51,7 @@ def guarding(load: Callable[[Path], Any], folder: Path, texts: list[str]) -> Wor
 def classifying(folder: Path, texts: list[str]) -> Work:
     from transformers import pipeline
 
-    from lightning_ood.encoding.pretrained import quietly
+    from lightning_ood.encoders.pretrained import quietly
 
     with quietly():
         return one_at_a_time(pipeline("text-classification", str(folder), device="cpu"), texts)
@@ -66,7 +66,7 @@ def _measure(bench: Bench, kind: str, training: dict[str, Any]) -> None:
     """Calibration and fresh texts are drawn from one pool, as the promise assumes. A guard in --work is used again."""
     corpus, folder = get_benchmark("clinc").load(), bench.folder / kind
     pool = Split(corpus.train.texts + corpus.validation.texts, corpus.train.labels + corpus.validation.labels)
-    rows = np.random.default_rng(0).permutation(unseen_rows(pool.texts, set()))
+    rows = np.random.default_rng(0).permutation(rows_not_seen(pool.texts, set()))
     calibration, fresh, rest = (pool.take(part.tolist()) for part in np.split(rows, [CALIBRATION, CALIBRATION + FRESH]))
     if not (folder / "guard.json").exists():
         Guard.fit(rest.texts, rest.labels, calibration=calibration.texts, **training).save(folder)

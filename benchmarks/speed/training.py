@@ -14,9 +14,9 @@ from torch import nn
 from benchmarks.speed.encoding import needed
 from benchmarks.speed.harness import ROBERTA, Bench, Timed, Work, gap, now
 from lightning_ood.data import BenchmarkData
-from lightning_ood.encoding.encoder import Encoder
-from lightning_ood.encoding.pretrained import quietly
-from lightning_ood.experiments.quiet import quiet_lightning
+from lightning_ood.encoders.huggingface import HuggingFaceEncoder
+from lightning_ood.encoders.pretrained import quietly
+from lightning_ood.libraries import quiet_lightning
 from lightning_ood.modules import Classifier
 
 PEER = "Trainer with per-batch padding"
@@ -123,7 +123,7 @@ def peer(start: Path, device: torch.device, steps: int, exact: bool) -> Work:
 def steps(bench: Bench) -> None:
     count = 6 if bench.device.type == "cpu" else 100
     with tempfile.TemporaryDirectory(dir=bench.folder) as folder:
-        Encoder(ROBERTA).save(start := Path(folder))  # So that both begin with the same head.
+        HuggingFaceEncoder(ROBERTA).save(start := Path(folder))  # So that both begin with the same head.
 
         def contenders(steps: int, exact: bool) -> dict[str, Any]:
             ways = {"ours": ours, PEER: peer}

@@ -1,6 +1,7 @@
-"""OOD scores during and after training."""
+"""Lightning callbacks. `TransferTracker` is defined in `paraphrase`, and has its public name here."""
 
 from lightning_ood.callbacks.tracking import OODTracker
-from lightning_ood.callbacks.transfer import TransferTracker
+from lightning_ood.lazy import lazy_names
 
 __all__ = ["OODTracker", "TransferTracker"]
+__getattr__ = lazy_names(__name__, {"TransferTracker": "lightning_ood.paraphrase.callbacks"})

@@ -7,10 +7,11 @@ from typing import Any, Literal
 import torch
 from pytorch_lightning import LightningModule, Trainer
 
-from lightning_ood.callbacks.rounds import Rounds, rough_tokens
-from lightning_ood.catalogue import Split, senteval
-from lightning_ood.catalogue.probes import Task, derive, sentences_of
-from lightning_ood.encoding.placement import Placement
+from lightning_ood.callbacks.periodic import PeriodicEvaluation, rough_tokens
+from lightning_ood.catalogue import senteval
+from lightning_ood.corpus.probes import Task, derive, sentences_of
+from lightning_ood.corpus.splits import Split
+from lightning_ood.encoders.placement import Placement
 from lightning_ood.errors import UserError
 from lightning_ood.modules.base import TextModule
 from lightning_ood.probing import CLASSIFIERS, chance
@@ -44,7 +45,7 @@ class ProbeSettings:
             raise UserError(f"probe.size is {self.size}. Give at least {_FEWEST}, or 0 to turn probing off.")
 
 
-class Prober(Rounds):
+class Prober(PeriodicEvaluation):
     """Logs `probe/<task>` and `probe/<task>_chance`. It does nothing until rank 0 has called `prepare`."""
 
     def __init__(self, settings: ProbeSettings, every_n_steps: int | None) -> None:

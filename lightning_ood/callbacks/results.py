@@ -1,21 +1,27 @@
-"""The end of `fit`: evaluate the best checkpoint on whole splits and write the run directory."""
+"""The end of `fit`: evaluate the best checkpoint on whole splits, and write the run directory."""
 
+import math
+from abc import ABC, abstractmethod
 from typing import Any, cast
 
 import torch
-from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning import Callback, LightningModule, Trainer
 
-from lightning_ood.callbacks.finishing import Finisher
-from lightning_ood.callbacks.media import upload
-from lightning_ood.callbacks.rounds import corpus_of, log_everywhere
+from lightning_ood.callbacks.periodic import corpus_of, log_to_all_loggers
+from lightning_ood.guard import storage
 from lightning_ood.guard.audit import audit
+from lightning_ood.guard.building import build_guard
+from lightning_ood.guard.data import guard_data
 from lightning_ood.guard.plan import Plan
+from lightning_ood.loggers.wandb_media import upload
 from lightning_ood.modules import Classifier
-from lightning_ood.modules.base import TextModule, placement_of
+from lightning_ood.modules.base import BaseModule, TextModule, placement_of, read_checkpoint
+from lightning_ood.report import single
+from lightning_ood.report.page import write_own_report
 from lightning_ood.report.settings import ReportSettings
 from lightning_ood.report.table import results_table
-from lightning_ood.report.writing import write_own_report
 from lightning_ood.runs.directory import Run, split_digest
+from lightning_ood.scoring.detector_set import DetectorSet
 from lightning_ood.scoring.evaluation import (
     log_keys,
     measure,
@@ -25,16 +31,85 @@ from lightning_ood.scoring.evaluation import (
     score_table,
     store_features,
 )
-from lightning_ood.scoring.panel import Panel
 from lightning_ood.scoring.specs import Spec, on_pretrained_views
 from lightning_ood.scoring.views import LOGITS, Features, encode
 
 
-class ResultsWriter(Finisher):
-    def __init__(self, run: Run, detectors: dict[str, Spec], plan: Plan | None, reporting: ReportSettings) -> None:
+class ResultsWriter(Callback, ABC):
+    """Writes a run's results when `fit` ends.
+
+    Attributes:
+        header: What `results.json` says about the run beside what is measured here.
+        steps: The optimiser steps that were `planned`, that were `done`, and that were `validated`.
+    """
+
+    def __init__(self, run: Run, reporting: ReportSettings) -> None:
+        self.run = run
+        self.reporting = reporting
+        self.header: dict[str, Any] = {}
+        self.steps = {"planned": 0, "done": 0, "validated": 0}
+
+    @abstractmethod
+    def finish(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """All ranks share the encoding, and rank 0 alone scores, writes and prints."""
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.steps["done"] = self.steps["done"] or trainer.global_step
+        self.finish(trainer, pl_module)
+        placement_of(trainer).wait()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.steps
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.steps = state_dict
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        planned = trainer.estimated_stepping_batches
+        self.steps["planned"] = int(planned) if math.isfinite(planned) else 0
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.steps["validated"] = trainer.global_step
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.run = placement_of(trainer).gather(self.run)[0]  # Only rank 0 knows which folder it found free.
+
+    def shortfalls(self, trainer: Trainer, module: BaseModule) -> list[str]:
+        """Where less training stands behind the results than the settings suggest."""
+        steps, planned, validated = (self.steps[key] for key in ("done", "planned", "validated"))
+        if not steps:
+            return [] if trainer.max_epochs == 0 else ["training stopped before its first step"]
+        notes = [f"training stopped after {steps} of {planned} steps"] if steps < planned else []
+        if not module.monitor:
+            return notes
+        if not validated:
+            notes.append("no validation chose the final weights")
+        elif validated < steps:
+            notes.append(
+                f"the last {steps - validated} of {steps} steps came after the last validation, and are not used"
+            )
+        return notes
+
+    def restore_best(self, trainer: Trainer, module: BaseModule) -> float:
+        """Load the selected weights, and return the epoch that they are from."""
+        best = self.run.checkpoint("best")
+        trainer.strategy.barrier()
+        if not trainer.strategy.broadcast(best.is_file()):
+            trainer.save_checkpoint(best, weights_only=True)
+            return module.epochs_done
+        checkpoint = read_checkpoint(best)
+        module.load_state_dict(checkpoint["state_dict"])
+        return cast(float, checkpoint["lightning_ood"]["epochs"])
+
+
+class OODResultsWriter(ResultsWriter):
+    def __init__(
+        self, run: Run, detectors: dict[str, Spec], plan: Plan | None, alpha: float, reporting: ReportSettings
+    ) -> None:
         super().__init__(run, reporting)
         self.detectors = detectors
         self.plan = plan
+        self.alpha = alpha
 
     def finish(self, trainer: Trainer, pl_module: LightningModule) -> None:
         module, corpus, placement = cast(TextModule, pl_module), corpus_of(trainer), placement_of(trainer)
@@ -43,11 +118,11 @@ class ResultsWriter(Finisher):
         epoch = self.restore_best(trainer, module) if predicts else 0
         if trained:
             module.float()  # As `evaluate` and the guard will run it, whatever `bf16-true` made of it.
-        panel = Panel(self.detectors if predicts else on_pretrained_views(self.detectors))
-        plan = self.plan if self.plan and self.plan.classifies == predicts else None  # Not if stopped before a step.
+        detector_set = DetectorSet(self.detectors if predicts else on_pretrained_views(self.detectors))
+        plan = self.plan if self.plan and bool(self.plan.classes) == predicts else None  # Not if stopped before a step.
         features: dict[str, Features] = {}
         for name, split in corpus.splits.items():
-            views = panel.views(name) | (plan.views(name) if plan else set())
+            views = detector_set.views(name) | (plan.views() if plan else set())
             views |= {module.main_view} if predicts and needs_predictions(name, split) else set()
             features[name] = encode(split.texts, views, module.sources(), placement, f"Encoding {name}")
         if not trainer.is_global_zero:
@@ -56,13 +131,17 @@ class ResultsWriter(Finisher):
         test: dict[str, float | None] = {"accuracy": None, "macro_f1": None}
         if predicts and (corpus.test.labels or module.main_view != LOGITS):
             test |= module.summarise(features["test"][module.main_view], torch.tensor(corpus.test.labels or []))
-        scores = score_splits(panel, corpus.splits, features, placement.device)
+        scores = score_splits(detector_set, corpus.splits, features, placement.device)
         report = None
         verdicts: dict[str, dict[str, Any]] = {}
         if plan and isinstance(module, Classifier):
-            guard = plan.build(module.encoders(trained), features, placement)
-            guard.save(self.run.guard)
-            report, verdicts = audit(guard, corpus, {name: features[name] for name in scores}, plan.settings.alpha)
+            encoders, views = module.encoders(trained), plan.views()
+            encoders["pre"].warn_of_unknown_words(corpus.train.texts)
+            kept = {name: {view: found[view] for view in views} for name, found in features.items()}
+            data = guard_data(corpus, kept, keep_texts=plan.neighbour_view is not None)
+            guard = build_guard(plan, encoders, data, placement, module.network.linear)
+            storage.save(guard, self.run.guard)
+            report, verdicts = audit(guard, corpus, {name: features[name] for name in scores}, self.alpha)
         for name, split in corpus.splits.items():
             self.run.write_split(name, split)
             if name in scores:
@@ -81,12 +160,12 @@ class ResultsWriter(Finisher):
             "steps": self.steps,
             "precision": placement.precision,
             "classes": corpus.classes,
-            "detectors": panel.specs,
+            "detectors": detector_set.specs,
             "data": {name: split_digest(split) for name, split in corpus.splits.items()},
             "features": {name: store_features(self.run, name, found) for name, found in features.items()},
         }
-        log_everywhere(trainer, log_keys("test", test) | log_keys("ood", results["ood"]), epoch, self.steps["done"])
-        page = write_own_report(self.run, results) if self.reporting.enabled else None
+        log_to_all_loggers(trainer, log_keys("test", test) | log_keys("ood", results["ood"]), epoch, self.steps["done"])
+        page = write_own_report(self.run, results, single.report_on) if self.reporting.enabled else None
         self.run.write_results(results)
         use = f"\nScore a file with its guard: {self.run.scoring(report['alpha'])}" if report else ""
         see = f"\nThe report, with pictures: {self.run.report}" if page else ""

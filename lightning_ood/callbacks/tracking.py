@@ -5,16 +5,16 @@ from typing import Any, cast
 import torch
 from pytorch_lightning import LightningModule, Trainer
 
-from lightning_ood.callbacks.rounds import Rounds, corpus_of, rough_tokens
-from lightning_ood.catalogue import Corpus, Split
-from lightning_ood.catalogue.sampling import stratified_sample
-from lightning_ood.encoding.placement import Placement
-from lightning_ood.encoding.pooling import POOLINGS
+from lightning_ood.callbacks.periodic import PeriodicEvaluation, corpus_of, rough_tokens
+from lightning_ood.corpus.sampling import stratified_sample
+from lightning_ood.corpus.splits import Corpus, Split
+from lightning_ood.encoders.placement import Placement
+from lightning_ood.encoders.pooling import POOLINGS
 from lightning_ood.errors import UserError
-from lightning_ood.metrics.similarity import linear_cka
+from lightning_ood.metrics.functional import linear_cka
 from lightning_ood.modules.base import TextModule
+from lightning_ood.scoring.detector_set import DetectorSet
 from lightning_ood.scoring.evaluation import log_keys, measure, score_splits
-from lightning_ood.scoring.panel import Panel
 from lightning_ood.scoring.presets import auto
 from lightning_ood.scoring.specs import Spec, on_pretrained_views, resolve, views_of
 from lightning_ood.scoring.views import LOGITS, Features, View, encode
@@ -22,7 +22,7 @@ from lightning_ood.scoring.views import LOGITS, Features, View, encode
 _TRAIN_SIZE, _SIZE, _SMALLEST = 1000, 200, 16
 
 
-class OODTracker(Rounds):
+class OODTracker(PeriodicEvaluation):
     """Scores the detectors on a fixed, stratified sample before training and after each epoch.
 
     It logs `track/<set>/<detector>/<metric>` and, of the sampled test texts, `track/accuracy` and `cka/<pooling>`.
@@ -75,7 +75,7 @@ class OODTracker(Rounds):
 
     def sample(self, corpus: Corpus, module: TextModule) -> dict[str, Split]:
         """The tracked texts, which are the same for every seed."""
-        panel, length = Panel(self.specs), module.network.max_length
+        detector_set, length = DetectorSet(self.specs), module.network.max_length
         budget = rough_tokens(corpus.train, length)
         scale = 1.0
         while True:
@@ -86,7 +86,7 @@ class OODTracker(Rounds):
                 for name, split in corpus.splits.items()
                 if corpus.ood or name == "test"
             }
-            cost = sum(rough_tokens(split, length) * passes(panel, name) for name, split in sample.items())
+            cost = sum(rough_tokens(split, length) * passes(detector_set, name) for name, split in sample.items())
             if cost <= budget or _TRAIN_SIZE * scale <= _SMALLEST:
                 return sample
             scale *= min(0.8, budget / cost)
@@ -101,10 +101,10 @@ class OODTracker(Rounds):
     def measure(self, module: TextModule, placement: Placement, step: int) -> dict[str, float]:
         if not self._sample:
             return {}
-        panel, sources = Panel(self.specs), module.sources()
+        detector_set, sources = DetectorSet(self.specs), module.sources()
         poolings = []
         if classifies := module.main_view == LOGITS:
-            read = {view.output for view in panel.views("test") if view.source == "ft"}
+            read = {view.output for view in detector_set.views("test") if view.source == "ft"}
             poolings = [name for name in POOLINGS if name in read or name == "last_cls"]
             if not step:  # The two are still one encoder, so one pass serves both.
                 sources["pre"] = sources["ft"]
@@ -115,14 +115,14 @@ class OODTracker(Rounds):
         features = {}
         for name, split in self._sample.items():
             known = self._pretrained.get(name, {})
-            views = (panel.views(name) if detects else set()) | (own if name == "test" else set())
+            views = (detector_set.views(name) if detects else set()) | (own if name == "test" else set())
             features[name] = known | encode(split.texts, views - set(known), sources, placement, f"Tracking {name}")
             self._pretrained[name] = {view: values for view, values in features[name].items() if view.source == "pre"}
         if placement.rank:
             return {}
         test, labels = features["test"], self._sample["test"].labels
         tracked: dict[str, Any] = (
-            measure(score_splits(panel, self._sample, features, placement.device)) if detects else {}
+            measure(score_splits(detector_set, self._sample, features, placement.device)) if detects else {}
         )
         metrics = log_keys("track", tracked)
         if classifies and labels:
@@ -132,8 +132,8 @@ class OODTracker(Rounds):
         return metrics | log_keys("cka", drifts)
 
 
-def passes(panel: Panel, split: str) -> int:
+def passes(detector_set: DetectorSet, split: str) -> int:
     """How often the model in training must go over `split`. Pre-trained features are computed only once."""
-    views = panel.views(split)
+    views = detector_set.views(split)
     dropout = [int(view.output.removeprefix("passes")) for view in views if view.source == "mc"]
     return max(dropout, default=0) + any(view.source in ("ft", "lm") for view in views)

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from lightning_ood.catalogue.layout import Row
-from lightning_ood.catalogue.source import Source, damaged
+from lightning_ood.catalogue.source import DataFile, damaged
 
 
-def plain_lines(source: Source) -> Iterator[Row]:
+def plain_lines(source: DataFile) -> Iterator[Row]:
     """One text a line."""
     return (Row(place, line.strip()) for place, line in source.lines())
 
 
-def label_then_text(source: Source) -> Iterator[Row]:
+def label_then_text(source: DataFile) -> Iterator[Row]:
     """A label, a space and the text."""
     for place, line in source.lines():
         label, _, text = line.partition(" ")
@@ -36,7 +36,7 @@ class Tabs:
     header: bool = False
     strip: bool = False
 
-    def __call__(self, source: Source) -> Iterator[Row]:
+    def __call__(self, source: DataFile) -> Iterator[Row]:
         lines = source.lines()
         if self.header:
             next(lines, None)
@@ -51,7 +51,7 @@ class Tabs:
 
 
 def csv_records(
-    source: Source, needed: Sequence[str], columns: Sequence[str] | None = None, delimiter: str = ","
+    source: DataFile, needed: Sequence[str], columns: Sequence[str] | None = None, delimiter: str = ","
 ) -> Iterator[tuple[str, dict[str, str]]]:
     """The place and fields of each record. `columns` names the fields of a file that has no header."""
     reader = csv.reader(io.StringIO(source.text(), newline="\n"), delimiter=delimiter, strict=True)
@@ -82,21 +82,21 @@ class Csv:
     columns: tuple[str, ...] | None = None
     delimiter: str = ","
 
-    def __call__(self, source: Source) -> Iterator[Row]:
+    def __call__(self, source: DataFile) -> Iterator[Row]:
         needed = [*self.text, *filter(None, [self.second]), self.label]
         for place, record in csv_records(source, needed, self.columns, self.delimiter):
             text = " ".join(record[name] for name in self.text)
             yield Row(place, text, record[self.label].strip(), record[self.second] if self.second else "")
 
 
-def parse_json(text: str, source: Source, place: str | None = None) -> Any:
+def parse_json(text: str, source: DataFile, place: str | None = None) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
         raise damaged(place or source.place(error.lineno), f"not valid JSON ({error.msg})") from error
 
 
-def json_records(source: Source, strings: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+def json_records(source: DataFile, strings: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
     """The place and fields of each line's object, which must hold a string under each of `strings`."""
     for place, line in source.lines():
         record = parse_json(line, source, place)
@@ -114,7 +114,7 @@ class JsonLines:
     second: str | None = None
     label: str = "label"
 
-    def __call__(self, source: Source) -> Iterator[Row]:
+    def __call__(self, source: DataFile) -> Iterator[Row]:
         for place, record in json_records(source, [*self.text, *filter(None, [self.second])]):
             text, label = " ".join(record[name] for name in self.text), record.get(self.label)
             yield Row(place, text, None if label is None else str(label), record[self.second] if self.second else "")

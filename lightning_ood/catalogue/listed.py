@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lightning_ood.catalogue import reading
-from lightning_ood.catalogue.benchmark import Benchmark, Corpus, Split
+from lightning_ood.catalogue.benchmark import Benchmark
 from lightning_ood.catalogue.layout import DataSet
 from lightning_ood.catalogue.locate import Need
+from lightning_ood.corpus.splits import Corpus, Split
 
 
 class Listed(Benchmark):

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from lightning_ood.catalogue.locate import Location, Need, data_folders
-from lightning_ood.catalogue.pair_registry import PAIR_SETS, whole
-from lightning_ood.catalogue.registry import ALL_BENCHMARKS, BENCHMARKS
+from lightning_ood.catalogue.registry import ALL_BENCHMARKS, BENCHMARKS, PAIR_SETS, whole
 from lightning_ood.errors import unknown
 
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from lightning_ood.catalogue.benchmark import Split
 from lightning_ood.catalogue.download import fetch
 from lightning_ood.catalogue.layout import Reader, Row
 from lightning_ood.catalogue.locate import Location, Need, download_folder
-from lightning_ood.catalogue.source import Source, damaged
+from lightning_ood.catalogue.source import DataFile, damaged
+from lightning_ood.corpus.splits import Split
 from lightning_ood.errors import UserError
 
 
@@ -37,11 +37,11 @@ def complete(need: Need, location: Location) -> None:
 
 def read_rows(need: Need, location: Location) -> dict[str, list[Row]]:
     """The rows of each split. A file that several splits are cut from is parsed once."""
-    parsed: dict[tuple[Reader, tuple[Source, ...]], list[Row]] = {}
+    parsed: dict[tuple[Reader, tuple[DataFile, ...]], list[Row]] = {}
     splits = {}
     for split in need.splits:
         part = location.layout.parts[split]
-        sources = tuple(Source(location.paths[file.name], file.member) for file in part.files)
+        sources = tuple(DataFile(location.paths[file.name], file.member) for file in part.files)
         if (part.read, sources) not in parsed:
             parsed[part.read, sources] = list(part.read(*sources))
         rows = parsed[part.read, sources]

@@ -9,7 +9,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from random import Random
 
-from lightning_ood.catalogue.benchmark import Corpus, Split
 from lightning_ood.catalogue.entries.cross_task import NEWSGROUPS, WMT16
 from lightning_ood.catalogue.entries.intents import CLINC, ROSTD
 from lightning_ood.catalogue.entries.news import NEWS_CATEGORY
@@ -18,8 +17,9 @@ from lightning_ood.catalogue.entries.sentiment import IMDB, SST2
 from lightning_ood.catalogue.entries.toxicity import JIGSAW
 from lightning_ood.catalogue.layout import DataSet
 from lightning_ood.catalogue.listed import Listed
-from lightning_ood.catalogue.sampling import capped
-from lightning_ood.texts import copy_key, unseen_rows
+from lightning_ood.corpus.sampling import capped
+from lightning_ood.corpus.splits import Corpus, Split
+from lightning_ood.texts import copy_key, rows_not_seen
 
 _CAPS = {"validation": 500, "test": 900, "ood": 600}
 _WORDS = 40
@@ -106,7 +106,7 @@ class Reduced(Listed):
         return replace(capped(corpus, {"train": how.train, **_CAPS}, seed=0), departures=corpus.departures)
 
     def _part(self, split: Split) -> Split:
-        distinct = unseen_rows(split.texts, set())
+        distinct = rows_not_seen(split.texts, set())
         return split.take([row for row in distinct if is_for_development(split.texts[row]) == self.development])
 
 

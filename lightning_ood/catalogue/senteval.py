@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from lightning_ood.catalogue.benchmark import Split
 from lightning_ood.catalogue.download import fetch
 from lightning_ood.catalogue.layout import Download
 from lightning_ood.catalogue.locate import data_folders, download_folder
-from lightning_ood.catalogue.probes import Task
-from lightning_ood.catalogue.source import Source, damaged
+from lightning_ood.catalogue.source import DataFile, damaged
+from lightning_ood.corpus.probes import Task
+from lightning_ood.corpus.splits import Split
 from lightning_ood.errors import UserError
 
 # No checksum is published. The commit fixes the content, and every row is checked when it is read.
@@ -43,7 +43,7 @@ def download() -> dict[str, Path]:
 def read(task: str, path: Path) -> Task:
     classes = _FILES[task][1]
     rows: dict[str, list[tuple[str, int]]] = {part: [] for part in _PARTS}
-    for place, line in Source(path).lines():
+    for place, line in DataFile(path).lines():
         fields = line.split("\t")
         if len(fields) < 3 or fields[0] not in rows or fields[1] not in classes or not fields[-1].strip():
             wanted = f"{'/'.join(_PARTS)}, {'/'.join(classes)} and a sentence, with tabs between them"

@@ -26,7 +26,7 @@ def decode(data: bytes, name: object) -> str:
 
 
 @dataclass(frozen=True)
-class Source:
+class DataFile:
     """A file on disk, or the file in that archive whose path ends with `member`."""
 
     path: Path

@@ -9,8 +9,8 @@ from pytorch_lightning.callbacks import Checkpoint
 from lightning_ood.cli.configs import named_run, peek, with_config_paths
 from lightning_ood.cli.lightning import Command, trainer_settings, trains_on_pairs
 from lightning_ood.errors import UserError
-from lightning_ood.experiments.hardware import make_trainer
-from lightning_ood.modules.base import check_fits
+from lightning_ood.modules.base import read_matching_checkpoint
+from lightning_ood.training.hardware import make_trainer
 
 _ABOUT = """\
 Print the classification metrics of a run's checkpoint: lightning {command} --run_dir RUN [--ckpt_path last]
@@ -38,7 +38,7 @@ def run_on_checkpoint(command: str, args: list[str]) -> int:
 
 class _CheckpointCommand(Command):
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
-        check_fits(self.model, Path(self.options.ckpt_path))
+        read_matching_checkpoint(self.model, Path(self.options.ckpt_path))
         settings = trainer_settings(self.config_init[self.command].trainer)
         settings["callbacks"] = [each for each in settings["callbacks"] if not isinstance(each, Checkpoint)]
         settings.update(logger=settings["logger"] or False, enable_checkpointing=False)

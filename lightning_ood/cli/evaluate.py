@@ -4,9 +4,9 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
-from lightning_ood.catalogue import Split
 from lightning_ood.cli.configs import find_config, read_yaml
 from lightning_ood.cli.options import add_reading_options, read_options
+from lightning_ood.corpus.splits import Split
 from lightning_ood.errors import UserError
 from lightning_ood.report.table import results_table
 from lightning_ood.runs.directory import Run
@@ -60,9 +60,9 @@ def run(args: list[str]) -> int:
 def _extend(runs: list[Run], options: Namespace) -> None:
     detectors = _detectors(options)
     ood = _ood_sets(options.ood, read_options(options))
-    from lightning_ood.cli.quiet import quieten_libraries
-    from lightning_ood.encoding.devices import find_device
+    from lightning_ood.encoders.devices import find_device
     from lightning_ood.experiments.extension import extend
+    from lightning_ood.libraries import quieten_libraries
 
     quieten_libraries()
     for each in runs:

@@ -30,7 +30,7 @@ def run(args: list[str]) -> int:
     from lightning_ood.export.folder import write
     from lightning_ood.guard import Guard
 
-    guard = Guard.load(folder, device="cpu", allow_user_classes=options.allow_user_classes)
+    guard = Guard.load(folder, device="cpu", allow_user_classes=options.allow_user_classes)._state
     texts, guarantee = calibration_texts(guard, folder, options.int8, given)
     with destination.replacing_folder(output) as new:
         calibration = write(guard, new, options.int8, texts, guarantee)

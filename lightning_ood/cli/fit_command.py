@@ -9,9 +9,9 @@ from pytorch_lightning import Trainer
 from lightning_ood.cli.configs import PAIRS, run_name, with_config_paths
 from lightning_ood.cli.lightning import Command, trainer_settings, trains_on_pairs
 from lightning_ood.experiments.ood_training import OODTraining
-from lightning_ood.experiments.pair_training import PairTraining
-from lightning_ood.experiments.training import Training
+from lightning_ood.paraphrase.training import PairTraining
 from lightning_ood.runs.directory import Run
+from lightning_ood.training.run import Training
 
 _ABOUT = """\
 Train, track OOD scores each epoch, evaluate the best checkpoint and write its guard. The common options:
@@ -73,7 +73,7 @@ class FitCommand(Command):
             "name": self.name or self.datamodule.name,
             "seed": None if seed is False else seed,
             "checkpoint_minutes": options.checkpoint_minutes,
-            "twin": Run(Path(twin).expanduser()) if (twin := options.get("weights_from")) else None,
+            "weights_source": Run(Path(source).expanduser()) if (source := options.get("weights_from")) else None,
             "resources": self.resources,
         }
         self.training: Training = (

@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from lightning_ood.callbacks import OODTracker, TransferTracker
+from lightning_ood.callbacks import OODTracker
 from lightning_ood.callbacks.probing import ProbeSettings
 from lightning_ood.catalogue import get_benchmark
 from lightning_ood.cli.fit import checked_arguments, is_gapx
@@ -13,9 +13,10 @@ from lightning_ood.cli.fit_command import FitCommand, for_its_task
 from lightning_ood.cli.lightning import Command
 from lightning_ood.cli.messages import plain_exits
 from lightning_ood.cli.paraphrase import parsing
-from lightning_ood.experiments.gapx import gapx_recipe
 from lightning_ood.experiments.ood_training import OODTraining
-from lightning_ood.experiments.quiet import quiet_lightning
+from lightning_ood.libraries import quiet_lightning
+from lightning_ood.paraphrase.callbacks import TransferTracker
+from lightning_ood.paraphrase.fitting import gapx_recipe
 
 # A recipe leaves out devices and logging, and a login node has none of the devices.
 _ANYWHERE = {

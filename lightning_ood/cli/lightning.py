@@ -15,20 +15,22 @@ from pytorch_lightning.callbacks import ProgressBar, TQDMProgressBar
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 
 from lightning_ood import modules
-from lightning_ood.callbacks import OODTracker, TransferTracker
+from lightning_ood.callbacks import OODTracker
 from lightning_ood.callbacks.probing import ProbeSettings
-from lightning_ood.cli.configs import peek, read_yaml
+from lightning_ood.cli.configs import peek, read_yaml, with_config_paths
 from lightning_ood.cli.messages import parser_error, plain_exits
-from lightning_ood.cli.quiet import quieten_libraries
-from lightning_ood.data import BenchmarkData, PairData
-from lightning_ood.encoding.pretrained import load_config
+from lightning_ood.data.text import TextData
+from lightning_ood.encoders.pretrained import load_config
 from lightning_ood.errors import UserError
-from lightning_ood.experiments.hardware import device_settings
-from lightning_ood.experiments.training import CHECKPOINT_MINUTES
 from lightning_ood.guard.settings import GuardSettings
+from lightning_ood.libraries import quieten_libraries
 from lightning_ood.modules.base import TextModule
-from lightning_ood.modules.pairs import PairModule
+from lightning_ood.paraphrase.callbacks import TransferTracker
+from lightning_ood.paraphrase.data import PairData
+from lightning_ood.paraphrase.modules import PairModule
 from lightning_ood.report.settings import ReportSettings
+from lightning_ood.training.hardware import device_settings
+from lightning_ood.training.run import CHECKPOINT_MINUTES
 
 # `device_settings` says what no number of devices or nodes means.
 TRAINER_DEFAULTS = {"enable_model_summary": False, "num_sanity_val_steps": 0, "devices": None, "num_nodes": None}
@@ -82,7 +84,7 @@ class Command(LightningCLI):
         with plain_exits():
             super().__init__(
                 PairModule if pairs else TextModule,
-                PairData if pairs else BenchmarkData,
+                PairData if pairs else TextData,
                 subclass_mode_model=True,
                 subclass_mode_data=not pairs,
                 save_config_callback=None,
@@ -91,7 +93,7 @@ class Command(LightningCLI):
                 trainer_defaults=TRAINER_DEFAULTS,
                 parser_class=PairParser if pairs else Parser,
                 parser_kwargs={"prog": "lightning", "formatter_class": HelpFormatter, command: help_page},
-                args=[command, *["--model=lightning_ood.modules.Classifier"] * (not pairs), *args],
+                args=[command, *([] if pairs else _default_classes(args)), *args],
             )
 
     def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
@@ -125,6 +127,15 @@ class Command(LightningCLI):
         self.check_data()
         if backbone := self.options.model.get("init_args.backbone"):
             load_config(backbone)  # An unknown model should not have to wait for the data to download.
+
+
+def _default_classes(args: list[str]) -> list[str]:
+    """Return arguments that go before the user's, so that a config need not name the usual model and data classes."""
+    configs = with_config_paths(args)[1]
+    names_data = any(arg.startswith("--data") for arg in args)
+    names_data |= any(not path.is_file() or "data" in read_yaml(path) for path in configs)  # A pipe is read only once.
+    model = "--model=lightning_ood.modules.Classifier"
+    return [model, "--data=lightning_ood.data.BenchmarkData"] if names_data else [model]
 
 
 def add_run_options(parser: LightningArgumentParser) -> None:

@@ -25,7 +25,7 @@ def run(args: list[str]) -> int:
     if options.output and (options.output.suffix.lower() not in (".html", ".htm") or options.output.is_dir()):
         raise UserError(f"--output {options.output}: name an .html file. --export FOLDER writes the other formats.")
     runs = find_runs(options.runs)
-    from lightning_ood.report.writing import write_report
+    from lightning_ood.experiments.reporting import write_report
 
     output = (options.output or (runs[0].report if len(runs) == 1 else Path("report.html"))).expanduser()
     report = write_report(runs, output, options.export and options.export.expanduser())

@@ -11,8 +11,7 @@ from pytorch_lightning import LightningDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from lightning_ood.catalogue import Split
-from lightning_ood.catalogue.pairs import Pairs
+from lightning_ood.corpus.splits import Pairs, Split
 from lightning_ood.data.sampler import GlobalBatchSampler, Share
 from lightning_ood.errors import UserError
 from lightning_ood.runs.directory import split_digest

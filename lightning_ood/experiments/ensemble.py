@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
-from lightning_ood.encoding.cache import read_features
+from lightning_ood.encoders.cache import read_features
 from lightning_ood.errors import UserError
 from lightning_ood.files import digest
-from lightning_ood.metrics.classification import classification_metrics
-from lightning_ood.report.writing import write_own_report
-from lightning_ood.runs.claims import differences, starting, writing
+from lightning_ood.metrics.functional import classification_metrics
+from lightning_ood.report import single
+from lightning_ood.report.page import write_own_report
+from lightning_ood.runs.claims import differences, lock_new_run, lock_run
 from lightning_ood.runs.directory import Run
 from lightning_ood.scoring.evaluation import is_scored, measure, score_table
 from lightning_ood.scoring.views import LOGITS
@@ -58,12 +59,12 @@ def combine(runs: Sequence[Run], detectors: Sequence[str], out: Path) -> dict[st
         "members": [{key: member[key] for key in ("recipe", "seed")} for member in members],
     }
     begun = out / ".combining"  # What a killed call left there is ours to write over.
-    with writing(Run(out)) if begun.exists() and not Run(out).finished else starting(out) as run:
+    with lock_run(Run(out)) if begun.exists() and not Run(out).finished else lock_new_run(out) as run:
         begun.touch()
         for name, split in splits.items():
             run.write_scores(name, score_table(split, first["classes"], probabilities[name], scores[name]))
         if any(member.report.is_file() for member in runs):
-            write_own_report(run, results)
+            write_own_report(run, results, single.report_on)
         run.write_results(results)
         begun.unlink()
     return results

@@ -5,18 +5,20 @@ from typing import Any
 
 import torch
 
-from lightning_ood.catalogue import Split
-from lightning_ood.catalogue.checks import check_ood_name
-from lightning_ood.encoding.cache import read_features
-from lightning_ood.encoding.placement import Placement
+from lightning_ood.corpus.checks import check_ood_name
+from lightning_ood.corpus.splits import Split
+from lightning_ood.encoders.cache import read_features
+from lightning_ood.encoders.placement import Placement
 from lightning_ood.errors import UserError
 from lightning_ood.experiments.sources import RunSources
 from lightning_ood.guard.audit import guard_columns
 from lightning_ood.guard.calibration import Calibration
 from lightning_ood.guard.storage import read_detector
-from lightning_ood.report.writing import write_own_report
-from lightning_ood.runs.claims import writing
+from lightning_ood.report import single
+from lightning_ood.report.page import write_own_report
+from lightning_ood.runs.claims import lock_run
 from lightning_ood.runs.directory import Run, split_digest
+from lightning_ood.scoring.detector_set import DetectorSet
 from lightning_ood.scoring.evaluation import (
     measure,
     needs_predictions,
@@ -25,7 +27,6 @@ from lightning_ood.scoring.evaluation import (
     score_table,
     store_features,
 )
-from lightning_ood.scoring.panel import Panel
 from lightning_ood.scoring.specs import Spec, resolve, views_of
 from lightning_ood.scoring.views import LM_LOSS, LOGITS, Features, View, encode
 
@@ -43,7 +44,7 @@ def extend(
     replaced last and lists what is valid, so whatever an interrupted call has left behind is never read.
     """
     run.read_results()  # Before the lock creates a folder that was only misspelt.
-    with writing(run):
+    with lock_run(run):
         own = RunSources(run)
         results, known = own.results, own.results["detectors"]
         providers = dict.fromkeys(own, own)
@@ -56,9 +57,9 @@ def extend(
         if not specs and not new_sets:
             return results
 
-        panel = Panel(specs)
+        detector_set = DetectorSet(specs)
         splits = {name: run.read_split(name) for name in results["data"]} | new_sets
-        views = {name: panel.views(name) for name in splits}
+        views = {name: detector_set.views(name) for name in splits}
         for name in ("train", *new_sets):
             views[name] |= {LOGITS} if "ft" in providers and needs_predictions(name, splits[name]) else set()
         guard = _guard_of(run, results, set(providers)) if new_sets else None
@@ -78,7 +79,7 @@ def extend(
                 {*results["features"].get(name, []), *store_features(run, name, encoded)}
             )
 
-        scores = score_splits(panel, splits, features, device)
+        scores = score_splits(detector_set, splits, features, device)
         for name, columns in scores.items():
             if name in new_sets:
                 split = new_sets[name]
@@ -96,7 +97,7 @@ def extend(
                 results["ood"].setdefault(name, {}).setdefault(detector, row)
         results["detectors"] = known | specs
         if run.report.is_file():
-            write_own_report(run, results)
+            write_own_report(run, results, single.report_on)
         run.write_results(results)
         return results
 
@@ -111,12 +112,12 @@ def _new_sets(results: Mapping[str, Any], ood: Mapping[str, Split]) -> dict[str,
     return new
 
 
-def _guard_of(run: Run, results: Mapping[str, Any], sources: set[str]) -> tuple[Panel, Calibration] | None:
+def _guard_of(run: Run, results: Mapping[str, Any], sources: set[str]) -> tuple[DetectorSet, Calibration] | None:
     """The run's guard, to be read only, unless it was taken away. Its classes are trusted like the run's others."""
     if not results.get("guard") or not run.guard.is_dir():
         return None
-    panel, calibration = read_detector(run.guard, allow_user_classes=True)
-    return (panel, calibration) if {view.source for view in panel.views("test")} <= sources else None
+    detector_set, calibration = read_detector(run.guard)
+    return (detector_set, calibration) if {view.source for view in detector_set.views("test")} <= sources else None
 
 
 def _stored(run: Run, results: Mapping[str, Any], split: str, views: set[View]) -> Features:

@@ -13,17 +13,16 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 from scipy.stats import spearmanr
-from tokenizers import Tokenizer
 
 from lightning_ood import __version__
-from lightning_ood.encoding.encoder import Encoder
-from lightning_ood.encoding.placement import Placement
+from lightning_ood.encoders.base import ExportableEncoder
+from lightning_ood.encoders.placement import Placement
 from lightning_ood.errors import UserError
 from lightning_ood.export import editing, onnx_guard
 from lightning_ood.export.graph import input_names, readers, refusing, scoring_graph
 from lightning_ood.export.onnx_guard import FORMAT, GRAPH, MANIFEST, SAMPLE, WEIGHTS, OnnxGuard, Verdict
+from lightning_ood.guard.building import GuardState
 from lightning_ood.guard.calibration import Calibration, Guarantee
-from lightning_ood.guard.guard import Guard
 from lightning_ood.guard.scorer import Scorer
 from lightning_ood.progress import progress
 from lightning_ood.texts import MAX_CHARACTERS
@@ -35,18 +34,20 @@ _COMPARED = 300
 log = logging.getLogger(__name__)
 
 
-def write(guard: Guard, folder: Path, int8: bool, texts: Sequence[str] | None, guarantee: Guarantee) -> Calibration:
+def write(
+    guard: GuardState, folder: Path, int8: bool, texts: Sequence[str] | None, guarantee: Guarantee
+) -> Calibration:
     """Write `guard` into an empty folder, and return the calibration that its graph holds.
 
     With `texts`, that is calibrated on them as it will run, with `guarantee`. Without, it keeps the guard's own.
     """
-    scorer, calibration = replace(guard._scorer, placement=Placement()), guard._calibration
+    scorer, calibration = replace(guard.scorer, placement=Placement()), guard.calibration
     manifest: dict[str, Any] = {
         "format": FORMAT,
         "version": __version__,
         "precision": "int8" if int8 else "float32",
-        "detector": scorer.detector,
-        "classes": scorer.classes,
+        "detector": scorer.plan.detector,
+        "classes": scorer.plan.classes,
         "reasons": scorer.reasons,
         "too_long": MAX_CHARACTERS,
         "tokenizers": [_write_tokenizer(encoder, prefix, folder) for prefix, encoder in readers(scorer).items()],
@@ -79,22 +80,14 @@ def write(guard: Guard, folder: Path, int8: bool, texts: Sequence[str] | None, g
     return calibration
 
 
-def _write_tokenizer(encoder: Encoder, prefix: str, folder: Path) -> dict[str, Any]:
+def _write_tokenizer(encoder: ExportableEncoder, prefix: str, folder: Path) -> dict[str, Any]:
     """With the guard's truncation and padding, so that the file is right in any language."""
-    source, pad_id = encoder.tokenizer, encoder.model.config.pad_token_id
-    if not source.is_fast:
-        raise UserError(
-            f"The guard's tokenizer ({type(source).__name__}) cannot be exported: it is written in Python. Fit one on "
-            "a backbone that has a tokenizer.json, or serve it with Guard.load."
-        )
-    tokenizer = Tokenizer.from_str(source.backend_tokenizer.to_str())
-    tokenizer.enable_truncation(encoder.max_length, direction=source.truncation_side)
-    tokenizer.enable_padding(pad_id=pad_id, pad_token=tokenizer.id_to_token(pad_id))
+    tokenizer = encoder.standalone_tokenizer()
     (folder / (name := f"{prefix}tokenizer.json")).write_text(tokenizer.to_str(), encoding="utf-8")
     return {
         "file": name,
         "inputs": input_names(prefix),
-        "pad_id": pad_id,
+        "pad_id": (tokenizer.padding or {})["pad_id"],
         "max_characters": encoder.max_characters,
         "sample": encoder.tokenize([SAMPLE])[0],
         "made_with": f"tokenizers=={version('tokenizers')}",
@@ -102,7 +95,7 @@ def _write_tokenizer(encoder: Encoder, prefix: str, folder: Path) -> dict[str, A
 
 
 def _compare(scorer: Scorer, folder: Path, calibration: Calibration) -> None:
-    expected = [verdict for chunk in scorer.assess(_TRIALS) for verdict in chunk]
+    expected = list(scorer.score(_TRIALS))
     with refusing("This guard", "Serve it with Guard.load."):
         exported = OnnxGuard(folder)
         found = [*exported.predict(_TRIALS[:-1], alpha=0.5), *exported.predict(_TRIALS[-1:], alpha=0.5)]
@@ -123,12 +116,12 @@ def _verdicts(exported: OnnxGuard, texts: Sequence[str]) -> list[Verdict]:
 
 def _report_agreement(scorer: Scorer, texts: Sequence[str], found: Sequence[Verdict]) -> None:
     """Calibration keeps the false-alarm rate of any scores, even of useless ones, so it says nothing about quality."""
-    expected = [verdict for chunk in scorer.assess(texts) for verdict in chunk]
+    expected = list(scorer.score(texts))
     scores = [np.array([each.ood_score for each in side], float) for side in (found, expected)]
     with warnings.catch_warnings(action="ignore"):  # It is NaN for a single text.
         alike = spearmanr(*scores, nan_policy="omit").statistic
     changed = sum(ours.prediction != theirs.prediction for ours, theirs in zip(found, expected, strict=True))
-    labels = f", and {changed} of their labels change" if scorer.classes else ""
+    labels = f", and {changed} of their labels change" if scorer.plan.classes else ""
     advice = " That is a poor match, so prefer the float32 export." if alike < 0.95 else ""
     log.info(
         "On %d calibration texts, the scores in int8 and in float32 have a rank correlation of %.3f%s.%s",

@@ -14,30 +14,32 @@ from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, nn
 
 from lightning_ood.detectors import Detector
-from lightning_ood.encoding.encoder import Encoder
+from lightning_ood.encoders.base import ExportableEncoder
 from lightning_ood.errors import UserError
 from lightning_ood.export.onnx_guard import OUTPUTS
-from lightning_ood.guard.scorer import Scorer
-from lightning_ood.scoring.panel import read_views
-from lightning_ood.scoring.views import LOGITS, Features, encode
+from lightning_ood.guard.scorer import Scorer, with_logits
+from lightning_ood.scoring.detector_set import read_views
+from lightning_ood.scoring.views import Features, encode
 
 OPSET = 23
 
 
-def readers(scorer: Scorer) -> dict[str, Encoder]:
-    """An encoder for each way of tokenising, by the prefix of its inputs. Most guards have one, with no prefix."""
-    sources = {view.source for view in scorer.views}
-    first, last = scorer.encoders[min(sources)], scorer.encoders[max(sources)]  # `ft` and `pre`, if both are read.
-    return {"": first} if _tokenizing(first) == _tokenizing(last) else {"": first, "pre_": last}
+def readers(scorer: Scorer) -> dict[str, ExportableEncoder]:
+    """Return an encoder for each way of tokenising, by the prefix of its inputs. Most guards have one, with none."""
+    encoders = _encoders(scorer)
+    first, last = encoders[0], encoders[-1]
+    alike = first.standalone_tokenizer().to_str() == last.standalone_tokenizer().to_str()
+    return {"": first} if alike else {"": first, "pre_": last}
 
 
-def _tokenizing(encoder: Encoder) -> tuple[object, ...]:
-    return (
-        encoder.tokenizer_rules(),
-        encoder.tokenizer.truncation_side,
-        encoder.max_length,
-        encoder.model.config.pad_token_id,
-    )
+def _encoders(scorer: Scorer) -> list[ExportableEncoder]:
+    """Return the one or two encoders that a verdict needs, the fine-tuned one first."""
+    encoders = []
+    for encoder in dict.fromkeys(scorer.encoders[view.source] for view in sorted(scorer.plan.views(neighbours=False))):
+        if not isinstance(encoder, ExportableEncoder):
+            raise UserError(f"The guard's encoder ({type(encoder).__name__}) cannot be exported. Use Guard.load.")
+        encoders.append(encoder)
+    return encoders
 
 
 def input_names(prefix: str) -> list[str]:
@@ -48,38 +50,36 @@ class _Scoring(nn.Module):
     def __init__(self, scorer: Scorer) -> None:
         super().__init__()
         self.scorer = scorer
-        self.encoders = nn.ModuleList(dict.fromkeys(scorer.encoders[view.source] for view in sorted(scorer.views)))
-        self.detectors = scorer.panel.detectors
+        self.encoders = _encoders(scorer)
+        # Tracing finds only the weights of submodules.
+        self.weights = nn.ModuleList([*self.encoders, scorer.head, scorer.detector_set.detectors])  # type: ignore[list-item]
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         features: Features = {}
-        for encoder, tokens in zip(self.encoders, (inputs[:2], inputs[-2:]), strict=False):
-            assert isinstance(encoder, Encoder)
-            views = [view for view in sorted(self.scorer.views) if self.scorer.encoders[view.source] is encoder]
-            values = encoder.of_padded(tokens[0], tokens[1], [view.output for view in views])
+        needed = sorted(self.scorer.plan.views(neighbours=False))
+        for encoder, (ids, mask) in zip(self.encoders, (inputs[:2], inputs[-2:]), strict=False):
+            views = [view for view in needed if self.scorer.encoders[view.source] is encoder]
+            values = encoder.of_padded(ids, mask, [view.output for view in views])
             features |= {view: values[view.output] for view in views}
-        verdict = self.scorer.panel.explain(self.scorer.detector, features)
-        if not self.scorer.classes:
-            return verdict
-        probabilities = features[LOGITS].double().softmax(1)
-        return *verdict, probabilities.argmax(1), probabilities.amax(1)
+        return self.scorer.judge(features)
 
 
 def scoring_graph(scorer: Scorer) -> ir.Model:
     """From padded ids to every output but the p-value, in float32 and float64."""
-    for name, part in zip(scorer.part_names, scorer.panel.parts, strict=True):
+    for name, part in zip(scorer.plan.part_names, scorer.detector_set.parts, strict=True):
         if "." in part["class_path"]:
-            trial = encode(["one text", "and another"], scorer.views, scorer.encoders, scorer.placement)
-            _check(name, scorer.panel.detector_of(part), read_views(part, trial))
+            trial = encode(["one text", "and another"], scorer.plan.views(), scorer.encoders, scorer.placement)
+            trial = with_logits(trial, scorer.plan, scorer.head)
+            _check(name, scorer.detector_set.detector_of(part), read_views(part, trial))
     inputs: dict[str, Tensor] = {}
     axes = []
     for prefix, encoder in readers(scorer).items():
         ids = torch.tensor(encoder.tokenize(["a " * 7]) * 2)
         inputs |= zip(input_names(prefix), (ids, torch.ones_like(ids)), strict=True)
         axes += [{0: "texts", 1: f"{prefix}tokens"}] * 2
-    kinds = " and ".join(sorted({encoder.model.config.model_type for encoder in scorer.encoders.values()}))
+    kinds = " and ".join(sorted({encoder.architecture for encoder in _encoders(scorer)}))
     with refusing(f"The guard's model ({kinds})", "Fit one on a BERT or RoBERTa encoder, or serve it with Guard.load."):
-        return _traced(_Scoring(scorer), inputs, (tuple(axes),), OUTPUTS[1:] if scorer.classes else OUTPUTS[1:-2])
+        return _traced(_Scoring(scorer), inputs, (tuple(axes),), OUTPUTS[1:] if scorer.plan.classes else OUTPUTS[1:-2])
 
 
 def _check(name: str, detector: Detector, features: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""The saved predictor that applications load. Nothing here needs Lightning or wandb, except `Guard.fit`."""
+"""Building, storing and using a guard. `guard.py` has the public class, and `building.py` the central function."""
 
 from lightning_ood.guard.guard import Guard
 from lightning_ood.guard.verdicts import Drift, Neighbour, Verdict

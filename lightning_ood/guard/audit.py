@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_ood.catalogue import Corpus
+from lightning_ood.corpus.splits import Corpus
+from lightning_ood.guard.building import GuardState
 from lightning_ood.guard.calibration import Calibration
-from lightning_ood.guard.guard import Guard
-from lightning_ood.scoring.panel import Panel
+from lightning_ood.guard.scorer import with_logits
+from lightning_ood.scoring.detector_set import DetectorSet
 from lightning_ood.scoring.specs import auto_named
 from lightning_ood.scoring.views import LOGITS, Features
 
@@ -17,15 +18,16 @@ _LEVEL = 0.05
 
 
 def audit(
-    guard: Guard, corpus: Corpus, features: Mapping[str, Features], alpha: float
+    guard: GuardState, corpus: Corpus, features: Mapping[str, Features], alpha: float
 ) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
     """The report on the test split and the OOD sets in `features`, and for each of them the guard's per-text columns.
 
     An `alpha` that the calibration split is too small for is raised to the least that it allows.
     """
-    scorer, calibration = guard._scorer, guard._calibration
+    scorer, calibration, _ = guard
+    features = {name: with_logits(values, scorer.plan, scorer.head) for name, values in features.items()}
     alpha = calibration.at_least(alpha)
-    columns = {name: guard_columns(scorer.panel, calibration, values) for name, values in features.items()}
+    columns = {name: guard_columns(scorer.detector_set, calibration, values) for name, values in features.items()}
     p_values = {name: found["p_value"] for name, found in columns.items()}
     test, rejected = corpus.test, p_values["test"] <= alpha
 
@@ -39,8 +41,8 @@ def audit(
     if test.tags:
         groupings["column"] = test.tags
     report = {
-        "detector": scorer.detector,
-        "stands_for": auto_named(scorer.panel.specs["auto"]) if scorer.detector == "auto" else None,
+        "detector": scorer.plan.detector,
+        "stands_for": auto_named(scorer.plan.spec) if scorer.plan.detector == "auto" else None,
         "guarantee": calibration.guarantee,
         "calibration_size": len(calibration),
         "alpha": alpha,
@@ -53,9 +55,9 @@ def audit(
     return report, columns
 
 
-def guard_columns(panel: Panel, calibration: Calibration, features: Features) -> dict[str, Any]:
+def guard_columns(detector_set: DetectorSet, calibration: Calibration, features: Features) -> dict[str, Any]:
     """What a guard adds to a run's table of per-text scores."""
-    [scores] = panel.score(features).values()
+    [scores] = detector_set.score(features).values()
     return {"ood_score": scores.numpy(), "p_value": calibration.p_values(scores.numpy())}
 
 

@@ -2,13 +2,14 @@
 
 import logging
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from numbers import Real
 from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from lightning_ood.chunks import chunks
 from lightning_ood.errors import UserError
 from lightning_ood.guard.verdicts import Drift
 
@@ -110,7 +111,7 @@ class Calibration:
                 rows_needed(0.05),
             )
 
-    def drift(self, chunks: Iterable[Sequence[float | None]], alpha: float, min_effect: float) -> Drift:
+    def drift(self, scores: Iterable[float | None], alpha: float, min_effect: float) -> Drift:
         """The one-sided, two-sample Kolmogorov–Smirnov test of a batch's m scores against the n of calibration.
 
         The effect size is its statistic D. Smirnov's p-value, exp(−2 D² mn / (m + n)), stays limited by n however
@@ -121,7 +122,7 @@ class Calibration:
             check_share("min_effect", min_effect)
         n = len(self)
         counts, rows = np.zeros(n + 1, dtype=np.int64), 0
-        for chunk in chunks:
+        for chunk in chunks(scores):
             np.add.at(counts, self.ranks([score for score in chunk if score is not None]), 1)
             rows += len(chunk)
         if not (m := int(counts.sum())):

@@ -1,15 +1,12 @@
 """A guard applied to a file of any size."""
 
-import sys
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict
 
 from lightning_ood.guard.guard import Guard
 from lightning_ood.guard.verdicts import Verdict
-from lightning_ood.progress import progress
-from lightning_ood.tables import Table, annotating, chunks
-from lightning_ood.tables.annotation import reporting_faults
+from lightning_ood.tables import Row, Table
+from lightning_ood.tables.annotation import annotate, reporting_faults
 from lightning_ood.tables.table import no_texts
 
 
@@ -20,18 +17,12 @@ def score_table(guard: Guard, table: Table, output: str | None, alpha: float, ne
     fields: dict[str, type] = {"prediction": kinds.pop() if len(kinds) == 1 else str}
     fields |= {"confidence": float, "ood_score": float, "p_value": float, "accepted": bool, "reason": str}
     fields |= {"truncated": bool} | ({"neighbours": list} if neighbours else {})
-    outcomes: Counter[str] = Counter()
-    shown = output or not sys.stdout.isatty()  # A bar would break into the printed lines.
-    with annotating(table, output, fields) as write, progress("Scoring" if shown else "", "rows") as bar:
-        for rows in chunks(reporting_faults(table, table.source)):
-            scored = guard.predict([row.text for row in rows], alpha, neighbours=neighbours)
-            verdicts = [
-                Verdict(reason="unreadable") if row.fault else each for row, each in zip(rows, scored, strict=True)
-            ]
-            write(rows, [{name: values[name] for name in fields} for values in map(asdict, verdicts)])
-            outcomes.update(verdict.reason or "accepted" for verdict in verdicts)
-            bar.update(len(rows))
-    return outcomes
+
+    def answer(rows: list[Row]) -> list[Verdict]:
+        verdicts = guard.predict([row.text for row in rows], alpha, neighbours=neighbours)
+        return [Verdict(reason="unreadable") if row.fault else each for row, each in zip(rows, verdicts, strict=True)]
+
+    return Counter(verdict.reason or "accepted" for verdict in annotate(table, table, output, fields, answer))
 
 
 def texts_of(table: Table) -> Iterator[str | None]:

@@ -1,6 +1,5 @@
 """A classifier that knows when to refuse."""
 
-import logging
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -8,19 +7,21 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
-from lightning_ood.catalogue.benchmark import Label
-from lightning_ood.encoding.devices import find_device
-from lightning_ood.encoding.placement import Placement
+from lightning_ood.corpus.lists import corpus_of
+from lightning_ood.corpus.splits import Label
+from lightning_ood.encoders.base import Encoder
+from lightning_ood.encoders.devices import find_device
+from lightning_ood.encoders.placement import Placement
 from lightning_ood.errors import UserError, unknown
 from lightning_ood.guard import storage
-from lightning_ood.guard.calibration import Calibration, Guarantee
-from lightning_ood.guard.scorer import Scorer
-from lightning_ood.guard.settings import GuardSettings
+from lightning_ood.guard.building import GuardState
+from lightning_ood.guard.calibration import Guarantee
+from lightning_ood.guard.fitting import fit_guard
+from lightning_ood.guard.recalibration import recalibrate
+from lightning_ood.guard.settings import DEFAULT_DETECTOR, GuardSettings
 from lightning_ood.guard.verdicts import Drift, Verdict
 from lightning_ood.runs import saved
-from lightning_ood.texts import WithoutCopies, fault_of, one_a_row, unseen_rows
-
-log = logging.getLogger(__name__)
+from lightning_ood.texts import WithoutCopies, as_column
 
 
 class Guard:
@@ -32,9 +33,9 @@ class Guard:
     Make one with `fit` or `load`. A guard never changes, and threads can share it.
     """
 
-    def __init__(self, scorer: Scorer, calibration: Calibration) -> None:
-        self._scorer = scorer
-        self._calibration = calibration
+    def __init__(self, state: GuardState) -> None:
+        self._state = state
+        self._scorer, self._calibration = state.scorer, state.calibration
 
     @classmethod
     def fit(
@@ -42,7 +43,7 @@ class Guard:
         texts: Iterable[str],
         labels: Iterable[Label] | None = None,
         *,
-        backbone: str | os.PathLike[str] | None = None,
+        backbone: str | os.PathLike[str] | Encoder | None = None,
         freeze_encoder: bool = False,
         epochs: int | None = None,
         lr: float | None = None,
@@ -50,7 +51,7 @@ class Guard:
         classifier: str | os.PathLike[str] | None = None,
         calibration: Iterable[str] | None = None,
         groups: Iterable[Any] | None = None,
-        detector: str | Mapping[str, Any] = "auto",
+        detector: str | Mapping[str, Any] = DEFAULT_DETECTOR,
         store_texts: bool = False,
         seed: int = 0,
         device: str | None = None,
@@ -61,8 +62,8 @@ class Guard:
         Args:
             texts: A part of them is set apart for validation and, unless `calibration` is given, for calibration.
             labels: A string or number for each text. Without labels or a `classifier`, the guard only detects.
-            backbone: A Hugging Face text encoder, by name or folder. By default it is all-MiniLM-L6-v2, which knows
-                English, or the `classifier` if there is one.
+            backbone: A Hugging Face text encoder, by name or folder, or an `Encoder` of your own, which is never
+                fine-tuned. By default it is all-MiniLM-L6-v2, which knows English, or the `classifier` if there is one.
             freeze_encoder: Train a linear head only, which is quicker and halves the guard's size and cost.
             epochs: The length of fine-tuning: by default about 300 steps, in 4 to 30 epochs. The best epoch is kept.
             lr: The learning rate of fine-tuning. By default it follows from the encoder's width.
@@ -77,23 +78,26 @@ class Guard:
             device: Such as `cpu` or `cuda:1`: by default an accelerator, if there is one.
             precision: Of the encoder's matrix products, in training, in calibration and from then on in `predict`.
         """
-        from lightning_ood.experiments.guarding import corpus_of, fit_guard
-
         if precision not in ("float32", "bfloat16"):
             raise unknown("precision", precision, ["float32", "bfloat16"])
         placement = Placement(find_device(device), precision)
         settings = GuardSettings(dict(detector) if isinstance(detector, Mapping) else str(detector), store_texts)
-        model = {
-            "backbone": backbone and os.fspath(backbone),
-            "classifier": classifier and os.fspath(classifier),
-            "freeze_encoder": freeze_encoder,
-            "lr": lr,
-            "max_length": max_length,
-        }
         if not isinstance(seed, Integral):
             raise UserError(f"seed is {seed!r}. Give a whole number.")
-        seed = int(seed)
-        guard = fit_guard(corpus_of(texts, labels, groups, calibration, seed), settings, model, epochs, seed, placement)
+        guard = cls(
+            fit_guard(
+                corpus_of(texts, labels, groups, calibration, int(seed)),
+                settings,
+                placement,
+                backbone=backbone,
+                classifier=classifier,
+                freeze_encoder=freeze_encoder,
+                epochs=epochs,
+                lr=lr,
+                max_length=max_length,
+                seed=int(seed),
+            )
+        )
         guard._scorer.serve_on(placement.device)
         guard._calibration.warn()
         return guard
@@ -106,16 +110,16 @@ class Guard:
 
         Args:
             device: Such as `cpu` or `cuda:1`: by default an accelerator, if there is one.
-            allow_user_classes: Import the detector classes from outside this package that the guard names.
+            allow_user_classes: Import the detector and encoder classes from outside this package that the guard names.
         """
         place = find_device(device)
-        scorer, calibration = storage.read(saved.find(path, storage.KIND), allow_user_classes)
-        scorer.serve_on(place)
-        return cls(scorer, calibration)
+        state = storage.read(saved.find(path, storage.KIND), allow_user_classes)
+        state.scorer.serve_on(place)
+        return cls(state)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a self-contained folder. A guard that is there already is replaced, or stays whole if this fails."""
-        storage.save(self._scorer, self._calibration, Path(path).expanduser())
+        storage.save(self._state, Path(path).expanduser())
 
     def predict(self, texts: Iterable[str | None], alpha: float = 0.05, *, neighbours: int = 0) -> list[Verdict]:
         """A verdict for each text, in order. One that cannot be scored is rejected, and does not stop the others.
@@ -132,8 +136,7 @@ class Guard:
                 "This guard keeps no training texts, so it cannot show neighbours. Fit it with --guard.store_texts "
                 "true, or Guard.fit(..., store_texts=True)."
             )
-        chunks = self._scorer.assess(one_a_row(texts, "texts"), int(neighbours))
-        return [self._decide(verdict, alpha) for chunk in chunks for verdict in chunk]
+        return [self._decide(each, alpha) for each in self._scorer.score(as_column(texts, "texts"), int(neighbours))]
 
     def drift(self, texts: Iterable[str | None], alpha: float = 0.05, *, min_effect: float = 0.05) -> Drift:
         """Test whether a batch, of any size, is less familiar as a whole than the calibration texts.
@@ -142,20 +145,19 @@ class Guard:
 
         Args:
             alpha: How often a batch that has not moved may raise the alarm.
-            min_effect: The smallest effect size that raises it, so that a huge batch does not alarm on a trifle.
+            min_effect: The smallest effect size that raises it, so that a huge batch does not flag a negligible shift.
         """
-        distinct = WithoutCopies(one_a_row(texts, "texts"))
-        scores = ([each.ood_score for each in chunk] for chunk in self._scorer.assess(distinct))
-        drift = self._calibration.drift(scores, alpha, min_effect)
+        distinct = WithoutCopies(as_column(texts, "texts"))
+        drift = self._calibration.drift((each.ood_score for each in self._scorer.score(distinct)), alpha, min_effect)
         return replace(drift, copies=distinct.copies)
 
     def recalibrate(self, texts: Iterable[str | None]) -> "Guard":
         """A new guard with the same models, calibrated on fresh familiar `texts` alone. Nothing is trained.
 
-        Copies count once. Texts that this guard was trained or validated on are left out, as are empty ones and, if its
-        guarantee was in doubt, those that it was calibrated and tested on.
+        Copies count once. Empty texts are left out, and so are those that this guard was trained or validated on.
+        If the guarantee is not `exact`, the earlier calibration and test texts are left out too.
         """
-        guard = type(self)(self._scorer, Calibration(list(self._fresh(texts).values()), "exact"))
+        guard = type(self)(recalibrate(self._state, texts)[0])
         guard._calibration.warn()
         return guard
 
@@ -166,7 +168,7 @@ class Guard:
     @property
     def classes(self) -> list[Label] | None:
         """The labels that the guard predicts, or None if it only detects."""
-        return self._scorer.classes and list(self._scorer.classes)
+        return self._scorer.plan.classes and list(self._scorer.plan.classes)
 
     @property
     def calibration_size(self) -> int:
@@ -179,7 +181,7 @@ class Guard:
 
     def __repr__(self) -> str:
         return (
-            f"<Guard: {len(self.classes or [])} classes, detector {self._scorer.detector}, "
+            f"<Guard: {len(self.classes or [])} classes, detector {self._scorer.plan.detector}, "
             f"{self.calibration_size} calibration texts, guarantee {self.guarantee}>"
         )
 
@@ -191,28 +193,6 @@ class Guard:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A guard cannot be pickled. Write it with save(), and call Guard.load() in each process.")
-
-    def _fresh(self, texts: Iterable[str | None]) -> dict[str, float]:
-        """The score of each text that may calibrate this guard."""
-        given = list(one_a_row(texts, "texts"))
-        valid = [str(text) for text in given if not fault_of(text)]
-        fresh = [valid[row] for row in unseen_rows(valid, set(self._scorer.seen.tolist()))]
-        found = (verdict.ood_score for chunk in self._scorer.assess(fresh) for verdict in chunk)
-        scores = {text: score for text, score in zip(fresh, found, strict=True) if score is not None}
-        left_out = "copies, empty, or texts that the guard was made with"
-        if not scores:
-            raise UserError(
-                f"There is nothing to calibrate on: all {len(given)} rows are {left_out}. Give fresh texts."
-            )
-        if len(scores) < len(given):
-            log.warning("%d of %d rows are left out: they are %s.", len(given) - len(scores), len(given), left_out)
-        if (moved := self._calibration.drift([list(scores.values())], alpha=0.01, min_effect=0.1)).alarm:
-            log.warning(
-                "These texts are less familiar than the earlier calibration texts (effect size %.2f). If some are out "
-                "of scope, the new guard will accept their like. Make sure that all of them are texts to accept.",
-                moved.effect_size,
-            )
-        return scores
 
     def _decide(self, verdict: Verdict, alpha: float) -> Verdict:
         if verdict.ood_score is None:

@@ -1,26 +1,37 @@
-"""The training texts that a guard keeps if it is asked to."""
+"""The training texts that a guard keeps if it is asked to, and the search for the nearest ones."""
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from lightning_ood.catalogue.benchmark import Label
+from lightning_ood.corpus.splits import Label
 from lightning_ood.detectors.search import nearest
+from lightning_ood.guard.data import GuardData
+from lightning_ood.guard.plan import Plan
 from lightning_ood.guard.verdicts import Neighbour
-from lightning_ood.scoring.views import View
-
-VIEW = View("pre", "last_avg")
 
 
 @dataclass(frozen=True)
 class TrainingTexts:
-    """`features` has each text's `VIEW`, scaled to length one."""
+    """`features` has a row for each text, scaled to length one."""
 
     texts: list[str]
     labels: list[Label | None]
     features: Tensor
+
+    @classmethod
+    def of(cls, data: GuardData, plan: Plan) -> "TrainingTexts | None":
+        if not data.texts or not plan.neighbour_view:
+            return None
+        train = data.splits["train"]
+        rows = np.sort(np.unique(train.keys.numpy(), return_index=True)[1]).tolist()  # The first copy of each text.
+        labels: list[Label | None] = [None] * len(rows)
+        if plan.classes and train.labels is not None:
+            labels = [plan.classes[label] for label in train.labels[rows].tolist()]
+        return cls(data.texts, labels, normalize(train.features[plan.neighbour_view][rows]))
 
     def nearest_to(self, features: Tensor, count: int) -> list[list[Neighbour]]:
         distances, rows = nearest(normalize(features.double()), self.features, min(count, len(self.texts)))

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+DEFAULT_DETECTOR = "auto"
+
 
 @dataclass(frozen=True)
 class GuardSettings:
@@ -14,6 +16,6 @@ class GuardSettings:
         alpha: The false-alarm rate at which the run reports on its guard. Each prediction chooses its own.
     """
 
-    detector: str | dict[str, Any] | None = "auto"
+    detector: str | dict[str, Any] | None = DEFAULT_DETECTOR
     store_texts: bool = False
     alpha: float = 0.05

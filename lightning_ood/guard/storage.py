@@ -7,130 +7,180 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load, save_file
-from torch import Tensor, nn
+from safetensors.numpy import save_file as save_arrays
+from safetensors.torch import load, load_file, save_file
+from torch import Tensor
 
-from lightning_ood.encoding.encoder import Encoder
-from lightning_ood.encoding.placement import Placement
-from lightning_ood.encoding.pooling import HEAD_POOLING
+from lightning_ood import encoders
+from lightning_ood.encoders.base import Encoder
+from lightning_ood.encoders.placement import Placement
 from lightning_ood.errors import UserError
-from lightning_ood.guard import neighbours
+from lightning_ood.guard.building import GuardState
 from lightning_ood.guard.calibration import Calibration
+from lightning_ood.guard.data import SPLITS, GuardData, LabelledFeatures
 from lightning_ood.guard.neighbours import TrainingTexts
+from lightning_ood.guard.plan import Plan
 from lightning_ood.guard.scorer import Scorer
-from lightning_ood.identity import describe_class
+from lightning_ood.heads import LinearHead
+from lightning_ood.identity import describe_class, find_class
 from lightning_ood.runs import saved
-from lightning_ood.scoring.panel import Panel
+from lightning_ood.scoring.detector_set import DetectorSet
 from lightning_ood.scoring.specs import Spec
+from lightning_ood.scoring.views import LOGITS, View
 
 KIND = "guard"
-_TENSORS, _TEXTS = "tensors.safetensors", "texts.json"
+_TENSORS, _FEATURES, _TEXTS = "tensors.safetensors", "features.safetensors", "texts.json"
+
+Manifest = Mapping[str, Any]
 
 log = logging.getLogger(__name__)
 
 
-def save(scorer: Scorer, calibration: Calibration, folder: Path) -> None:
-    saved.write(folder, KIND, lambda parts: _fill(scorer, calibration, parts))
+def save(state: GuardState, folder: Path) -> None:
+    saved.write(folder, KIND, lambda parts: _write_parts(state, parts))
 
 
-def _fill(scorer: Scorer, calibration: Calibration, parts: Path) -> dict[str, Any]:
-    tensors = {"calibration": torch.from_numpy(calibration.scores), "seen": scorer.seen}
-    tensors |= scorer.panel.detectors.state_dict(prefix="detectors.")
-    homes = {encoder: name for name, encoder in sorted(scorer.encoders.items())}
-    for encoder, name in homes.items():
-        encoder.save(parts / name)
-        if encoder.linear is not None:
-            tensors |= encoder.linear.state_dict(prefix=f"linear.{name}.")
+def read(folder: Path, allow_user_classes: bool) -> GuardState:
+    return saved.load(folder, KIND, lambda manifest, parts: _read_parts(manifest, parts, allow_user_classes))
+
+
+def read_detector(folder: Path) -> tuple[DetectorSet, Calibration]:
+    """Read a trusted guard without its encoders, for a caller that has the features."""
+    return saved.load(folder, KIND, lambda manifest, parts: _detector(manifest, load((parts / _TENSORS).read_bytes())))
+
+
+def _write_parts(state: GuardState, parts: Path) -> dict[str, Any]:
+    """Write the guard's files, and return its manifest."""
+    scorer, calibration, data = state
+    plan = scorer.plan
+    folders = {encoder: source for source, encoder in sorted(scorer.encoders.items())}
+    described = {name: _write_encoder(encoder, parts / name) for encoder, name in folders.items()}
+    tensors = {"calibration": torch.from_numpy(calibration.scores), "seen": data.seen}
+    tensors |= scorer.detector_set.detectors.state_dict(prefix="detectors.")
+    if scorer.head is not None:
+        tensors |= scorer.head.state_dict(prefix="head.")
     if kept := scorer.training_texts:
         tensors["texts"] = kept.features
         (parts / _TEXTS).write_text(json.dumps({"texts": kept.texts, "labels": kept.labels}), encoding="utf-8")
     save_file({key: value.detach().cpu().contiguous().clone() for key, value in tensors.items()}, parts / _TENSORS)
+    if data.splits:
+        _write_features(data.splits, parts / _FEATURES)
     return {
-        "classes": scorer.classes,
+        "classes": plan.classes,
         "guarantee": calibration.guarantee,
         "calibration_size": len(calibration),
         "precision": scorer.placement.precision,
-        "detector": {"name": scorer.detector, "parts": scorer.part_names, "spec": scorer.panel.specs[scorer.detector]},
-        "sources": {name: homes[encoder] for name, encoder in scorer.encoders.items()},
-        "max_length": {name: encoder.max_length for encoder, name in homes.items()},
-        "tokenizers": {name: encoder.content["tokenizer"] for encoder, name in homes.items()},
-        "poolings": {"linear": HEAD_POOLING, "texts": neighbours.VIEW.output},
+        "detector": {"name": plan.detector, "parts": plan.part_names, "spec": plan.spec},
+        "sources": {source: folders[encoder] for source, encoder in scorer.encoders.items()},
+        "encoders": described,
+        "head_view": plan.head_view and str(plan.head_view),
+        "neighbour_view": plan.neighbour_view and str(plan.neighbour_view),
     }
 
 
-def read(folder: Path, allow_user_classes: bool) -> tuple[Scorer, Calibration]:
-    def build(manifest: Mapping[str, Any], parts: Path) -> tuple[Scorer, Calibration]:
-        tensors = _tensors(parts)
-        panel, calibration = _detector(manifest, tensors, folder, allow_user_classes)
-        return _scorer(manifest, parts, tensors, panel), calibration
-
-    return saved.load(folder, KIND, build)
+def _write_encoder(encoder: Encoder, folder: Path) -> dict[str, Any]:
+    kind = describe_class(type(encoder))
+    find_class(kind["class_path"], encoders, Encoder)  # A class that is defined inside a function could not be loaded.
+    folder.mkdir()
+    return kind | {"settings": dict(encoder.save(folder) or {})}
 
 
-def read_detector(folder: Path, allow_user_classes: bool) -> tuple[Panel, Calibration]:
-    """Without the models, for a caller that has the features."""
-    return saved.load(folder, KIND, lambda found, parts: _detector(found, _tensors(parts), folder, allow_user_classes))
-
-
-def _tensors(parts: Path) -> dict[str, Tensor]:
-    return load((parts / _TENSORS).read_bytes())
-
-
-def _detector(
-    manifest: Mapping[str, Any], tensors: Mapping[str, Tensor], folder: Path, allow_user_classes: bool
-) -> tuple[Panel, Calibration]:
-    panel = _panel(manifest["detector"]["name"], manifest["detector"]["spec"], folder, allow_user_classes)
-    panel.detectors.load_state_dict(_under("detectors.", tensors))
-    return panel, Calibration(tensors["calibration"].numpy(), manifest["guarantee"])
-
-
-def _scorer(manifest: Mapping[str, Any], parts: Path, tensors: Mapping[str, Tensor], panel: Panel) -> Scorer:
-    classes = manifest["classes"]
-    stored = {
-        name: _encoder(parts, name, manifest, tensors) for name in ("pre", "ft") if name in manifest["max_length"]
+def _write_features(splits: Mapping[str, LabelledFeatures], path: Path) -> None:
+    tensors = {
+        f"{name}/{column}": values.contiguous().numpy()
+        for name, split in splits.items()
+        for column, values in [*split.features.items(), ("keys", split.keys), ("labels", split.labels)]
+        if values is not None
     }
-    encoders = {source: stored[name] for source, name in manifest["sources"].items()}
-    if classes and len(classes) != encoders["ft"].num_classes:
-        raise saved.damaged(parts.parent / "guard.json", f"its model has {encoders['ft'].num_classes} classes")
+    save_arrays(tensors, path)  # As arrays they need no copy, even where two views share their memory.
+
+
+def _read_features(path: Path) -> dict[str, LabelledFeatures]:
+    """The file is memory-mapped, so the features take no memory until the guard is built again."""
+    tensors, splits = load_file(path) if path.is_file() else {}, {}
+    for name in SPLITS if tensors else ():
+        own = _under(f"{name}/", tensors)
+        keys, labels = own.pop("keys"), own.pop("labels", None)
+        splits[name] = LabelledFeatures({View.parse(view): values for view, values in own.items()}, keys, labels)
+    return splits
+
+
+def _read_parts(manifest: Manifest, parts: Path, allow_user_classes: bool) -> GuardState:
+    tensors = load((parts / _TENSORS).read_bytes())
+    if manifest["format"] == 1:
+        manifest, tensors = _from_format_1(manifest, tensors)
+    detector = manifest["detector"]
+    kinds = [*_detector_parts(detector["spec"]), *manifest["encoders"].values()]
+    if not allow_user_classes and (
+        foreign := sorted({kind["class_path"] for kind in kinds if "." in kind["class_path"]})
+    ):
+        raise UserError(
+            f"The guard in {parts.parent} would import and run {', '.join(foreign)}. If you trust it, allow that with "
+            "--allow_user_classes, or Guard.load(..., allow_user_classes=True)."
+        )
+    detector_set, calibration = _detector(manifest, tensors)
+    head_view, neighbour_view = (manifest[key] and View.parse(manifest[key]) for key in ("head_view", "neighbour_view"))
+    plan = Plan(detector["name"], detector["spec"], detector["parts"], manifest["classes"], head_view, neighbour_view)
+    loaded = {name: _read_encoder(described, parts / name) for name, described in manifest["encoders"].items()}
+    sources = {view.source: loaded[manifest["sources"][view.source]] for view in sorted(plan.views())}
+    head = None
+    if weights := _under("head.", tensors):
+        head = LinearHead.empty(*reversed(weights["weight"].shape))
+        head.load_state_dict(weights)
+    if plan.classes and (found := head.out_features if head else sources[LOGITS.source].num_classes) != len(
+        plan.classes
+    ):
+        raise saved.damaged(parts.parent / "guard.json", f"its model has {found} classes")
     kept = None
     if "texts" in tensors:
         kept = TrainingTexts(**json.loads((parts / _TEXTS).read_bytes()), features=tensors["texts"])
-    placement = Placement(precision=manifest["precision"])
-    return Scorer(encoders, panel, manifest["detector"]["parts"], classes, placement, tensors["seen"], kept)
+    scorer = Scorer(plan, sources, head, detector_set, Placement(precision=manifest["precision"]), kept)
+    data = GuardData(
+        _read_features(parts / _FEATURES), manifest["guarantee"], tensors["seen"], kept.texts if kept else None
+    )
+    return GuardState(scorer, calibration, data)
+
+
+def _from_format_1(manifest: Manifest, tensors: dict[str, Tensor]) -> tuple[Manifest, dict[str, Tensor]]:
+    """Format 1 had only Hugging Face encoders, kept the linear head with its encoder, and kept no features."""
+    home = manifest["sources"].get("ft")
+    head = {f"head.{key}": values for key, values in _under(f"linear.{home}.", tensors).items()}
+    described = {
+        name: {"class_path": "HuggingFaceEncoder", "settings": {"max_length": length, "tokenizer": tokenizer}}
+        for name, length in manifest["max_length"].items()
+        for tokenizer in [manifest["tokenizers"][name]]
+    }
+    views = {
+        "head_view": "ft.last_avg" if head else None,
+        "neighbour_view": "pre.last_avg" if "texts" in tensors else None,
+    }
+    return {**manifest, "encoders": described, **views}, tensors | head
+
+
+def _read_encoder(described: Manifest, folder: Path) -> Encoder:
+    kind = find_class(described["class_path"], encoders, Encoder)
+    _warn_if_changed(kind, described)
+    return kind.load(folder, **described["settings"])
+
+
+def _detector(manifest: Manifest, tensors: Mapping[str, Tensor]) -> tuple[DetectorSet, Calibration]:
+    detector_set = DetectorSet({manifest["detector"]["name"]: manifest["detector"]["spec"]})
+    for part in detector_set.parts:
+        _warn_if_changed(type(detector_set.detector_of(part)), part)
+    detector_set.detectors.load_state_dict(_under("detectors.", tensors))
+    return detector_set, Calibration(tensors["calibration"].numpy(), manifest["guarantee"])
+
+
+def _detector_parts(spec: Spec) -> list[Spec]:
+    return [part for fused in spec["fuse"] for part in _detector_parts(fused)] if "fuse" in spec else [spec]
+
+
+def _warn_if_changed(kind: type, described: Manifest) -> None:
+    if describe_class(kind).get("source") != described.get("source"):
+        log.warning(
+            "%s has changed since the guard was fitted. Recalibrate if its scores have.", described["class_path"]
+        )
 
 
 def _under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
-
-
-def _encoder(parts: Path, name: str, manifest: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Encoder:
-    folder = (parts / name).resolve(strict=True)  # Anything but a folder would be looked for on the Hub.
-    # Transformers leaves two labels out of a config as the usual number, and BART would then take three.
-    labels = None if "id2label" in json.loads((folder / "config.json").read_bytes()) else 2
-    encoder = Encoder(str(folder), labels, manifest["max_length"][name], use_safetensors=True)
-    encoder.check_as_saved(folder, manifest["tokenizers"][name])
-    if head := _under(f"linear.{name}.", tensors):
-        encoder.linear = nn.Linear(head["weight"].shape[1], head["weight"].shape[0], device="meta")
-        encoder.linear.load_state_dict(head, assign=True)
-    return encoder
-
-
-def _class_paths(spec: Spec) -> set[str]:
-    return set().union(*map(_class_paths, spec["fuse"])) if "fuse" in spec else {str(spec["class_path"])}
-
-
-def _panel(name: str, spec: Spec, folder: Path, allow_user_classes: bool) -> Panel:
-    foreign = sorted(path for path in _class_paths(spec) if "." in path)
-    if foreign and not allow_user_classes:
-        raise UserError(
-            f"The guard in {folder} would import and run {', '.join(foreign)}. If you trust it, allow that with "
-            "--allow_user_classes, or Guard.load(..., allow_user_classes=True)."
-        )
-    panel = Panel({name: spec})
-    sources = {found["class_path"]: found.get("source") for found in map(describe_class, map(type, panel.detectors))}
-    for part in panel.parts:
-        if part.get("source") != sources.get(part["class_path"]):
-            log.warning(
-                "%s has changed since the guard was fitted. Recalibrate if its scores have.", part["class_path"]
-            )
-    return panel

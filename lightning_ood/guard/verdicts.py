@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from lightning_ood.catalogue.benchmark import Label
+from lightning_ood.corpus.splits import Label
 
 
 @dataclass(frozen=True)

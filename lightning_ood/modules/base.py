@@ -13,15 +13,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_ood.data.base import BaseData, Batch
-from lightning_ood.data.datamodule import BenchmarkData
 from lightning_ood.data.sampler import FILLER
-from lightning_ood.encoding.devices import without_cudnn_attention
-from lightning_ood.encoding.passes import Source, Tokens
-from lightning_ood.encoding.placement import Placement
-from lightning_ood.encoding.pretrained import Pretrained, location
+from lightning_ood.data.text import TextData
+from lightning_ood.encoders.devices import without_cudnn_attention
+from lightning_ood.encoders.passes import FeatureSource, Tokens
+from lightning_ood.encoders.placement import Placement
+from lightning_ood.encoders.pretrained import Pretrained, location
+from lightning_ood.encoders.token_cache import TokenCache
 from lightning_ood.errors import UserError
 from lightning_ood.identity import describe_class
-from lightning_ood.modules.token_cache import TokenCache
 from lightning_ood.runs.directory import FORMAT, check_format
 from lightning_ood.scoring.views import View
 
@@ -234,7 +234,7 @@ class TextModule(BaseModule):
     ready = False
 
     @abstractmethod
-    def sources(self) -> dict[str, Source]:
+    def sources(self) -> dict[str, FeatureSource]:
         """What this module can say about texts, with its weights as they are when a source is asked."""
 
     def inputs_of(self, batch: Batch) -> Sequence[str]:
@@ -245,20 +245,20 @@ class TextModule(BaseModule):
 
     def values(self, inputs: Sequence[str], placement: Placement) -> Tensor:
         output = self.main_view.output
-        return cast(Source, self.network).values(inputs, [output], placement)[output]
+        return cast(FeatureSource, self.network).values(inputs, [output], placement)[output]
 
-    def align(self, data: BenchmarkData) -> None:
+    def align(self, data: TextData) -> None:
         """Bring the data's classes into line with the module's."""
 
     def has_own_encoder(self, trained: bool) -> bool:
-        """Whether `ft` views say more than `pre` views do, given whether the Trainer takes steps."""
+        """Whether `ft` views differ from `pre` views. `trained` says whether the Trainer takes any steps."""
         return trained
 
     def recipe(self) -> dict[str, Any]:
         return super().recipe() | {"max_length": self.network.max_length}
 
 
-def check_fits(module: BaseModule, path: Path) -> dict[str, Any]:
+def read_matching_checkpoint(module: BaseModule, path: Path) -> dict[str, Any]:
     """The checkpoint at `path`, if it holds weights for `module`."""
     checkpoint = read_checkpoint(path)
     saved, own = (

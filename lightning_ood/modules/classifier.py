@@ -9,28 +9,32 @@ import torch
 from pytorch_lightning.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
+from tqdm.auto import trange
 
-from lightning_ood.catalogue import Corpus
-from lightning_ood.catalogue.examples import with_classes
+from lightning_ood.corpus.examples import with_classes
+from lightning_ood.corpus.splits import Corpus
 from lightning_ood.data.base import Batch
-from lightning_ood.data.datamodule import BenchmarkData
-from lightning_ood.encoding.batches import HEADS
-from lightning_ood.encoding.cache import CachedEncoder
-from lightning_ood.encoding.devices import without_autocast
-from lightning_ood.encoding.encoder import DropoutPasses, Encoder
-from lightning_ood.encoding.passes import Source
-from lightning_ood.encoding.placement import Placement
-from lightning_ood.encoding.pooling import HEAD_POOLING, POOLINGS
-from lightning_ood.encoding.pretrained import load_config, location
+from lightning_ood.data.text import TextData
+from lightning_ood.encoders.batches import HEADS
+from lightning_ood.encoders.cache import CachedEncoder
+from lightning_ood.encoders.devices import without_autocast
+from lightning_ood.encoders.huggingface import DropoutPasses, HuggingFaceEncoder
+from lightning_ood.encoders.passes import FeatureSource
+from lightning_ood.encoders.placement import Placement
+from lightning_ood.encoders.pooling import HEAD_POOLING, POOLINGS
+from lightning_ood.encoders.pretrained import load_config, location
 from lightning_ood.errors import UserError, unknown
 from lightning_ood.files import digest
+from lightning_ood.heads import LinearHead
 from lightning_ood.identity import describe
 from lightning_ood.losses import LOSSES, Loss
-from lightning_ood.metrics.classification import classification_metrics
+from lightning_ood.metrics.functional import classification_metrics
 from lightning_ood.modules.base import TextModule, placement_of
-from lightning_ood.modules.head_training import fit_linear, train_head
 from lightning_ood.optim import RecAdam, Recall
 from lightning_ood.scoring.views import LOGITS
+from lightning_ood.selection import BestWeights
+
+_HEAD_RATE, _HEAD_BATCH_SIZE = 1e-3, 64  # For the first stage of LP-FT.
 
 
 class Classifier(TextModule):
@@ -65,7 +69,7 @@ class Classifier(TextModule):
         "recadam": (None, asdict(Recall())),
         "loss": tuple(describe(loss()) for loss in LOSSES.values()),
     }
-    network: Encoder
+    network: HuggingFaceEncoder
 
     def __init__(
         self,
@@ -100,11 +104,11 @@ class Classifier(TextModule):
         self.fine_tunes = not classifier and not freeze_encoder and len(classes) > 1
         self.ready = bool(classifier or classes) and not self.fine_tunes
         if classifier:
-            self.network = Encoder.of_classifier(classifier, max_length)
+            self.network = HuggingFaceEncoder.of_classifier(classifier, max_length)
         else:
-            self.network = Encoder(backbone, len(classes) if self.fine_tunes else 2, max_length)
+            self.network = HuggingFaceEncoder(backbone, len(classes) if self.fine_tunes else 2, max_length)
             if self.ready:
-                self.network.linear = nn.Linear(self.network.model.config.hidden_size, len(classes))
+                self.network.linear = LinearHead(self.network.model.config.hidden_size, len(classes))
         if compile:
             self.network.compile_blocks()
         self.classes = self.network.own_classes if classifier else classes
@@ -153,25 +157,25 @@ class Classifier(TextModule):
             return CachedEncoder(self.network)
         with torch.random.fork_rng(devices=[]):  # Loading draws weights for a new head.
             # It keeps `requires_grad`, without which autocast would convert its weights again for every batch.
-            return CachedEncoder(Encoder(self.backbone, max_length=self.network.max_length))
+            return CachedEncoder(HuggingFaceEncoder(self.backbone, max_length=self.network.max_length))
 
     def has_own_encoder(self, trained: bool) -> bool:
         return trained or bool(self.classifier)
 
-    def sources(self) -> dict[str, Source]:
+    def sources(self) -> dict[str, FeatureSource]:
         """An encoder that serves as both `pre` and `ft` is one object, so that it runs once."""
-        pre: Source = self.pretrained
-        ft: Source = self.network if self.fine_tunes or self.classifier else self.pretrained
+        pre: FeatureSource = self.pretrained
+        ft: FeatureSource = self.network if self.fine_tunes or self.classifier else self.pretrained
         if self.classifier and self.pretrained.encoder.fingerprint == self.network.fingerprint:
             pre = ft
         return {"pre": pre, "ft": ft, "mc": DropoutPasses(self.network)}
 
-    def encoders(self, trained: bool) -> dict[str, Encoder]:
-        """What a guard stores."""
+    def encoders(self, trained: bool) -> dict[str, HuggingFaceEncoder]:
+        """Return the encoders that a guard stores."""
         pre = self.network if self.sources()["pre"] is self.network else self.pretrained.encoder
         return {"pre": pre, "ft": self.network if trained or self.ready else pre}
 
-    def align(self, data: BenchmarkData) -> None:
+    def align(self, data: TextData) -> None:
         if self.classifier:
             data.corpus = with_classes(data.corpus, self.classes)
 
@@ -195,7 +199,7 @@ class Classifier(TextModule):
 
     def setup(self, stage: str) -> None:
         data = self.trainer.datamodule  # type: ignore[attr-defined]
-        if isinstance(data, BenchmarkData):
+        if isinstance(data, TextData):
             self.align(data)
             if stage != "fit" and not data.corpus.test.labels:
                 raise UserError(f"{stage} measures accuracy, and this run's data has no labels. Use `score` instead.")
@@ -217,9 +221,25 @@ class Classifier(TextModule):
 
         train, validation = examples("train"), examples("validation")
         if linear is None:
-            train_head(self.network, self._head_weights(), train, validation, self.head_epochs, self._quality)
+            self._train_head_alone(train, validation)
         else:
-            fit_linear(linear, train, validation)
+            linear.fit(train, validation)
+
+    def _train_head_alone(self, train: tuple[Tensor, Tensor], validation: tuple[Tensor, Tensor]) -> None:
+        """The first stage of LP-FT (Kumar et al., 2022), on `last_cls` features and labels. It keeps the best epoch."""
+        head = self._head_weights()
+        optimiser, best = torch.optim.Adam(head, lr=_HEAD_RATE), BestWeights(nn.ParameterList(head))
+        features, labels = (tensor.to(head[0].device) for tensor in train)
+        for _ in trange(self.head_epochs, desc="LP-FT, head", delay=1, disable=self.global_rank > 0):
+            self.network.train()
+            for rows in torch.randperm(len(labels)).split(_HEAD_BATCH_SIZE):
+                cross_entropy(self.network.head(features[rows].to(head[0].dtype)), labels[rows]).backward(inputs=head)
+                optimiser.step()
+                optimiser.zero_grad()
+            with torch.no_grad():
+                best.offer(self._quality(self.network.eval().head(validation[0].to(head[0])), validation[1]))
+        best.restore()
+        self.network.train()
 
     def _quality(self, logits: Tensor, labels: Tensor) -> float:
         """What selects the best epoch, with higher as better."""

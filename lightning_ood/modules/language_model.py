@@ -8,8 +8,8 @@ from torch import Tensor
 from transformers import get_linear_schedule_with_warmup
 
 from lightning_ood.data.base import Batch
-from lightning_ood.encoding.language import CausalModel
-from lightning_ood.encoding.passes import Source
+from lightning_ood.encoders.language import CausalModel
+from lightning_ood.encoders.passes import FeatureSource
 from lightning_ood.modules.base import TextModule
 from lightning_ood.scoring.views import LM_LOSS
 
@@ -49,7 +49,7 @@ class LanguageModel(TextModule):
         """The mean over texts of each one's loss a token."""
         return {"loss": float(values.mean())}
 
-    def sources(self) -> dict[str, Source]:
+    def sources(self) -> dict[str, FeatureSource]:
         return {"lm": self.network}
 
     def configure_optimizers(self) -> OptimizerLRSchedulerConfig:

@@ -1,5 +1,11 @@
-"""GAPX (Zhou et al., 2022): a saved predictor that tells whether two sentences mean the same."""
+"""GAPX (Zhou et al., 2022), which tells whether two sentences mean the same: its models, data, training and reports."""
 
-from lightning_ood.paraphrase.predictor import Judgement, Predictor
+from typing import TYPE_CHECKING
+
+from lightning_ood.lazy import lazy_names
+
+if TYPE_CHECKING:
+    from lightning_ood.paraphrase.predictor import Judgement, Predictor
 
 __all__ = ["Judgement", "Predictor"]
+__getattr__ = lazy_names(__name__, dict.fromkeys(__all__, "lightning_ood.paraphrase.predictor"))

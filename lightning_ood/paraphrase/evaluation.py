@@ -7,8 +7,7 @@ import numpy as np
 import torch
 
 from lightning_ood.errors import UserError
-from lightning_ood.metrics.classification import classification_metrics
-from lightning_ood.metrics.functional import auroc
+from lightning_ood.metrics.functional import auroc, classification_metrics
 from lightning_ood.paraphrase.formulas import METHODS, Numbers
 
 

@@ -3,25 +3,23 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
-from itertools import compress, islice
+from itertools import compress
 from pathlib import Path
 from threading import Lock
 from typing import Any, NoReturn
 
 import numpy as np
 
-from lightning_ood.encoding.devices import FREE_THE_GPU, find_device, if_out_of_memory
-from lightning_ood.encoding.pair_models import PretrainedPairModel
-from lightning_ood.encoding.placement import Placement
+from lightning_ood.chunks import chunks_with_progress
+from lightning_ood.encoders.devices import FREE_THE_GPU, find_device, if_out_of_memory
+from lightning_ood.encoders.placement import Placement
 from lightning_ood.errors import UserError, unknown
 from lightning_ood.paraphrase import storage
 from lightning_ood.paraphrase.calibration import Calibration, checked_c
 from lightning_ood.paraphrase.formulas import METHODS, ROLES, SWITCH, needed_by, scores_of
-from lightning_ood.progress import progress
+from lightning_ood.paraphrase.models import PretrainedPairModel
 from lightning_ood.runs import saved
 from lightning_ood.texts import Pair, fault_of
-
-_CHUNK = 512
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,16 +81,14 @@ class Predictor:
         if method not in METHODS:
             raise unknown("method", method, METHODS)
         c = self.c if c is None else checked_c(c)
-        total = len(pairs) if isinstance(pairs, Sized) else None
-        rest, judgements = map(_checked, pairs), []
-        with progress("Scoring" if total is None or total > _CHUNK else "", "pairs", total) as bar:
-            while chunk := list(islice(rest, _CHUNK)):
-                faults = [fault_of(first) or fault_of(second) for first, second in chunk]
-                valid = [(str(a), str(b)) for (a, b), fault in zip(chunk, faults, strict=True) if not fault]
-                with self._lock:
-                    judged = iter(self._judge(valid, method, c))
-                judgements += [Judgement(reason=fault) if fault else next(judged) for fault in faults]
-                bar.update(len(chunk))
+        judgements = []
+        for given in chunks_with_progress(pairs, "pairs"):
+            chunk = list(map(_checked_pair, given))
+            faults = [fault_of(first) or fault_of(second) for first, second in chunk]
+            valid = [(str(a), str(b)) for (a, b), fault in zip(chunk, faults, strict=True) if not fault]
+            with self._lock:
+                judged = iter(self._judge(valid, method, c))
+            judgements += [Judgement(reason=fault) if fault else next(judged) for fault in faults]
         return judgements
 
     def __repr__(self) -> str:
@@ -132,7 +128,7 @@ class Predictor:
         ]
 
 
-def _checked(pair: Any) -> tuple[Any, Any]:
+def _checked_pair(pair: Any) -> tuple[Any, Any]:
     if isinstance(pair, str | bytes | Mapping) or not isinstance(pair, Sized) or len(pair) != 2:
         raise UserError(
             f"`pairs` takes a list with two texts for each pair, and {pair!r:.60} is not two. "

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
-from lightning_ood.encoding.cross_encoder import CrossEncoder
-from lightning_ood.encoding.pair_models import PretrainedPairModel
-from lightning_ood.encoding.seq2seq import Conditional, Joint
 from lightning_ood.paraphrase.calibration import Calibration
+from lightning_ood.paraphrase.models import CrossEncoder, PretrainedPairModel
+from lightning_ood.paraphrase.seq2seq import Conditional, Joint
 from lightning_ood.runs import saved
 
 KIND = "predictor"
@@ -29,7 +28,7 @@ Models = Mapping[str, PretrainedPairModel]
 def save(models: Models, calibration: Calibration, folder: Path) -> None:
     def fill(parts: Path) -> dict[str, Any]:
         for role, model in models.items():
-            model.save(parts / role)
+            model.save_pretrained(parts / role)
         save_file(_head(models).state_dict(), parts / _HEAD)
         return {
             "calibration": asdict(calibration),

@@ -13,14 +13,14 @@ from matplotlib.ticker import MaxNLocator
 
 from lightning_ood.report.document import Picture
 from lightning_ood.report.drawing import COLOURS, GREY, WIDTH, dotted_line, facets, legend
-from lightning_ood.report.record import Curve, Record
+from lightning_ood.report.record import Curve, FinishedRun
 from lightning_ood.report.words import counted
 
 _PROBES = {"sentlen": "SentLen", "bshift": "BShift"}
 _SAMPLED = "All come from fixed samples, and so are noisier than the final figures."
 
 
-def pictures(record: Record) -> Iterator[Picture]:
+def pictures(record: FinishedRun) -> Iterator[Picture]:
     if any(key.startswith(("track/", "probe/")) for key in record.history):
         yield _course(record)
     tracked = [name for name in record.detectors if _aurocs(record, name)]
@@ -35,7 +35,7 @@ def pictures(record: Record) -> Iterator[Picture]:
         yield Picture("tracking", "Each detector during training", f"AUROC against each OOD set. {_SAMPLED}", figure)
 
 
-def across_seeds(groups: Mapping[str, Sequence[Record]]) -> Iterator[Picture]:
+def across_seeds(groups: Mapping[str, Sequence[FinishedRun]]) -> Iterator[Picture]:
     """Figure 3 for each named group of runs."""
     groups = {
         f"{name}, {counted(len(alike), 'seed')}": alike for name, runs in groups.items() if (alike := _alike(runs))
@@ -54,16 +54,16 @@ def across_seeds(groups: Mapping[str, Sequence[Record]]) -> Iterator[Picture]:
     yield Picture("dynamics", "The course of training", caption, figure)
 
 
-def _alike(runs: Sequence[Record]) -> list[Record]:
+def _alike(runs: Sequence[FinishedRun]) -> list[FinishedRun]:
     """The most runs that have samples and probes of one kind, which are no part of the recipe."""
-    kinds: dict[str, list[Record]] = defaultdict(list)
+    kinds: dict[str, list[FinishedRun]] = defaultdict(list)
     for run in runs:
         if "track/accuracy" in run.history:
             kinds[str([set(run.history["track/texts"].values()), run.results.get("probes")])].append(run)
     return max(kinds.values(), key=len, default=[])
 
 
-def _course(record: Record) -> Picture:
+def _course(record: FinishedRun) -> Picture:
     drifts = {key.removeprefix("cka/"): curve for key, curve in record.history.items() if key.startswith("cka/")}
     figure = Figure((WIDTH, 4.2))
     left, *right = figure.subfigures(1, 2, False, width_ratios=(3, 2)).flat if drifts else [figure]
@@ -93,7 +93,7 @@ def _course(record: Record) -> Picture:
     return Picture("dynamics", "The course of training", f"{caption} {_SAMPLED}", figure)
 
 
-def _figure_3(axes: Axes, runs: Sequence[Record]) -> dict[str, Artist]:
+def _figure_3(axes: Axes, runs: Sequence[FinishedRun]) -> dict[str, Artist]:
     def curves(key: str) -> list[Curve]:
         return [run.history[key] for run in runs if key in run.history]
 
@@ -117,7 +117,7 @@ def _figure_3(axes: Axes, runs: Sequence[Record]) -> dict[str, Artist]:
     return entries | chance
 
 
-def _aurocs(record: Record, detector: str) -> dict[str, Curve]:
+def _aurocs(record: FinishedRun, detector: str) -> dict[str, Curve]:
     keys = {name: f"track/{name}/{detector}/auroc" for name in record.ood_sets}
     return {name: record.history[key] for name, key in keys.items() if key in record.history}
 

@@ -10,18 +10,18 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from sklearn.manifold import TSNE
 
-from lightning_ood.encoding.cache import read_features
-from lightning_ood.encoding.pooling import POOLINGS
+from lightning_ood.encoders.cache import read_features
+from lightning_ood.encoders.pooling import POOLINGS
 from lightning_ood.report.document import Picture
 from lightning_ood.report.drawing import COLOURS, MARKERS, WIDTH, legend
-from lightning_ood.report.record import Record, Values
+from lightning_ood.report.record import FinishedRun, Values
 
 _MOST, _FEWEST = 1000, 5
 _SOURCES = {"pre": "pre-trained", "ft": "fine-tuned"}
 _OOD_MARKERS = ("x", "+", "1", "2", "3", "4", "|", "_")
 
 
-def pictures(record: Record) -> Iterator[Picture]:
+def pictures(record: FinishedRun) -> Iterator[Picture]:
     random = np.random.default_rng(0)
     sizes = {name: len(table["text"]) for name, table in record.tables.items()}
     limits = {name: _MOST if name == "test" else max(_MOST // len(record.ood_sets), 1) for name in sizes}
@@ -57,7 +57,7 @@ def pictures(record: Record) -> Iterator[Picture]:
     yield Picture("tsne", "The features", f"{caption}. Distances between clusters mean little.", figure)
 
 
-def _features(record: Record, source: str, rows: Mapping[str, Any]) -> dict[str, Values]:
+def _features(record: FinishedRun, source: str, rows: Mapping[str, Any]) -> dict[str, Values]:
     """Those rows of all sets, for each pooling that is stored."""
     found = {}
     stored = record.results.get("features", {})
@@ -70,7 +70,9 @@ def _features(record: Record, source: str, rows: Mapping[str, Any]) -> dict[str,
     return found
 
 
-def _scatter(axes: Axes, record: Record, rows: Mapping[str, Any], points: Mapping[str, Values]) -> dict[str, Artist]:
+def _scatter(
+    axes: Axes, record: FinishedRun, rows: Mapping[str, Any], points: Mapping[str, Values]
+) -> dict[str, Artist]:
     classes, labels = record.results["classes"], record.tables["test"].get("label")
     positions = {name: number for number, name in enumerate(classes)}
     numbers = np.array([positions[labels[row]] if labels else 0 for row in rows["test"]])

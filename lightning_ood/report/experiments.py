@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from lightning_ood.files import digest
 from lightning_ood.report.document import Share
-from lightning_ood.report.record import Record
+from lightning_ood.report.record import FinishedRun
 
 
 def over_seeds(values: Sequence[float]) -> Share:
@@ -19,7 +19,7 @@ def over_seeds(values: Sequence[float]) -> Share:
 class Measured(NamedTuple):
     """One detector on some OOD sets: a run for each seed, with its metrics averaged over those sets."""
 
-    runs: list[Record]
+    runs: list[FinishedRun]
     metrics: dict[str, Share]
 
 
@@ -32,7 +32,7 @@ class Experiment:
         changes: The settings that tell it from other experiments with its benchmark, backbone and variant.
     """
 
-    runs: list[Record]
+    runs: list[FinishedRun]
     number: int = 0
     changes: list[str] = field(default_factory=list)
 
@@ -68,7 +68,7 @@ class Experiment:
 
     def measured(self, sets: Sequence[str]) -> list[tuple[str, Measured]]:
         """Each detector on `sets`. `evaluate` can give one name to unlike things in two runs: those come apart."""
-        alike: dict[tuple[str, str], list[Record]] = defaultdict(list)
+        alike: dict[tuple[str, str], list[FinishedRun]] = defaultdict(list)
         for run in self.runs:
             results = run.results
             for name, spec in results["detectors"].items() if set(sets) <= set(results["ood"]) else ():
@@ -77,7 +77,7 @@ class Experiment:
         return [(name, Measured(runs, _metrics(runs, sets, name))) for (name, _), runs in alike.items()]
 
 
-def _metrics(runs: Sequence[Record], sets: Sequence[str], detector: str) -> dict[str, Share]:
+def _metrics(runs: Sequence[FinishedRun], sets: Sequence[str], detector: str) -> dict[str, Share]:
     rows = [[run.results["ood"][name][detector] for name in sets] for run in runs]
     return {key: over_seeds([fmean(row[key] for row in seed) for seed in rows]) for key in rows[0][0]}
 
@@ -89,10 +89,10 @@ def _flat(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def experiments_of(records: Iterable[Record]) -> tuple[list[Experiment], list[str]]:
+def experiments_of(records: Iterable[FinishedRun]) -> tuple[list[Experiment], list[str]]:
     """The experiments, and a remark on each run that only repeats another's seed."""
-    recipes: dict[str, list[Record]] = defaultdict(list)
-    counted: dict[str, Record] = {}
+    recipes: dict[str, list[FinishedRun]] = defaultdict(list)
+    counted: dict[str, FinishedRun] = {}
     remarks = []
     for record in records:
         results = record.results

@@ -7,14 +7,14 @@ from lightning_ood.report import dynamics, published, suites
 from lightning_ood.report.document import EXPERIMENT, Cell, Report, Table, share
 from lightning_ood.report.drawing import style
 from lightning_ood.report.experiments import Experiment, departures_of, experiments_of, over_seeds
-from lightning_ood.report.record import Record
+from lightning_ood.report.record import FinishedRun
 from lightning_ood.report.words import LEGEND, METRICS, counted
 
 _SPREAD = "A figure is the mean over the seeds ± their standard deviation, which one seed does not have."
 _TEST = {"accuracy": "Accuracy", "macro_f1": "Macro F1"}
 
 
-def report_on(records: Sequence[Record]) -> Report:
+def report_on(records: Sequence[FinishedRun]) -> Report:
     experiments, omissions = experiments_of(records)
     curves = {f"{each.number}: {each.results['benchmark']}": each.runs for each in experiments}
     with style():

@@ -18,7 +18,7 @@ Curve = dict[float, float]  # by epoch
 
 
 @dataclass
-class Record:
+class FinishedRun:
     """`results` are given apart from `run`, since `fit` writes its report before `results.json`."""
 
     run: Run

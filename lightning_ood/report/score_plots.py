@@ -10,7 +10,7 @@ from sklearn.metrics import roc_curve
 
 from lightning_ood.report.document import Picture
 from lightning_ood.report.drawing import GREY, PALE, facets, legend, line
-from lightning_ood.report.record import Record, Values
+from lightning_ood.report.record import FinishedRun, Values
 from lightning_ood.report.words import shown
 
 GUARD = "the guard"  # No detector's name has a space.
@@ -18,7 +18,7 @@ _SCORE = "score (higher is more unfamiliar; the axis is squeezed far from the te
 _BINS, _POINTS = 36, 400
 
 
-def pictures(record: Record) -> Iterator[Picture]:
+def pictures(record: FinishedRun) -> Iterator[Picture]:
     scores = {name: record.scores(name) for name in record.detectors}
     if record.results.get("guard"):
         own = record.scores("ood_score")
@@ -46,7 +46,7 @@ def coverage(scores: Values, right: NDArray[np.bool_]) -> tuple[Values, Values]:
     return counts.cumsum() / len(scores), np.bincount(ranks, weights=right).cumsum() / counts.cumsum()
 
 
-def _histograms(record: Record, scores: Mapping[str, Mapping[str, Values]]) -> Picture:
+def _histograms(record: FinishedRun, scores: Mapping[str, Mapping[str, Values]]) -> Picture:
     figure, plots = facets(list(scores), _SCORE, "share of each set's texts", tall=1.8)
     caption = "A text to the right of the threshold is rejected. It accepts 95% of the test texts"
     for (name, sets), axes in zip(scores.items(), plots, strict=True):
@@ -84,7 +84,7 @@ def _histogram(axes: Axes, sets: Mapping[str, Values], limit: float, order: list
     return entries
 
 
-def _roc_curves(record: Record, scores: Mapping[str, Mapping[str, Values]]) -> Picture:
+def _roc_curves(record: FinishedRun, scores: Mapping[str, Mapping[str, Values]]) -> Picture:
     figure, plots = facets(list(scores), "test texts rejected (%)", "OOD texts rejected (%)", sharex=True, sharey=True)
     entries: dict[str, Artist] = {}
     for sets, axes in zip(scores.values(), plots, strict=True):
@@ -98,7 +98,7 @@ def _roc_curves(record: Record, scores: Mapping[str, Mapping[str, Values]]) -> P
     return Picture("roc", "ROC curves", "Every threshold's trade. Nearer the top left is better.", figure)
 
 
-def _coverage(record: Record, scores: Mapping[str, Mapping[str, Values]]) -> Picture:
+def _coverage(record: FinishedRun, scores: Mapping[str, Mapping[str, Values]]) -> Picture:
     test = record.tables["test"]
     right = np.array([label == prediction for label, prediction in zip(test["label"], test["prediction"], strict=True)])
     labels = "test texts accepted (%)", "accuracy on them (%)"

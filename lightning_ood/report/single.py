@@ -12,14 +12,14 @@ from lightning_ood.report import dynamics, embedding, published, score_plots
 from lightning_ood.report.document import Cell, Picture, Report, Share, Table, share
 from lightning_ood.report.drawing import style
 from lightning_ood.report.guard_table import detector_of
-from lightning_ood.report.record import Record
+from lightning_ood.report.record import FinishedRun
 from lightning_ood.report.words import LEGEND, METRICS, NO_OOD, counted, model_of
 
 TEXT = "Text"  # The only column that holds texts of the data.
 _MISTAKES, _GROUPS = 15, 10
 
 
-def report_on(record: Record) -> Report:
+def report_on(record: FinishedRun) -> Report:
     results = record.results
     steps = (_detectors, dynamics.pictures, score_plots.pictures, embedding.pictures, _guard, _mistakes)
     parts: list[Table | Picture] = []
@@ -36,7 +36,7 @@ def report_on(record: Record) -> Report:
     return Report(results["benchmark"], _headline(record), parts, remarks)
 
 
-def _headline(record: Record) -> str:
+def _headline(record: FinishedRun) -> str:
     clauses, sets = [], record.ood_sets
     if (accuracy := record.results["test"]["accuracy"]) is not None:
         clauses.append(f"the classifier is right on {accuracy:.1%} of the test texts")
@@ -60,7 +60,7 @@ def _headline(record: Record) -> str:
     return f"{sentence} At α = {guard['alpha']:g} the guard rejects {own:.1%} of the test texts{caught}."
 
 
-def _detectors(record: Record) -> Iterator[Table]:
+def _detectors(record: FinishedRun) -> Iterator[Table]:
     results = record.results
 
     def columns(name: str) -> dict[str, torch.Tensor]:
@@ -89,7 +89,7 @@ def _detectors(record: Record) -> Iterator[Table]:
         yield Table("detectors", "Detectors", rows, [" ".join(LEGEND), method, *sources], record.departures)
 
 
-def _guard(record: Record) -> Iterator[Table]:
+def _guard(record: FinishedRun) -> Iterator[Table]:
     if not (guard := record.results.get("guard")):
         return
     rows: list[dict[str, Cell]] = [
@@ -115,7 +115,7 @@ def _guard(record: Record) -> Iterator[Table]:
     yield Table("guard", "What the guard rejects", rows, notes, record.departures)
 
 
-def _mistakes(record: Record) -> Iterator[Table]:
+def _mistakes(record: FinishedRun) -> Iterator[Table]:
     guard = record.results.get("guard")
 
     def row(name: str, number: int) -> dict[str, Cell]:

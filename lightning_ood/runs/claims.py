@@ -18,7 +18,7 @@ class TakenError(UserError):
 
 
 @contextmanager
-def writing(run: Run) -> Iterator[Run]:
+def lock_run(run: Run) -> Iterator[Run]:
     """Be the one writer of `run`. The lock is the operating system's, so it dies with the process."""
     try:
         run.path.mkdir(parents=True, exist_ok=True)
@@ -37,13 +37,13 @@ def writing(run: Run) -> Iterator[Run]:
 
 
 @contextmanager
-def starting(path: Path) -> Iterator[Run]:
+def lock_new_run(path: Path) -> Iterator[Run]:
     """Be the one writer of a folder that holds no run yet."""
-    with writing(Run(path)) as run:
-        if occupants := run.occupants():
-            other = f" To continue that run: {run.continuation}" if run.started and not run.finished else ""
+    with lock_run(Run(path)) as run:
+        if existing_entries := run.existing_entries():
+            other = f" To continue that run: {run.resume_command}" if run.started and not run.finished else ""
             raise TakenError(
-                f"{path} already holds {', '.join(occupants)}, and nothing there was changed. "
+                f"{path} already holds {', '.join(existing_entries)}, and nothing there was changed. "
                 f"Choose another --run_dir.{other}"
             )
         yield run
@@ -62,7 +62,7 @@ def folder_for(recipe: Mapping[str, Any], default: Path, named: str | None) -> R
         run = Run(Path(named).expanduser() if named else _numbered(default, number))
         before = run.read_recipe() if run.started else {}
         changes = recipe_changes(before, recipe)
-        if not changes or not run.occupants():
+        if not changes or not run.existing_entries():
             break
         if named:
             held = (
@@ -77,19 +77,19 @@ def _numbered(path: Path, number: int) -> Path:
 
 
 @contextmanager
-def starting_beside(path: Path) -> Iterator[Run]:
+def lock_first_free_run(path: Path) -> Iterator[Run]:
     """Start in `path` or, if that is taken, in the first free one of `path-2`, `path-3`, ..."""
     with ExitStack() as stack:
         for number in count(1):
             try:
-                run = stack.enter_context(starting(_numbered(path, number)))
+                run = stack.enter_context(lock_new_run(_numbered(path, number)))
             except TakenError:
                 continue
             yield run
             return
 
 
-def continuing(path: Path) -> Path:
+def find_unfinished_run(path: Path) -> Path:
     """The folder that a command without `--run_dir` continues: the one unfinished run among `path`, `path-2`, ..."""
     runs = takewhile(lambda run: run.path.exists(), (Run(_numbered(path, number)) for number in count(1)))
     unfinished = [run.path for run in runs if run.started and not run.finished]

@@ -12,8 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lightning_ood import __version__
-from lightning_ood.catalogue import Split
-from lightning_ood.catalogue.pairs import Pairs
+from lightning_ood.corpus.splits import Pairs, Split
 from lightning_ood.errors import UserError
 from lightning_ood.files import digest, replacing, write_text
 
@@ -86,10 +85,10 @@ class Run:
         return (self.path / "recipe.json").is_file()
 
     @property
-    def continuation(self) -> str:
+    def resume_command(self) -> str:
         """The command that continues this run, or the `paraphrase fit` that it is a part of."""
         if self.path.parent.name == "models" and (whole := Run(self.path.parents[1])).started:
-            return whole.continuation
+            return whole.resume_command
         if self.started and "rca" in self.read_recipe():
             return shlex.join(
                 ["lightning", "paraphrase", "rca", "--config", str(self.config), "--run_dir", str(self.path)]
@@ -104,7 +103,7 @@ class Run:
     def finished(self) -> bool:
         return (self.path / "results.json").is_file()
 
-    def occupants(self) -> list[str]:
+    def existing_entries(self) -> list[str]:
         """What is here already that a new run would write over."""
         return [name for name in _ENTRIES if (self.path / name).exists()]
 
@@ -116,7 +115,7 @@ class Run:
         if self.finished:
             return self._read_json("results.json")
         if self.started:
-            raise UserError(f"The run in {self.path} has not finished. Continue it: {self.continuation}")
+            raise UserError(f"The run in {self.path} has not finished. Continue it: {self.resume_command}")
         raise UserError(f"{self.path} holds no run. Name a folder with a results.json, such as runs/sst2/seed-0.")
 
     def write_results(self, results: Mapping[str, Any]) -> None:

@@ -23,7 +23,7 @@ from lightning_ood.errors import UserError
 from lightning_ood.files import digest, write_text
 from lightning_ood.runs.directory import Run
 
-FORMAT = 1
+FORMATS = {"guard": 2, "predictor": 1}
 _PARTS = re.compile(r"parts-[0-9a-f]{16}")  # No name that a user would give, since a save deletes the earlier ones.
 _CODE = (".py", ".bin")  # What transformers could run or unpickle.
 _WRITERS = {
@@ -64,7 +64,7 @@ def check_outside(output: str, folder: Path) -> None:
     """Refuse to write over a file of `folder`, or of the finished run that holds it."""
     home = folder.resolve()
     run = Run(home.parent)
-    own = [home, *(run.path / name for name in run.occupants() if run.finished)]
+    own = [home, *(run.path / name for name in run.existing_entries() if run.finished)]
     if any(map(Path(output).expanduser().resolve().is_relative_to, own)):
         raise UserError(f"--output {output} lies among the own files of {folder} or of its run. Name another.")
 
@@ -96,9 +96,13 @@ def _replace(folder: Path, kind: str, fill: Callable[[Path], dict[str, Any]]) ->
     parts = folder / f"parts-{secrets.token_hex(8)}"
     parts.mkdir()
     try:
-        manifest = {"format": FORMAT, "version": __version__, **fill(parts), "parts": parts.name}
+        manifest = {"format": FORMATS[kind], "version": __version__, **fill(parts), "parts": parts.name}
         files = _files(parts)
         for file in files.values():
+            if file.suffix in _CODE:
+                raise UserError(
+                    f"A {kind} cannot hold {file.name}, since such a file can run code. Use another format."
+                )
             # Safetensors keeps its files to their owner, and a server often runs as another user.
             file.chmod(parts.stat().st_mode & 0o666)
             with file.open("rb+") as stream:
@@ -133,8 +137,8 @@ def read(folder: Path, kind: str) -> tuple[dict[str, Any], Path]:
     path = folder / f"{kind}.json"
     try:
         manifest = json.loads(path.read_bytes())
-        if (found := manifest["format"]) > FORMAT:
-            raise UserError(f"{path} has format {found}, and this release reads up to {FORMAT}. Upgrade lightning_ood.")
+        if (found := manifest["format"]) > (newest := FORMATS[kind]):
+            raise UserError(f"{path} has format {found}, and this release reads up to {newest}. Upgrade lightning_ood.")
         if manifest.pop("digest") != digest(manifest) or not _PARTS.fullmatch(manifest["parts"]):
             raise damaged(path, "it was changed after it was saved")
         parts = folder / manifest["parts"]

@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_ood.catalogue import Split
-from lightning_ood.catalogue.benchmark import ID_SPLITS
-from lightning_ood.encoding.cache import write_features
+from lightning_ood.corpus.splits import ID_SPLITS, Split
+from lightning_ood.encoders.cache import write_features
 from lightning_ood.metrics.functional import OOD_METRICS
 from lightning_ood.runs.directory import Run
-from lightning_ood.scoring.panel import Panel
+from lightning_ood.scoring.detector_set import DetectorSet, training_classes
 from lightning_ood.scoring.views import LOGITS, Features
 
 Scores = dict[str, dict[str, Tensor]]  # split, detector
@@ -26,17 +25,14 @@ def needs_predictions(name: str, split: Split) -> bool:
     return is_scored(name) or (name == "train" and not split.labels)
 
 
-def training_classes(split: Split, features: Features) -> list[int] | None:
-    """The classes that detectors learn from: the labels, or else what a given classifier predicts."""
-    return split.labels or (features[LOGITS].argmax(1).tolist() if LOGITS in features else None)
-
-
 def score_splits(
-    panel: Panel, splits: Mapping[str, Split], features: Mapping[str, Features], device: torch.device
+    detector_set: DetectorSet, splits: Mapping[str, Split], features: Mapping[str, Features], device: torch.device
 ) -> Scores:
-    """Fit the panel on the training and validation splits alone, then score the test split and the OOD sets."""
-    panel.fit(features["train"], training_classes(splits["train"], features["train"]), features["validation"], device)
-    return {name: panel.score(features[name]) for name in splits if is_scored(name)}
+    """Fit the detectors on the training and validation splits alone, then score the test split and the OOD sets."""
+    detector_set.fit(
+        features["train"], training_classes(splits["train"].labels, features["train"]), features["validation"], device
+    )
+    return {name: detector_set.score(features[name]) for name in splits if is_scored(name)}
 
 
 def measure(scores: Scores) -> OODMetrics:

@@ -1,5 +1,6 @@
 """The detectors that have a name, written just as a user would write them in YAML."""
 
+from collections.abc import Sequence
 from typing import Any
 
 
@@ -67,7 +68,7 @@ def _weighted(weights: dict[str, int]) -> dict[str, Any]:
 
 
 # Users' configs from before these names may give them to detectors of their own, which then take precedence.
-YIELDING = _PARTS | {
+OVERRIDABLE_PRESETS = _PARTS | {
     "compass": _weighted(
         {
             "wknn_ft+last_avg": 4,
@@ -82,12 +83,19 @@ YIELDING = _PARTS | {
     ),
     "compass+unlabelled": _weighted({"nn_pre+last_avg": 2, "md_pre+unit_avg_avg": 1}),
 }
-PRESETS |= YIELDING
-
-# What `auto` is now, and what it was in its place. A run that began with the second goes on with it.
-FORMER_AUTO = [("compass", "five_views"), ("compass+frozen", "two_views"), ("compass+unlabelled", "two_views")]
+PRESETS |= OVERRIDABLE_PRESETS
+AUTO_CHOICES = ("compass", "compass+frozen", "compass+unlabelled")
 
 
-def auto(fine_tuned: bool, classes: int) -> dict[str, dict[str, Any]]:
-    """What `auto` stands for in this release. Runs and guards store the settings, so a later one may choose better."""
-    return {"auto": PRESETS["compass" if fine_tuned else "compass+frozen" if classes > 1 else "compass+unlabelled"]}
+def auto(fine_tuned: bool, classes: int, views: Sequence[str] = ()) -> dict[str, dict[str, Any]]:
+    """Return what `auto` stands for in this release. Runs and guards store the settings, so a later one may differ.
+
+    `views` are those of the pre-trained encoder. A part that reads one that it lacks reads its main view instead.
+    """
+    preset = PRESETS["compass" if fine_tuned else "compass+frozen" if classes > 1 else "compass+unlabelled"]
+
+    def adapted(part: dict[str, Any]) -> dict[str, Any]:
+        source, _, output = part["view"].partition(".")
+        return part | {"view": f"pre.{views[0]}"} if views and source == "pre" and output not in views else part
+
+    return {"auto": preset | {"fuse": list(map(adapted, preset["fuse"]))}}

@@ -6,17 +6,16 @@ A spec is either a detector on views, `{class_path, init_args, view, combine}`, 
 
 import inspect
 import json
-from collections.abc import Iterable, Mapping
-from importlib import import_module
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from lightning_ood import detectors
-from lightning_ood.catalogue.checks import check_name
+from lightning_ood.corpus.checks import check_name
 from lightning_ood.detectors import Detector, Fusion
 from lightning_ood.errors import UserError, unknown
-from lightning_ood.identity import describe_class, is_plain
+from lightning_ood.identity import describe_class, find_class, is_plain
 from lightning_ood.runs.claims import differences
-from lightning_ood.scoring.presets import FORMER_AUTO, PRESETS, YIELDING
+from lightning_ood.scoring.presets import AUTO_CHOICES, OVERRIDABLE_PRESETS, PRESETS
 from lightning_ood.scoring.views import View
 
 Spec = dict[str, Any]
@@ -37,10 +36,13 @@ _RESERVED = (
 )
 
 
-def resolve(entries: Iterable[str | Mapping[str, Any]], known: Mapping[str, Spec] | None = None) -> dict[str, Spec]:
+def resolve(
+    entries: Iterable[str | Mapping[str, Any]], known: Mapping[str, Spec] | None = None, views: Collection[View] = ()
+) -> dict[str, Spec]:
     """The full spec of each entry, by name. An entry is a name, or a spec with a `name`.
 
     Entries may refer to presets, to `known` detectors and to earlier entries, but not give their names new meanings.
+    They may read the views of a Hugging Face model, and those in `views`.
     """
     scope: dict[str, Spec] = {**PRESETS, **(known or {})}
     resolved = {}
@@ -55,11 +57,13 @@ def resolve(entries: Iterable[str | Mapping[str, Any]], known: Mapping[str, Spec
             name = written = entry
         try:
             spec = _complete(written, scope)
+            for view in views_of(spec):
+                view.check_known(views)
         except UserError as error:
             raise (
                 error if written is name and name not in scope else UserError(f"Detector {name!r}: {error}")
             ) from None
-        taken = name in scope and scope[name] is not YIELDING.get(name)
+        taken = name in scope and scope[name] is not OVERRIDABLE_PRESETS.get(name)
         earlier = _as_stored(_complete(name, scope), scope[name]) if taken else spec
         if changes := differences(earlier, spec):
             raise UserError(
@@ -78,32 +82,13 @@ def _as_stored(completed: Spec, stored: Spec) -> Spec:
     return completed | ({"source": stored["source"]} if "source" in stored else {})
 
 
-def as_begun(specs: Mapping[str, Spec], stored: Mapping[str, Spec]) -> dict[str, Spec]:
-    """A run's `stored` detectors if they are `specs` with an earlier release's `auto`, and otherwise `specs`."""
-
-    def swapped(spec: Spec, new: Spec, old: Spec) -> Spec:
-        if spec == new:
-            return old
-        return spec | {"fuse": [swapped(part, new, old) for part in spec["fuse"]]} if "fuse" in spec else spec
-
-    shipped = resolve(name for name in specs if name in PRESETS)
-    for names in FORMER_AUTO:
-        new, old = resolve(names).values()
-        if stored == {
-            name: spec if spec == shipped.get(name) else swapped(spec, new, old) for name, spec in specs.items()
-        }:
-            return dict(stored)
-    return dict(specs)
-
-
 def auto_named(spec: Spec) -> str | None:
-    """The name of what `auto` stands for, in this release or an earlier one, if it has these settings.
+    """Return the name of the preset with these settings, if it is one that `auto` can stand for.
 
-    >>> [auto_named(each) for each in resolve(["two_views", "gnome"]).values()]
-    ['two_views', None]
+    >>> [auto_named(each) for each in resolve(["compass", "gnome"]).values()]
+    ['compass', None]
     """
-    meanings = resolve(name for names in FORMER_AUTO for name in names)
-    return next((name for name, meaning in meanings.items() if meaning == spec), None)
+    return next((name for name, meaning in resolve(AUTO_CHOICES).items() if meaning == spec), None)
 
 
 def on_pretrained_views(specs: Mapping[str, Spec]) -> dict[str, Spec]:
@@ -117,8 +102,8 @@ def name_of(part: Spec, known: Mapping[str, Spec]) -> str:
     >>> name_of(resolve(["gnome"])["gnome"]["fuse"][1], {})
     'md_ft'
     """
-    named = {**resolve(name for name in PRESETS if name not in YIELDING), **known}
-    named |= resolve(name for name in YIELDING if name not in known)
+    named = {**resolve(name for name in PRESETS if name not in OVERRIDABLE_PRESETS), **known}
+    named |= resolve(name for name in OVERRIDABLE_PRESETS if name not in known)
     made = "+".join([part["class_path"].rpartition(".")[2].lower(), *part["view"]])
     return next((name for name, spec in named.items() if spec == part), made)
 
@@ -127,7 +112,7 @@ def build(spec: Spec) -> Detector:
     """The unfitted detector of a spec. That of a fusion reads its parts' scores."""
     if "fuse" in spec:
         return Fusion(**{key: value for key, value in spec.items() if key != "fuse"})
-    return _detector_class(spec["class_path"])(**spec["init_args"])
+    return find_class(spec["class_path"], detectors, Detector)(**spec["init_args"])
 
 
 def views_of(spec: Spec) -> list[View]:
@@ -168,7 +153,7 @@ def _fusion(written: Mapping[str, Any], scope: Mapping[str, Spec]) -> Spec:
 def _reading(written: Mapping[str, Any]) -> Spec:
     for key in written.keys() - {"class_path", "init_args", "view", "combine", "source"}:
         raise unknown("key", key, ["name", "class_path", "init_args", "view", "combine"])
-    cls = _detector_class(written["class_path"])
+    cls = find_class(written["class_path"], detectors, Detector)
     names = written["view"] if isinstance(written["view"], list) and written["view"] else [written["view"]]
     views = [View.parse(name) for name in names]
     combine = written.get("combine", "concatenate")
@@ -181,21 +166,6 @@ def _reading(written: Mapping[str, Any]) -> Spec:
         raise UserError(f"The views {', '.join(names)} differ in width and cannot be averaged. Concatenate them.")
     arguments = _with_defaults(cls, written.get("init_args") or {})
     return describe_class(cls) | {"init_args": arguments, "view": names, "combine": combine}
-
-
-def _detector_class(path: object) -> type[Detector]:
-    module, _, name = str(path).rpartition(".")
-    if not module and name not in detectors.__all__:
-        raise unknown("detector class", name, detectors.__all__)
-    try:
-        cls = getattr(import_module(module) if module else detectors, name)
-    except (ImportError, AttributeError, TypeError) as error:
-        raise UserError(
-            f"Cannot import {path}: {error}. Its module must be installed or in the current folder."
-        ) from error
-    if not (isinstance(cls, type) and issubclass(cls, Detector)) or inspect.isabstract(cls):
-        raise UserError(f"{path} must be a subclass of lightning_ood.detectors.Detector with a `compute` method.")
-    return cls
 
 
 def _with_defaults(cls: type, given: Mapping[str, Any]) -> dict[str, Any]:

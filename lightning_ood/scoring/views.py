@@ -2,14 +2,14 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
-from lightning_ood.encoding.passes import Source
-from lightning_ood.encoding.placement import Placement
-from lightning_ood.encoding.pooling import POOLINGS
+from lightning_ood.encoders.passes import FeatureSource
+from lightning_ood.encoders.placement import Placement
+from lightning_ood.encoders.pooling import POOLINGS
 from lightning_ood.errors import UserError, unknown
 from lightning_ood.tensors import all_finite
 
@@ -29,9 +29,15 @@ class View(NamedTuple):
 
     @classmethod
     def parse(cls, name: object) -> "View":
-        if not isinstance(name, str) or not (name in _VIEWS or re.fullmatch(r"mc\.passes[1-9][0-9]*", name)):
+        if not isinstance(name, str) or "." not in name:
             raise unknown("view", name, _VIEWS)
-        return cls(*name.split("."))
+        return cls(*name.split(".", 1))
+
+    def check_known(self, others: Collection["View"]) -> None:
+        """Refuse a view that neither a Hugging Face model gives, nor is among `others`."""
+        known = dict.fromkeys([*_VIEWS, *map(str, others)])
+        if str(self) not in known and not re.fullmatch(r"mc\.passes[1-9][0-9]*", str(self)):
+            raise unknown("view", str(self), known)
 
 
 _VIEWS = [f"{source}.{pooling}" for source in ("pre", "ft") for pooling in POOLINGS]
@@ -45,7 +51,7 @@ Features = dict[View, Tensor]
 def encode(
     texts: Sequence[str],
     views: Iterable[View],
-    sources: Mapping[str, Source],
+    sources: Mapping[str, FeatureSource],
     placement: Placement,
     label: str = "",
     finite: bool = True,
@@ -54,7 +60,7 @@ def encode(
 
     With `finite`, NaN or infinity is an error.
     """
-    passes: dict[Source, list[View]] = defaultdict(list)
+    passes: dict[FeatureSource, list[View]] = defaultdict(list)
     for view in sorted(views):
         passes[sources[view.source]].append(view)
     features: Features = {}

@@ -2,16 +2,20 @@
 
 import logging
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import asdict
 from typing import Any
 
+from lightning_ood.chunks import chunks
+from lightning_ood.progress import progress
 from lightning_ood.tables.destination import Destination
 from lightning_ood.tables.parquet_writer import ParquetWriter
 from lightning_ood.tables.table import Row, Table, folded
 from lightning_ood.tables.text_writers import CsvWriter, JsonLinesWriter, JsonListWriter, TsvWriter
 from lightning_ood.tables.workbook_writer import WorkbookWriter
-from lightning_ood.tables.writer import Plan, Writer
+from lightning_ood.tables.writer import OutputLayout, Writer
 
 PREFIX = "input_"
 WRITERS: dict[str, type[Writer]] = {
@@ -38,10 +42,10 @@ def annotating(
     """
     destination = Destination(output, table, WRITERS)
     rename = _Renamer(table.columns, fields)
-    plan = Plan(table, [rename(column) for column in table.columns], fields, destination.folder)
+    layout = OutputLayout(table, [rename(column) for column in table.columns], fields, destination.folder)
     with destination.open() as stream:
         with destination.writing():
-            writer = WRITERS.get(destination.suffix, JsonLinesWriter)(stream, plan)
+            writer = WRITERS.get(destination.suffix, JsonLinesWriter)(stream, layout)
 
         def write(rows: Sequence[Row], added: Sequence[Mapping[str, Any]]) -> None:
             with destination.writing():
@@ -54,6 +58,23 @@ def annotating(
             yield write
             with destination.writing():
                 writer.finish()
+
+
+def annotate(
+    table: Table,
+    rows: Iterable[Row],
+    output: str | None,
+    fields: Mapping[str, type],
+    answer: Callable[[list[Row]], Sequence[Any]],
+) -> Iterator[Any]:
+    """Write each of a table's `rows` with the `fields` of its answer, a dataclass. Yield the answers as they come."""
+    shown = output or not sys.stdout.isatty()  # A bar would break into the printed lines.
+    with annotating(table, output, fields) as write, progress("Scoring" if shown else "", "rows") as bar:
+        for chunk in chunks(reporting_faults(rows, table.source)):
+            answers = answer(chunk)
+            write(chunk, list(map(asdict, answers)))
+            yield from answers
+            bar.update(len(chunk))
 
 
 def reporting_faults(rows: Iterable[Row], source: str) -> Iterator[Row]:

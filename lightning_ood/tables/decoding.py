@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import charset_normalizer
 
 from lightning_ood.errors import UserError
-from lightning_ood.tables.sources import Pipe, Source
+from lightning_ood.tables.sources import ByteSource, Pipe
 
 SAMPLE_BYTES = 1 << 20
 HEAD_CHARACTERS = 1 << 20
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 class TextFile:
     """The lines of a file or pipe. Every kind of line break is read as a line feed."""
 
-    def __init__(self, source: Source, encoding: str | None) -> None:
+    def __init__(self, source: ByteSource, encoding: str | None) -> None:
         self.name = source.name
         self.piped = isinstance(source, Pipe)
         self._source = source

@@ -11,7 +11,7 @@ from itertools import islice
 from lightning_ood.errors import UserError
 from lightning_ood.tables import grid
 from lightning_ood.tables.decoding import TextFile
-from lightning_ood.tables.table import Contents, ReadOptions, Record, no_text_column
+from lightning_ood.tables.table import Contents, RawRow, ReadOptions, no_text_column
 
 DELIMITERS = ",;\t|"
 MAX_CELL = 1 << 24
@@ -62,7 +62,7 @@ def _plain_lines(file: TextFile, head: list[str], column: str, blanks: bool) -> 
     if head and all("\t" in line.strip() for line in head):
         log.warning("%s is read as one text a line. If it is a table, name the column with --text_column.", file.name)
     texts = enumerate((line.rstrip("\n") for line in file), 1)
-    records = (Record(number, {column: text}) for number, text in texts if text or blanks)
+    records = (RawRow(number, {column: text}) for number, text in texts if text or blanks)
     return Contents(file.name, "line", [column], records, typed=False)
 
 

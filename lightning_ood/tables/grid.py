@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import mode
 from typing import Any
 
-from lightning_ood.tables.table import Record, Records, is_blank, same_name
+from lightning_ood.tables.table import RawRow, RawRows, is_blank, same_name
 
 NumberedCells = tuple[int, Sequence[Any]]
 CheckedCells = tuple[int, Sequence[Any], str | None]
@@ -50,7 +50,7 @@ def likely_columns(head: Sequence[NumberedCells]) -> list[str]:
     return next((row for row in rows if len(row) >= mode(map(len, rows))), [])
 
 
-def records(source: str, header: Header, rows: Iterable[CheckedCells]) -> Records:
+def records(source: str, header: Header, rows: Iterable[CheckedCells]) -> RawRows:
     """The rows below `header` by column name. A cell with no name above it is kept as `column N`."""
     if header.titles:
         log.warning("%s: the header is in row %d; what is above it is skipped as a title.", source, header.number)
@@ -61,10 +61,10 @@ def records(source: str, header: Header, rows: Iterable[CheckedCells]) -> Record
         else:
             skip = not _filled(cells) or cells == header.cells  # Joining files repeats the header.
         if isinstance(cells, str):
-            yield Record(number, cells, fault)
+            yield RawRow(number, cells, fault)
         elif number > header.number and (fault or not skip):
             kept = (index for index, cell in enumerate(cells) if index in names or not is_blank(cell))
-            yield Record(number, {names.get(index) or _unnamed(index, names): cells[index] for index in kept}, fault)
+            yield RawRow(number, {names.get(index) or _unnamed(index, names): cells[index] for index in kept}, fault)
 
 
 def _unnamed(index: int, names: dict[int, str]) -> str:

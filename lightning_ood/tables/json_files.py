@@ -10,7 +10,7 @@ from typing import Any
 from lightning_ood.errors import UserError
 from lightning_ood.tables.decoding import TextFile
 from lightning_ood.tables.json_syntax import BrokenError, Repeated, Scanner
-from lightning_ood.tables.table import Contents, ReadOptions, Record, Records, repeats, same_name
+from lightning_ood.tables.table import Contents, RawRow, RawRows, ReadOptions, repeats, same_name
 
 COLUMN_ROWS = 1000
 """How many objects are searched for column names, since each may leave keys out."""
@@ -59,7 +59,7 @@ def _is_list(start: list[str]) -> bool:
     return first.strip() == "[" or not others or not all(isinstance(_whole(line), dict) for line in others)
 
 
-def _listed(file: TextFile, options: ReadOptions, ahead: bool = False) -> Records:
+def _listed(file: TextFile, options: ReadOptions, ahead: bool = False) -> RawRows:
     try:
         for number, item in enumerate(Scanner(file.ahead() if ahead else file).items(), 1):
             yield _record(number, item, options)
@@ -68,25 +68,25 @@ def _listed(file: TextFile, options: ReadOptions, ahead: bool = False) -> Record
             raise UserError(f"{file.name}, line {error.line}: {error}. Mend it there. {_SHAPES}") from None
 
 
-def _lines(lines: Iterable[str], options: ReadOptions) -> Records:
+def _lines(lines: Iterable[str], options: ReadOptions) -> RawRows:
     for number, line in enumerate(lines, 1):
         if line.strip():
             try:
                 record = _record(number, Scanner([line.rstrip()]).whole(), options)
             except BrokenError as error:
-                record = Record(number, line.rstrip("\n"), f"{error}. Mend it there. {_SHAPES}")
+                record = RawRow(number, line.rstrip("\n"), f"{error}. Mend it there. {_SHAPES}")
             yield record
 
 
-def _record(number: int, item: Any, options: ReadOptions) -> Record:
+def _record(number: int, item: Any, options: ReadOptions) -> RawRow:
     if isinstance(item, Repeated):
         key = repeats(key for key, _ in item.pairs)[0]
-        return Record(number, dict(_numbered(item)), f"the key {key!r} occurs twice. Keep one of them.")
+        return RawRow(number, dict(_numbered(item)), f"the key {key!r} occurs twice. Keep one of them.")
     if isinstance(item, dict):
-        return Record(number, item)
+        return RawRow(number, item)
     if isinstance(item, str) or item is None:
-        return Record(number, {options.text_column: item})
-    return Record(number, json.dumps(item, ensure_ascii=False), f"neither an object nor a string. {_SHAPES}")
+        return RawRow(number, {options.text_column: item})
+    return RawRow(number, json.dumps(item, ensure_ascii=False), f"neither an object nor a string. {_SHAPES}")
 
 
 def _numbered(item: Repeated) -> Iterator[tuple[str, Any]]:

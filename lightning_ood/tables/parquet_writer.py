@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
+from lightning_ood.chunks import characters
 from lightning_ood.tables import cells
-from lightning_ood.tables.chunking import characters
-from lightning_ood.tables.writer import GridWriter, Plan
+from lightning_ood.tables.writer import GridWriter, OutputLayout
 
 GROUP_ROWS = 1 << 15
 GROUP_CHARACTERS = 1 << 22
@@ -26,9 +26,9 @@ _LONG = "long"
 class ParquetWriter(GridWriter):
     """A column keeps its Parquet type, or else gets the type that all its values share, or else holds strings."""
 
-    def __init__(self, stream: BinaryIO, plan: Plan) -> None:
-        super().__init__(stream, plan)
-        self._kept = dict(zip(plan.columns, plan.table.schema, strict=True)) if plan.table.schema else {}
+    def __init__(self, stream: BinaryIO, layout: OutputLayout) -> None:
+        super().__init__(stream, layout)
+        self._kept = dict(zip(layout.columns, layout.table.schema, strict=True)) if layout.table.schema else {}
         self._kinds: defaultdict[str, set[str]] = defaultdict(set)
 
     def cell(self, number: int, column: str, value: Any) -> Any:
@@ -57,8 +57,8 @@ class ParquetWriter(GridWriter):
                 writer.write_batch(pa.record_batch(arrays, schema=schema))
 
     def _type(self, column: str) -> str:
-        if column in self.plan.fields:
-            return _TYPES.get(self.plan.fields[column], "string")
+        if column in self.layout.fields:
+            return _TYPES.get(self.layout.fields[column], "string")
         kinds = self._kinds[column]
         if kinds and kinds <= {"int64", _LONG}:
             return "int64"

@@ -8,7 +8,7 @@ from dataclasses import replace
 from lightning_ood.errors import UserError, unknown
 from lightning_ood.tables import delimited, json_files, parquet, sources, workbook
 from lightning_ood.tables.decoding import TextFile
-from lightning_ood.tables.sources import File, Source
+from lightning_ood.tables.sources import ByteSource, File
 from lightning_ood.tables.table import Contents, ReadOptions, Table, is_blank, no_texts
 
 _TEXT_READERS: dict[str, Callable[[TextFile, ReadOptions, bool], Contents]] = {
@@ -18,7 +18,10 @@ _TEXT_READERS: dict[str, Callable[[TextFile, ReadOptions, bool], Contents]] = {
     "json": json_files.read,
     "jsonl": json_files.read,
 }
-_BINARY_READERS: dict[str, Callable[[Source, ReadOptions], Contents]] = {"parquet": parquet.read, "xlsx": workbook.read}
+_BINARY_READERS: dict[str, Callable[[ByteSource, ReadOptions], Contents]] = {
+    "parquet": parquet.read,
+    "xlsx": workbook.read,
+}
 _SIGNATURES = {b"PAR1": "parquet", b"PK\x03\x04": "xlsx"}
 _DEFAULTS = ReadOptions()
 
@@ -63,7 +66,7 @@ def read_texts(path: str | os.PathLike[str], options: ReadOptions = _DEFAULTS) -
     return texts
 
 
-def _read(source: Source, options: ReadOptions, lenient: bool) -> Contents:
+def _read(source: ByteSource, options: ReadOptions, lenient: bool) -> Contents:
     name = options.format or SUFFIXES.get(source.suffix)
     if name is None:
         if isinstance(source, File):

@@ -63,15 +63,15 @@ class _Replay(io.RawIOBase):
         return len(data)
 
 
-Source = File | Pipe
+ByteSource = File | Pipe
 
 
 @contextmanager
-def opened(name: str | os.PathLike[str]) -> Iterator[Source]:
+def opened(name: str | os.PathLike[str]) -> Iterator[ByteSource]:
     """The file or pipe of that name, which must hold something. `-` is standard input."""
     path = expanded(name)
     with ExitStack() as stack:
-        source: Source
+        source: ByteSource
         try:
             if os.fspath(name) in ("-", "/dev/stdin"):
                 source = Pipe("standard input", sys.stdin.buffer if sys.stdin else io.BytesIO())
@@ -95,7 +95,7 @@ def expanded(name: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises on a name like `~$book.xlsx`)
 
 
-def seekable(source: Source, kind: str) -> Path:
+def seekable(source: ByteSource, kind: str) -> Path:
     """The path of a file whose format has its index at the end."""
     if isinstance(source, Pipe):
         raise UserError(

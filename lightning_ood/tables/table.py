@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from lightning_ood.errors import UserError, unknown
 
 
-class Record(NamedTuple):
+class RawRow(NamedTuple):
     """A row as a format finds it. `values` is the raw line if it has no cells, and `fault` a cause and its remedy."""
 
     number: int
@@ -19,7 +19,7 @@ class Record(NamedTuple):
     fault: str | None = None
 
 
-Records = Generator[Record, None, None]
+RawRows = Generator[RawRow, None, None]
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Contents:
     source: str
     unit: str
     columns: Sequence[str]
-    records: Records
+    records: RawRows
     schema: Any = None
     typed: bool = True
 
@@ -48,8 +48,7 @@ class ReadOptions:
     bare_texts: bool = True
 
 
-@dataclass(frozen=True)
-class Row:
+class Row(NamedTuple):
     """`number` is the line on which the row starts in a text file, and otherwise the row, counted from 1.
 
     A row with a `fault`, which only lenient reading yields, has no text. Its `values` are all that could be read.

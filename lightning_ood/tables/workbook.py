@@ -10,11 +10,11 @@ from typing import Any
 
 from lightning_ood.errors import UserError, unknown
 from lightning_ood.tables import grid
-from lightning_ood.tables.sources import Source, seekable
+from lightning_ood.tables.sources import ByteSource, seekable
 from lightning_ood.tables.table import Contents, ReadOptions, no_text_column, same_name
 
 
-def read(file: Source, options: ReadOptions) -> Contents:
+def read(file: ByteSource, options: ReadOptions) -> Contents:
     path = seekable(file, "an Excel workbook")
     sheet, header = _choose_sheet(path, options)
     source = _source(path, sheet)

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 from zipfile import ZIP_DEFLATED, ZipFile
 
 from lightning_ood.tables import cells
-from lightning_ood.tables.writer import GridWriter, Plan
+from lightning_ood.tables.writer import GridWriter, OutputLayout
 
 MAX_ROWS = 1_048_576
 MAX_CELL = 32_767
@@ -22,13 +22,13 @@ _PLAIN_NUMBER = re.compile(r"0|-?[1-9]\d*|-?(?:0|[1-9]\d*)\.\d*[1-9]", re.ASCII)
 
 
 class WorkbookWriter(GridWriter):
-    def __init__(self, stream: BinaryIO, plan: Plan) -> None:
-        self._texts = {plan.columns[plan.table.columns.index(plan.table.text_column)], *plan.fields}
+    def __init__(self, stream: BinaryIO, layout: OutputLayout) -> None:
+        self._texts = {layout.columns[layout.table.columns.index(layout.table.text_column)], *layout.fields}
         self._names = set[str]()
-        self.plan = plan
-        for name in plan.columns:
+        self.layout = layout
+        for name in layout.columns:
             self._check_name(None, name)
-        super().__init__(stream, plan)
+        super().__init__(stream, layout)
 
     def add(self, number: int, values: dict[str, Any]) -> None:
         if self.count + 1 >= MAX_ROWS:
@@ -48,7 +48,7 @@ class WorkbookWriter(GridWriter):
         if isinstance(value, int) and abs(value) < 10**_DIGITS:
             return value
         text = str(value)
-        untyped = not self.plan.table.typed and column not in self._texts
+        untyped = not self.layout.table.typed and column not in self._texts
         if untyped and _PLAIN_NUMBER.fullmatch(text) and sum(map(str.isdigit, text)) <= _DIGITS:
             return float(text)
         return self._storable(number, repr(column), text)

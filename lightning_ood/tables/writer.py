@@ -18,7 +18,7 @@ MAX_COLUMNS = 16_384
 
 
 @dataclass(frozen=True)
-class Plan:
+class OutputLayout:
     """`columns` are the output's names for those of `table`, and `folder` is the place for temporary files."""
 
     table: Table
@@ -28,9 +28,9 @@ class Plan:
 
 
 class Writer(ABC):
-    def __init__(self, stream: BinaryIO, plan: Plan) -> None:
+    def __init__(self, stream: BinaryIO, layout: OutputLayout) -> None:
         self.stream = stream
-        self.plan = plan
+        self.layout = layout
 
     @abstractmethod
     def add(self, number: int, values: dict[str, Any]) -> None:
@@ -46,10 +46,10 @@ class Writer(ABC):
 class GridWriter(Writer):
     """For formats that name their columns first. Any row may bring a new one, so rows wait on disk until the end."""
 
-    def __init__(self, stream: BinaryIO, plan: Plan) -> None:
-        super().__init__(stream, plan)
-        self._columns = dict.fromkeys(plan.columns)
-        self._waiting = cast(BinaryIO, tempfile.TemporaryFile(dir=plan.folder))  # noqa: SIM115
+    def __init__(self, stream: BinaryIO, layout: OutputLayout) -> None:
+        super().__init__(stream, layout)
+        self._columns = dict.fromkeys(layout.columns)
+        self._waiting = cast(BinaryIO, tempfile.TemporaryFile(dir=layout.folder))  # noqa: SIM115
         self.count = 0
 
     @abstractmethod
@@ -62,11 +62,11 @@ class GridWriter(Writer):
 
     @property
     def columns(self) -> list[str]:
-        return [*self._columns, *self.plan.fields]
+        return [*self._columns, *self.layout.fields]
 
     def add(self, number: int, values: dict[str, Any]) -> None:
-        self._columns.update((column, None) for column in values if column not in self.plan.fields)
-        if len(self._columns) + len(self.plan.fields) > MAX_COLUMNS:
+        self._columns.update((column, None) for column in values if column not in self.layout.fields)
+        if len(self._columns) + len(self.layout.fields) > MAX_COLUMNS:
             raise self.refusal(number, f"the output would have over {MAX_COLUMNS:,} columns")
         cells = {column: self.cell(number, column, value) for column, value in values.items() if value is not None}
         pickle.dump(cells, self._waiting)
@@ -82,5 +82,5 @@ class GridWriter(Writer):
         abandon(self._waiting)
 
     def refusal(self, number: int | None, cause: str) -> UserError:
-        place = self.plan.table.source if number is None else self.plan.table.where(number)
+        place = self.layout.table.source if number is None else self.layout.table.where(number)
         return UserError(f"{place}: {cause}. Write another format, such as .jsonl, with --output.")

@@ -8,7 +8,7 @@ from lightning_ood.catalogue.cuts import between, percent, shuffled, without
 from lightning_ood.catalogue.entries.common import authors, converted, github
 from lightning_ood.catalogue.formats import JsonLines, Tabs, label_then_text, plain_lines
 from lightning_ood.catalogue.layout import DataSet, Download, File, Layout, Part, Row
-from lightning_ood.catalogue.source import Source, damaged
+from lightning_ood.catalogue.source import DataFile, damaged
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class _Posts:
 
     half: str
 
-    def __call__(self, source: Source) -> list[Row]:
+    def __call__(self, source: DataFile) -> list[Row]:
         from numpy.random import RandomState
 
         wanted = re.compile(rf"(^|/)20news-bydate-{self.half}/[^/]+/\d+$")
@@ -78,7 +78,7 @@ NEWSGROUPS = DataSet(
 )
 
 
-def _second_field(source: Source) -> Iterator[Row]:
+def _second_field(source: DataFile) -> Iterator[Row]:
     """A label and a question, which the paper ends at the next comma."""
     for place, line in source.lines():
         fields = line.strip().split(",")
@@ -124,7 +124,7 @@ MULTI30K = DataSet(
 )
 
 
-def _segments(source: Source) -> Iterator[Row]:
+def _segments(source: DataFile) -> Iterator[Row]:
     """WMT's SGML, which has a segment a line and is not valid XML."""
     for place, line in source.lines():
         if segment := re.fullmatch(r"<seg [^>]*>(.*)</seg>", line.strip()):

@@ -8,7 +8,7 @@ from lightning_ood.catalogue.cuts import only, without
 from lightning_ood.catalogue.entries.common import authors, github
 from lightning_ood.catalogue.formats import Csv, Tabs, parse_json
 from lightning_ood.catalogue.layout import DataSet, File, Layout, Part, Row
-from lightning_ood.catalogue.source import Source, damaged
+from lightning_ood.catalogue.source import DataFile, damaged
 
 
 def _rostd_file(name: str, sha256: str, megabytes: float) -> File:
@@ -66,7 +66,7 @@ class _ClincList:
 
     key: str
 
-    def __call__(self, source: Source) -> Iterator[Row]:
+    def __call__(self, source: DataFile) -> Iterator[Row]:
         lists = parse_json(source.text(), source)
         if not isinstance(lists, dict) or not isinstance(lists.get(self.key), list):
             raise damaged(source, f"expected an object with a list under {self.key!r}")

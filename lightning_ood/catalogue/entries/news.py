@@ -7,14 +7,14 @@ from lightning_ood.catalogue.cuts import only, per_class, percent, renamed, shuf
 from lightning_ood.catalogue.entries.common import CONVERTED, REBUILT, authors, converted, drive, github, put
 from lightning_ood.catalogue.formats import Csv, JsonLines, Tabs, json_records
 from lightning_ood.catalogue.layout import DataSet, File, Layout, Part, Reader, Row
-from lightning_ood.catalogue.source import Source, damaged
+from lightning_ood.catalogue.source import DataFile, damaged
 
 _AG_CLASSES = ["World", "Sports", "Business", "Sci/Tech"]
 _AG_CSV = Csv(columns=("label", "title", "description"), text=("title", "description"))
 _FROM_ONE = renamed({str(number): name for number, name in enumerate(_AG_CLASSES, start=1)})
 
 
-def _up_to_first_comma(source: Source) -> Iterator[Row]:
+def _up_to_first_comma(source: DataFile) -> Iterator[Row]:
     """kFolden's CSV as the paper reads it: with quoting off, and without what is then five characters or fewer."""
     lines = source.lines()
     next(lines, None)
@@ -26,7 +26,7 @@ def _up_to_first_comma(source: Source) -> Iterator[Row]:
             yield Row(place, rest[0], label)
 
 
-def _whole_texts(source: Source) -> Iterator[Row]:
+def _whole_texts(source: DataFile) -> Iterator[Row]:
     """kFolden's CSV as it was written: each text is the `repr` of a string."""
     for row in Csv(text=("data",))(source):
         if not row.text.startswith(("'", '"')):
@@ -90,7 +90,7 @@ _NEWS_CLASSES = ["POLITICS", "WELLNESS", "ENTERTAINMENT", "TRAVEL", "STYLE & BEA
 _NEWS_NUMBERS = [str(number) for number in range(len(_NEWS_CLASSES))]
 
 
-def _numbered(source: Source) -> Iterator[Row]:
+def _numbered(source: DataFile) -> Iterator[Row]:
     for row in Tabs(fields=2, text=(1,), label=0)(source):
         # Unchecked, a damaged label would pass for one of the other topics.
         if not (row.label or "").isdecimal():
@@ -98,7 +98,7 @@ def _numbered(source: Source) -> Iterator[Row]:
         yield row
 
 
-def _articles(source: Source) -> Iterator[Row]:
+def _articles(source: DataFile) -> Iterator[Row]:
     for place, record in json_records(source, ["category", "headline", "short_description"]):
         yield Row(place, f"{record['headline']} {record['short_description']}".strip(), record["category"])
 

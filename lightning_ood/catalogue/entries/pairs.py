@@ -10,7 +10,7 @@ from lightning_ood.catalogue.cuts import between
 from lightning_ood.catalogue.entries.common import github
 from lightning_ood.catalogue.formats import Csv, JsonLines, Tabs
 from lightning_ood.catalogue.layout import DataSet, Download, File, Layout, Part, Row
-from lightning_ood.catalogue.source import Source, damaged
+from lightning_ood.catalogue.source import DataFile, damaged
 
 _SPLITS = ("train", "validation", "test")
 
@@ -64,7 +64,7 @@ def _paws_part(name: str, sha256: str) -> Part:
     return Part(file, _PAWS_ROWS, between(0, 2000))
 
 
-def _paws_parquet(source: Source) -> Iterator[Row]:
+def _paws_parquet(source: DataFile) -> Iterator[Row]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -149,7 +149,7 @@ PIT = DataSet(
 )
 
 
-def _rated_translations(ratings: Source) -> Iterator[Row]:
+def _rated_translations(ratings: DataFile) -> Iterator[Row]:
     """Each reference with one system's English translation, which is a paraphrase if it was rated above the mean."""
     texts = ratings.path.parents[1] / "input/wmt17-metrics-task-no-hybrids/wmt17-submitted-data/txt"
 
@@ -158,7 +158,7 @@ def _rated_translations(ratings: Source) -> Iterator[Row]:
         path = next((path for pattern in patterns for path in sorted((texts / folder).glob(pattern))), None)
         if path is None:
             raise damaged(texts / folder / patterns[0], "it is missing; unpack the archive in `input` where it lies")
-        return Source(path).text().split("\n")
+        return DataFile(path).text().split("\n")
 
     for place, line in list(ratings.lines())[1:]:
         try:

@@ -8,7 +8,7 @@ from lightning_ood.catalogue.cuts import between, percent, shuffled
 from lightning_ood.catalogue.entries.common import DEV_NAMES, authors, converted, github
 from lightning_ood.catalogue.formats import Csv, Tabs, label_then_text
 from lightning_ood.catalogue.layout import DataSet, Download, File, Layout, Part, Row
-from lightning_ood.catalogue.source import Source, decode
+from lightning_ood.catalogue.source import DataFile, decode
 
 
 def _stsa(suffix: str, sha256: str, megabytes: float) -> Part:
@@ -44,7 +44,7 @@ class _Reviews:
 
     folder: str
 
-    def __call__(self, source: Source) -> Iterator[Row]:
+    def __call__(self, source: DataFile) -> Iterator[Row]:
         wanted = re.compile(rf"(^|/)aclImdb/{self.folder}/(neg|pos)/\d+_\d+\.txt$")
         for name, data in sorted(source.members(wanted.search)):
             place = f"{name} in {source}"

@@ -6,7 +6,7 @@ from lightning_ood.catalogue.cuts import percent, renamed, shuffled, without
 from lightning_ood.catalogue.entries.common import CONVERTED, DEV_NAMES, REBUILT, authors, converted, put, unzip
 from lightning_ood.catalogue.formats import Csv, Tabs, csv_records
 from lightning_ood.catalogue.layout import DataSet, Layout, Part, Row
-from lightning_ood.catalogue.source import Source, damaged
+from lightning_ood.catalogue.source import DataFile, damaged
 
 
 def _prepared(folder: str) -> list[Layout]:
@@ -47,7 +47,7 @@ def _one_line(rows: list[Row]) -> list[Row]:
     return [row._replace(text=row.text.replace("\n", " ").strip()) for row in rows]
 
 
-def _kaggle_test(texts: Source, labels: Source) -> Iterator[Row]:
+def _kaggle_test(texts: DataFile, labels: DataFile) -> Iterator[Row]:
     by_id = {record["id"]: (place, record["toxic"]) for place, record in csv_records(labels, ["id", "toxic"])}
     for place, record in csv_records(texts, ["id", "comment_text"]):
         if record["id"] not in by_id:

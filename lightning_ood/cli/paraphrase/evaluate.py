@@ -6,8 +6,8 @@ from typing import Any
 
 from lightning_ood.cli.options import add_reading_options, read_options
 from lightning_ood.errors import UserError
-from lightning_ood.report.record import Record
-from lightning_ood.report.transfer import transfer_text
+from lightning_ood.paraphrase.transfer import transfer_text
+from lightning_ood.report.record import FinishedRun
 from lightning_ood.runs.directory import Run, find_runs
 
 
@@ -35,7 +35,7 @@ def run(args: list[str]) -> int:
         raise UserError(f"{finished[0].path} is no run on sentence pairs. Use `lightning evaluate`.")
     changes = options.targets or options.calibration or options.c is not None
     results = _changed(runs, options) if changes else map(Run.read_results, runs)
-    print(transfer_text(list(map(Record, runs, results))))
+    print(transfer_text(list(map(FinishedRun, runs, results))))
     for each in found:
         if not each.finished:
             print(f"{each.path} is left out: it has not finished.")
@@ -43,13 +43,13 @@ def run(args: list[str]) -> int:
 
 
 def _changed(runs: list[Run], options: Namespace) -> list[dict[str, Any]]:
-    from lightning_ood.catalogue.pair_registry import load_pairs
-    from lightning_ood.catalogue.pairs import cap
-    from lightning_ood.cli.quiet import quieten_libraries
-    from lightning_ood.data.pair_files import PairReader, target_files
-    from lightning_ood.encoding.devices import find_device
-    from lightning_ood.experiments.pair_extension import add_targets, c_for, with_c
+    from lightning_ood.catalogue.registry import load_pairs
+    from lightning_ood.encoders.devices import find_device
+    from lightning_ood.libraries import quieten_libraries
     from lightning_ood.paraphrase.calibration import checked_c
+    from lightning_ood.paraphrase.corpus import cap
+    from lightning_ood.paraphrase.extension import add_targets, c_for, with_c
+    from lightning_ood.paraphrase.reading import PairReader, target_files
 
     quieten_libraries()
     c = None if options.c is None else checked_c(options.c)

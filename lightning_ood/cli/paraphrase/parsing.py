@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import yaml
 from pytorch_lightning import Trainer
 
-from lightning_ood.callbacks import TransferTracker
 from lightning_ood.cli.configs import (
     PAIRS,
     is_overlay,
@@ -15,12 +14,13 @@ from lightning_ood.cli.configs import (
     with_data_prefix,
 )
 from lightning_ood.cli.lightning import TRAINER_DEFAULTS, HelpFormatter, PairParser, add_run_options, trainer_settings
-from lightning_ood.cli.quiet import quieten_libraries
-from lightning_ood.data import PairData
 from lightning_ood.errors import UserError
-from lightning_ood.experiments.pair_job import PairJob
-from lightning_ood.experiments.rca import RcaSettings
-from lightning_ood.modules import Generator, PairClassifier
+from lightning_ood.libraries import quieten_libraries
+from lightning_ood.paraphrase.callbacks import TransferTracker
+from lightning_ood.paraphrase.data import PairData
+from lightning_ood.paraphrase.modules import Generator, PairClassifier
+from lightning_ood.paraphrase.rca import RcaSettings
+from lightning_ood.paraphrase.training import PairJob
 from lightning_ood.report.settings import ReportSettings
 
 _COMMON = """

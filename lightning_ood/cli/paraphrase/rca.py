@@ -2,7 +2,7 @@
 
 from lightning_ood.cli.messages import plain_exits
 from lightning_ood.cli.paraphrase.parsing import job_of
-from lightning_ood.experiments.rca import RcaSettings, measure_rca
+from lightning_ood.paraphrase.rca import RcaSettings, measure_rca
 
 
 def run(args: list[str]) -> int:

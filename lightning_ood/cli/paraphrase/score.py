@@ -5,9 +5,9 @@ from argparse import ArgumentParser
 from pathlib import Path
 
 from lightning_ood.cli.options import add_reading_options, read_options
+from lightning_ood.paraphrase.reading import naming_the_first, second_column
 from lightning_ood.runs import saved
 from lightning_ood.tables import open_table
-from lightning_ood.tables.pairs import naming_the_first, second_column
 
 
 def run(args: list[str]) -> int:

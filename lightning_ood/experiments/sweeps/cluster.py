@@ -134,15 +134,15 @@ def _array_script(jobs: Sequence[Job], shape: _Shape, drop_checkpoints: bool) ->
         dropped = map(str, job.checkpoints if drop_checkpoints else [])
         cases += [f"{number})", f"    run={shlex.quote(str(job.run.path))}", f"    log={shlex.quote(str(job.log))}"]
         cases += [f"    command=({shlex.join(command)})"]
-        cases += [f"    twin={shlex.quote(str(job.twin.path))}"] if job.twin else []
+        cases += [f"    weights={shlex.quote(str(job.weights_source.path))}"] if job.weights_source else []
         cases += [f"    dropped=({shlex.join(dropped)}) ;;"]
     lines = [
         "#!/bin/bash",
-        "twin=",
+        "weights=",
         'case "$SLURM_ARRAY_TASK_ID" in',
         *cases,
         "esac",
-        'if [ -n "$twin" ] && [ -f "$twin/results.json" ]; then command+=("--weights_from=$twin"); fi',
+        'if [ -n "$weights" ] && [ -f "$weights/results.json" ]; then command+=("--weights_from=$weights"); fi',
         'exec >>"$log" 2>&1',
         f'echo; echo "{ATTEMPT}${{command[*]}}"',
         f'if [ "${{SLURM_RESTART_COUNT:-0}}" -ge {_MOST_RESTARTS} ]; then',

@@ -23,7 +23,7 @@ class Job:
         after: The jobs whose runs it reads.
         gpus: How many it asks for.
         obstacle: Why it cannot run, or cannot be taken for finished.
-        lends: Whether another job takes its best checkpoint.
+        checkpoint_is_reused: Whether another job takes its best checkpoint.
     """
 
     name: str
@@ -35,8 +35,8 @@ class Job:
     after: list["Job"] = field(default_factory=list)
     gpus: int = 0
     obstacle: str = ""
-    twin: Run | None = None
-    lends: bool = False
+    weights_source: Run | None = None
+    checkpoint_is_reused: bool = False
 
     @property
     def finished(self) -> bool:
@@ -48,8 +48,12 @@ class Job:
 
     @property
     def command(self) -> list[str]:
-        """If its twin has failed, it trains by itself."""
-        lent = [f"--weights_from={self.twin.path}"] if self.twin and self.twin.finished else []
+        """If the run that it takes its weights from has failed, it trains by itself."""
+        lent = (
+            [f"--weights_from={self.weights_source.path}"]
+            if self.weights_source and self.weights_source.finished
+            else []
+        )
         return [*PROGRAM, *self.arguments, *lent]
 
     @property
@@ -62,7 +66,7 @@ class Job:
         """Those that it can drop once it has finished."""
         from lightning_ood.paraphrase.formulas import ROLES
 
-        own = [self.run.checkpoint(name) for name in ("last", "best")[: 1 if self.lends else 2]]
+        own = [self.run.checkpoint(name) for name in ("last", "best")[: 1 if self.checkpoint_is_reused else 2]]
         return own + [self.run.model(role).checkpoint("best") for role in ROLES]
 
     def drop_checkpoints(self) -> None:
@@ -75,8 +79,8 @@ class Job:
             return self.outcome()
         if not self.experiment:
             return "combine", f"{len(self.after)} runs"
-        if self.twin:
-            return "evaluate", f"with the weights of {self.twin.path}"
+        if self.weights_source:
+            return "evaluate", f"with the weights of {self.weights_source.path}"
         return "continue" if self.run.started else "train", ""
 
     def outcome(self) -> tuple[str, str]:

@@ -8,17 +8,15 @@ from typing import Any, Protocol
 
 import yaml
 
-from lightning_ood.callbacks.recipe import SHAPING
 from lightning_ood.catalogue.registry import ALL_BENCHMARKS
 from lightning_ood.errors import UserError
 from lightning_ood.experiments.sweeps.jobs import Job
 from lightning_ood.experiments.sweeps.needs import check_models, data_options, missing_data
-from lightning_ood.experiments.twins import check_twin
 from lightning_ood.files import digest
 from lightning_ood.progress import progress
 from lightning_ood.runs.claims import recipe_changes
 from lightning_ood.runs.directory import Run
-from lightning_ood.scoring.specs import as_begun
+from lightning_ood.training.recipe import RESULT_SETTINGS, check_trained_alike
 
 Settings = Mapping[str, Any]
 Recipe = dict[str, Any]
@@ -56,7 +54,7 @@ def plan(jobs: Sequence[Job], root: Path, inspector: Inspector, prepare: bool) -
                 job.gpus = _gpus(settings[name]["trainer"])
             _check(group, settings[name], partial(recipe, name), prepare)
             bar.update()
-    _pair_twins({job: settings[name] for name, group in groups.items() for job in group}, root, recipe)
+    _share_weights({job: settings[name] for name, group in groups.items() for job in group}, root, recipe)
     for job in jobs:
         if not job.experiment:
             _check_members(job)
@@ -75,8 +73,7 @@ def _check(group: Sequence[Job], settings: Settings, worked_out: Callable[[], Re
         for job in group if beside else ():
             run = job.run if job.run.started else beside[0]  # One folder's seeds have one recipe.
             stored = run.read_recipe()
-            kept = {"ood": as_begun(recipe["ood"], stored.get("ood", {}))} if "ood" in recipe else {}
-            if changes := recipe_changes(stored, recipe | kept | ({"seed": job.seed} if run == job.run else {})):
+            if changes := recipe_changes(stored, recipe | ({"seed": job.seed} if run == job.run else {})):
                 job.obstacle = f"{run.path} has another recipe: {'; '.join(changes)}. Choose another --run_dir."
     except UserError as error:
         for job in group:
@@ -99,7 +96,7 @@ def _gpus(trainer: Settings) -> int:
     return len(devices) if isinstance(devices, list) else int(devices) if str(devices).isdigit() else 1
 
 
-def _pair_twins(jobs: Mapping[Job, Settings], root: Path, recipe: Callable[[str], Recipe]) -> None:
+def _share_weights(jobs: Mapping[Job, Settings], root: Path, recipe: Callable[[str], Recipe]) -> None:
     """Of the jobs that train alike one does, unless a finished run in `root` has the weights already."""
     due = sorted((job for job in jobs if job.due), key=lambda job: not job.run.started)
     trained: dict[str | None, list[Run]] = defaultdict(list)
@@ -114,16 +111,16 @@ def _pair_twins(jobs: Mapping[Job, Settings], root: Path, recipe: Callable[[str]
         lender = next((run for run in trained[key] if _can_lend(run, job, recipe)), None)
         lender = lender or first.setdefault(key, job).run
         if lender != job.run and not job.run.checkpoint("last").is_file():
-            job.twin = lender
+            job.weights_source = lender
             if owner := owners.get(lender):
-                job.after, owner.lends = [owner], True
+                job.after, owner.checkpoint_is_reused = [owner], True
 
 
 def _can_lend(run: Run, job: Job, recipe: Callable[[str], Recipe]) -> bool:
     """The files behind equal settings may have changed since."""
     assert job.experiment
     try:
-        check_twin(run, recipe(job.experiment.name), job.seed)
+        check_trained_alike(run, recipe(job.experiment.name), job.seed)
     except UserError:
         return False
     return True
@@ -137,5 +134,5 @@ def _training(settings: Settings, seed: int | None) -> str | None:
     if isinstance(name := data.get("benchmark"), str) and name in ALL_BENCHMARKS:
         data["benchmark"] = ALL_BENCHMARKS[name].trains_on
     data["caps"] = [(data.get("caps") or {}).get(split) for split in ("train", "validation")]
-    trainer = {key: settings["trainer"][key] for key in (*SHAPING, "callbacks", "max_time")}
+    trainer = {key: settings["trainer"][key] for key in (*RESULT_SETTINGS, "callbacks", "max_time")}
     return digest([seed, settings["model"], settings["data"]["class_path"], data, trainer, settings["probe"]])

@@ -19,8 +19,8 @@ def forecast(jobs: Sequence[Job], root: Path, settings: Mapping[str, Any], drop_
     if files := {url: size for each in due for url, size in downloads(each).items()}:
         print(f"Data to download: {sum(files.values()):.0f} MB. --prepare fetches it, with the models.")
     sizes = [disk_bytes(each) for each in due]
-    twins = [bool(job.twin) for job in jobs if job.due and job.experiment]
-    checkpoints = [0 if twin else own for (own, _), twin in zip(sizes, twins, strict=True)]
+    reuses_weights = [bool(job.weights_source) for job in jobs if job.due and job.experiment]
+    checkpoints = [0 if reuses else own for (own, _), reuses in zip(sizes, reuses_weights, strict=True)]
     rest = sum(rest for _, rest in sizes)
     lean, full = rest + max(checkpoints, default=0), rest + sum(checkpoints)
     free = shutil.disk_usage(next(path for path in (root.absolute(), *root.absolute().parents) if path.exists())).free
@@ -63,10 +63,12 @@ def close(jobs: Sequence[Job], root: Path, drop_checkpoints: bool) -> int:
     """Print the status table and write the report. Returns the exit code."""
     print(f"\n{status_table([(job, job.outcome()) for job in jobs])}", flush=True)
     for job in jobs if drop_checkpoints else ():
-        job.lends = job.lends and any(job in other.after and not other.finished for other in jobs)
+        job.checkpoint_is_reused = job.checkpoint_is_reused and any(
+            job in other.after and not other.finished for other in jobs
+        )
         job.drop_checkpoints()
     if any(job.finished for job in jobs):
-        from lightning_ood.report.writing import write_report
+        from lightning_ood.experiments.reporting import write_report
 
         write_report([job.run for job in jobs if job.finished], root / "report.html", None, _left_out(jobs))
         print(f"The report: {root / 'report.html'}")

@@ -1,0 +1,153 @@
+"""Single texts as a LightningDataModule: a benchmark, or a user's own files."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from lightning_ood.catalogue import Benchmark, get_benchmark
+from lightning_ood.corpus.checks import checked_corpus
+from lightning_ood.corpus.files import CorpusFiles
+from lightning_ood.corpus.sampling import capped
+from lightning_ood.corpus.splits import ID_SPLITS, Corpus
+from lightning_ood.data.base import BaseData
+from lightning_ood.errors import UserError
+from lightning_ood.tables import ReadOptions
+
+
+class TextData(BaseData):
+    """The base of the DataModules of single texts."""
+
+    @abstractmethod
+    def read(self) -> Corpus:
+        """Return the corpus before any caps."""
+
+    @cached_property
+    def corpus(self) -> Corpus:
+        return capped(self.read(), self.caps, self.sample_seed)
+
+    @property
+    def classes(self) -> list[str]:
+        return self.corpus.classes
+
+    def recipe(self) -> dict[str, Any]:
+        return super().recipe() | {"classes": self.classes}
+
+
+class BenchmarkData(TextData):
+    """The in-distribution splits and OOD sets of a benchmark.
+
+    Args:
+        benchmark: A name that `lightning datasets` lists, or the `class_path` of a `Benchmark` of your own.
+        batch_size: The global batch, which is shared among the devices.
+        caps: The most texts to keep of each named split, such as `{train: 2000, imdb: 500}`. `ood` stands for
+            every OOD set. A cap is recorded as a departure.
+        sample_seed: Chooses the texts that caps keep. It is apart from the run's seed, so all seeds see the same data.
+    """
+
+    def __init__(
+        self,
+        benchmark: Benchmark | str,
+        batch_size: int = 16,
+        caps: dict[str, int | None] | None = None,
+        sample_seed: int = 0,
+    ) -> None:
+        super().__init__(batch_size, caps, sample_seed)
+        self.benchmark = get_benchmark(benchmark) if isinstance(benchmark, str) else benchmark
+        self.name, self.published = self.benchmark.name, self.benchmark.published
+
+    def read(self) -> Corpus:
+        return checked_corpus(self.benchmark.load(), type(self.benchmark).__name__)
+
+
+def epochs_for(rows: int, batch_size: int) -> int:
+    """Return enough epochs for a new head and the encoder to settle, which takes about 300 steps.
+
+    >>> [epochs_for(rows, 16) for rows in (15, 600, 10_000)]
+    [30, 8, 4]
+    """
+    return min(max(math.ceil(300 / math.ceil(rows / batch_size)), 4), 30)
+
+
+class CorpusData(TextData):
+    """A user's own corpus, which `source` returns when it is first needed."""
+
+    name, published = "custom", False
+
+    def __init__(
+        self,
+        source: Callable[[], Corpus],
+        batch_size: int = 16,
+        caps: dict[str, int | None] | None = None,
+        sample_seed: int = 0,
+    ) -> None:
+        super().__init__(batch_size, caps, sample_seed)
+        self._source = source
+
+    def read(self) -> Corpus:
+        return self._source()
+
+    def default_epochs(self) -> int:
+        return epochs_for(len(self.corpus.train), self.batch_size)
+
+
+class CustomData(CorpusData):
+    """Your own texts. Each source is a file or a Hugging Face data set. Missing splits are cut from `train`.
+
+    Args:
+        train: Texts and labels. A data set brings its own validation and test splits, if they have labels.
+        validation: Selects the best epoch, and scales the parts of the detector.
+        calibration: Familiar texts that no model was trained on, for the p-values. They need no labels.
+        test: Measures accuracy and the rejection of familiar texts.
+        ood: Out-of-scope texts to measure detection on, by name, as in `--data.ood.spam spam.csv`.
+        holdout_classes: Classes to hide from training and use as the OOD set `holdout`: names, or how many to draw.
+        text_column: In any letter case, like the other columns.
+        label_column: With null, or a `train` that has no column but the texts, the guard only detects.
+        group_column: Rows with the same value, such as one customer's, stay in one split.
+        report_column: The test texts' rejection rate is also reported by this column, such as the language.
+        sheet: The sheet of a workbook.
+        encoding: The files' encoding, if it is not UTF-8, UTF-16 or Windows-1252.
+        format: The files' format, if their suffix does not tell it.
+        batch_size: The global batch, which is shared among the devices.
+        caps: The most texts to keep of each named split, such as `{train: 2000}`.
+        sample_seed: Chooses the splits, the drawn classes and what caps keep. It is apart from the run's seed.
+    """
+
+    def __init__(
+        self,
+        train: str | None = None,
+        validation: str | None = None,
+        calibration: str | None = None,
+        test: str | None = None,
+        ood: dict[str, str] | None = None,
+        holdout_classes: int | list[str | int] | str | None = None,
+        text_column: str = "text",
+        label_column: str | None = "label",
+        group_column: str | None = None,
+        report_column: str | None = None,
+        sheet: str | None = None,
+        encoding: str | None = None,
+        format: str | None = None,
+        batch_size: int = 16,
+        caps: dict[str, int | None] | None = None,
+        sample_seed: int = 0,
+    ) -> None:
+        if not train:
+            raise UserError("Name your training data: --data.train FILE, with the columns `text` and `label`.")
+        named = dict(zip(ID_SPLITS, (train, validation, calibration, test), strict=True))
+        if isinstance(holdout_classes, str):
+            holdout_classes = [name for name in holdout_classes.split(",") if name.strip()]
+        files = CorpusFiles(
+            {name: str(source) for name, source in named.items() if source},
+            ood or {},
+            holdout_classes
+            if isinstance(holdout_classes, int)
+            else [str(name).strip() for name in holdout_classes or []],
+            ReadOptions(text_column, sheet, encoding, format),
+            label_column,
+            group_column,
+            report_column,
+            sample_seed,
+        )
+        super().__init__(files.read, batch_size, caps, sample_seed)

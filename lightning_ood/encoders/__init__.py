@@ -1,0 +1,8 @@
+"""Encoders turn texts into features. `base.py` has the interface, and `huggingface.py` the usual kind."""
+
+from lightning_ood.encoders.base import Encoder
+from lightning_ood.lazy import lazy_names
+
+# A saved guard names its kind of encoder by one of these names, so none of them may change.
+__all__ = ["Encoder", "HuggingFaceEncoder"]
+__getattr__ = lazy_names(__name__, {"HuggingFaceEncoder": "lightning_ood.encoders.huggingface"})

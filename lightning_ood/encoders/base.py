@@ -1,0 +1,103 @@
+"""What the rest of the package knows about an encoder."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from lightning_ood.encoders.passes import Values
+from lightning_ood.encoders.placement import Placement
+from lightning_ood.errors import UserError
+from lightning_ood.tensors import Array
+
+# Two outputs that every encoder has beside its views. Each has one column, which is 1 for yes and 0 for no.
+EMPTY = "is_empty"  # The encoder found nothing to read in the text.
+TRUNCATED = "is_truncated"  # It read only a part of the text.
+
+_BATCH_TEXTS = 512
+
+
+class Encoder(ABC):
+    """Turns texts into features. Subclass it, and give an instance to `Guard.fit` as the `backbone`.
+
+    Attributes:
+        views: The names of the kinds of features that it gives. A detector reads one as `pre.NAME`. The first is the
+            main view, which the head and the default detector read.
+    """
+
+    views: Sequence[str] = ("embedding",)
+
+    @abstractmethod
+    def encode(self, texts: Sequence[str]) -> Mapping[str, Array]:
+        """Return an array for each of `views`, with one row for each text. A text must always get the same row."""
+
+    @abstractmethod
+    def save(self, folder: Path) -> Mapping[str, Any] | None:
+        """Write any files into `folder`, which is empty. Return the keyword arguments for `load`, as JSON values."""
+
+    @classmethod
+    @abstractmethod
+    def load(cls, folder: Path, **settings: Any) -> Self:
+        """Return the encoder that `save` wrote into `folder`."""
+
+    # All that follows is internal. Our own encoders override it, to classify and to use devices and processes.
+
+    @property
+    def num_classes(self) -> int:
+        """The width of the output `logits`, which only a fine-tuned encoder has."""
+        return 0
+
+    def values(self, texts: Sequence[str], outputs: Collection[str], placement: Placement, label: str = "") -> Values:
+        """Return a float32 CPU tensor for each of `outputs`, which are views, `EMPTY` or `TRUNCATED`."""
+        batches = [self._checked(texts[start : start + _BATCH_TEXTS]) for start in range(0, len(texts), _BATCH_TEXTS)]
+        flags = {name: torch.zeros(len(texts), 1) for name in outputs if name in (EMPTY, TRUNCATED)}
+        return flags | {name: torch.cat([batch[name] for batch in batches]) for name in outputs if name not in flags}
+
+    def serve_on(self, device: torch.device) -> None:  # noqa: B027
+        """Prepare to encode on `device` from now on."""
+
+    def _checked(self, texts: Sequence[str]) -> Values:
+        found = self.encode(texts)
+        values = {name: torch.as_tensor(found[name]).detach().cpu().float() for name in self.views if name in found}
+        for name in self.views:
+            if name not in values or values[name].ndim != 2 or len(values[name]) != len(texts):
+                raise EncoderError(
+                    f"{type(self).__name__}.encode must return a dict that has {name!r}, as an array with one row for "
+                    f"each of the {len(texts)} texts."
+                )
+        return values
+
+
+class EncoderError(UserError):
+    """An encoder does not keep to the interface."""
+
+
+class ExportableEncoder(Encoder):
+    """An encoder that `lightning export` can write: a tokenizer, and a torch module that reads its token ids.
+
+    Attributes:
+        architecture: What messages call the model, such as `bert`.
+    """
+
+    architecture: str
+
+    @property
+    @abstractmethod
+    def max_characters(self) -> int:
+        """The most characters that are read of one text."""
+
+    @abstractmethod
+    def standalone_tokenizer(self) -> Tokenizer:
+        """Return a tokenizer that truncates and pads as this encoder does, and needs no other library."""
+
+    @abstractmethod
+    def tokenize(self, texts: Sequence[str]) -> list[list[int]]:
+        """Return the token ids of each text."""
+
+    @abstractmethod
+    def of_padded(self, ids: Tensor, mask: Tensor, outputs: Collection[str]) -> Values:
+        """Return each of `outputs` for a padded batch, using only operations that can be traced."""

@@ -1,0 +1,94 @@
+"""Two ways to put a batch through a Hugging Face classifier: block by block, or by the model's ordinary call."""
+
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_ood.encoders import layouts
+from lightning_ood.encoders.joined_attention import allow_joining
+from lightning_ood.encoders.layouts import Packed, Padded, padded
+from lightning_ood.encoders.passes import Tokens, Values
+from lightning_ood.encoders.pooling import Pool
+
+# The architectures whose packed output is tested against their padded output (packing is silently wrong for some
+# others), each with its head as a function of first-token states of shape (texts, 1, width).
+HEADS: dict[str, Callable[[Any, Tensor], Tensor]] = {
+    "bert": lambda model, first: model.classifier(model.dropout(model.base_model.pooler(first))),
+    "roberta": lambda model, first: model.classifier(first),
+    "xlm-roberta": lambda model, first: model.classifier(first),
+}
+
+
+class BlockwiseBatch:
+    """For the architectures in `HEADS`: packed or padded as suits the device, and pooled as each block finishes.
+
+    The batch travels through the model as the keyword `pooled`, so the hooks keep no state and threads can share them.
+
+    Attributes:
+        values: `logits`, `last_cls` and the poolings that were asked for, in the order of `tokens`.
+    """
+
+    def __init__(self, model: Any, tokens: Tokens, poolings: Collection[str]) -> None:
+        self.layout: Packed | Padded
+        if layouts.suits_packing(model.device):
+            self.layout = Packed(model, tokens)
+        else:
+            has_padding = len(set(map(len, tokens))) > 1
+            self.layout = Padded(*padded(tokens, model.config.pad_token_id, model.device), has_padding)
+        depth = model.config.num_hidden_layers
+        self.pool = Pool({*poolings, "last_cls"}, depth)
+        # Not with dropout on, where a seed's random numbers would then depend on which poolings are asked for.
+        self.trims = not model.training and not self.pool.averages_tokens(depth - 1)
+        # Joining copies the weights, which pays only where a backward pass follows.
+        joined = isinstance(self.layout, Padded) and torch.is_grad_enabled()
+        model.base_model(**self.layout.inputs, pooled=self, joined=joined)
+        self.values: Values = {name: self.layout.in_order(rows) for name, rows in self.pool.values().items()}
+        self.values["logits"] = HEADS[model.config.model_type](model, self.values["last_cls"][:, None].to(model.dtype))
+
+    @staticmethod
+    def prepare(model: Any) -> None:
+        """Once for each model. An ordinary call gives what it gave before."""
+        blocks = model.base_model.encoder.layer
+        for number, block in enumerate(blocks):
+            block.register_forward_hook(partial(_pool_block, number), with_kwargs=True)
+            allow_joining(block.attention.self)
+            if model.config.hidden_act == "gelu":
+                block.intermediate.intermediate_act_fn = _InPlaceGELU()
+        blocks[-1].attention.register_forward_hook(_keep_first_tokens, with_kwargs=True)
+
+
+class _InPlaceGELU(nn.Module):
+    """Where no gradient needs its input, which is a block's largest tensor."""
+
+    def forward(self, states: Tensor) -> Tensor:
+        return nn.functional.gelu(states) if torch.is_grad_enabled() else torch.ops.aten.gelu_(states)
+
+
+@torch.compiler.disable
+def _pool_block(number: int, block: nn.Module, args: Any, options: dict[str, Any], states: Tensor) -> None:
+    if batch := options.get("pooled"):
+        batch.pool.add(number, states, batch.layout)
+
+
+@torch.compiler.disable
+def _keep_first_tokens(attention: nn.Module, args: Any, options: dict[str, Any], output: tuple[Any, ...]) -> Any:
+    """After the last attention no token affects another, so those that nothing reads can skip the rest."""
+    if (batch := options.get("pooled")) and batch.trims:
+        return batch.layout.first_tokens(output[0]), *output[1:]
+    return None
+
+
+def ordinary_values(model: Any, ids: Tensor, mask: Tensor, poolings: Collection[str]) -> Values:
+    """`logits` and the poolings of a padded batch, from the model's own forward pass. It serves every architecture."""
+    layout = Padded(ids, mask)
+    output = model(**layout.inputs, output_hidden_states=bool(poolings))
+    if not poolings:
+        return {"logits": output.logits}
+    _, *blocks = output.encoder_hidden_states if model.config.is_encoder_decoder else output.hidden_states
+    pool = Pool(poolings, len(blocks))
+    for number, states in enumerate(blocks):
+        pool.add(number, states, layout)
+    return {"logits": output.logits} | pool.values()

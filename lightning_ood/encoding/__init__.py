@@ -1,1 +1,0 @@
-"""Texts in, per-text values out: tokenise, batch or pack, pool, cache."""

@@ -1,0 +1,41 @@
+"""One report on any finished runs, whether on single texts or on sentence pairs."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from lightning_ood.errors import UserError
+from lightning_ood.paraphrase import report as pairs
+from lightning_ood.report import many, single
+from lightning_ood.report.document import Report
+from lightning_ood.report.export import export
+from lightning_ood.report.page import write_page
+from lightning_ood.report.record import FinishedRun
+from lightning_ood.runs.directory import Run
+
+
+def write_report(runs: Sequence[Run], output: Path, folder: Path | None, omissions: Sequence[str] = ()) -> Report:
+    """Unfinished runs are left out, and named, as long as one is finished."""
+    finished = [run for run in runs if run.finished] or runs
+    records = [FinishedRun(run, run.read_results()) for run in finished]
+    report = _report_on(records)
+    report.omissions += [f"{run.path} is left out: it has not finished." for run in runs if run not in finished]
+    report.omissions += omissions
+    for write, path, option in [(write_page, output, "--output"), (export, folder, "--export")]:
+        try:
+            if path:
+                write(report, path)
+        except OSError as error:
+            raise UserError(f"Cannot write to {path}: {error.strerror}. Name another {option}.") from error
+    return report
+
+
+def _report_on(records: Sequence[FinishedRun]) -> Report:
+    paired = [record for record in records if "transfer" in record.results]
+    if not (others := [record for record in records if record not in paired]):
+        return pairs.report_on(*paired)
+    report = single.report_on(others[0]) if len(others) == 1 else many.report_on(others)
+    if paired:
+        more = pairs.report_on(*paired)
+        report.parts += more.parts
+        report.omissions += more.omissions
+    return report

@@ -1,0 +1,75 @@
+"""Building a guard from encoders and labelled features. `lightning fit` and `Guard.fit` both end here."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_ood.encoders.base import Encoder
+from lightning_ood.encoders.placement import Placement
+from lightning_ood.errors import UserError
+from lightning_ood.guard.calibration import Calibration
+from lightning_ood.guard.data import SPLITS, GuardData
+from lightning_ood.guard.neighbours import TrainingTexts
+from lightning_ood.guard.plan import Plan
+from lightning_ood.guard.scorer import Scorer, with_logits
+from lightning_ood.heads import LinearHead
+from lightning_ood.scoring.detector_set import DetectorSet, training_classes
+from lightning_ood.scoring.views import Features
+
+
+class GuardState(NamedTuple):
+    """Everything that a guard holds."""
+
+    scorer: Scorer
+    calibration: Calibration
+    data: GuardData
+
+
+def build_guard(
+    plan: Plan, encoders: Mapping[str, Encoder], data: GuardData, placement: Placement, head: LinearHead | None = None
+) -> GuardState:
+    """Fit the head and the detector, and calibrate them. No text is encoded, so a saved guard can be built again.
+
+    Args:
+        encoders: Those that gave the features: `pre` is the pre-trained one, and `ft` the fine-tuned one. If nothing
+            was fine-tuned, both are the same object.
+        placement: The precision of the features, and the device on which neighbours are searched.
+        head: The linear head, if it has been fitted to these features already.
+    """
+    train, validation = data.splits["train"], data.splits["validation"]
+    if (view := plan.head_view) and head is None:
+        assert plan.classes and train.labels is not None and validation.labels is not None
+        head = LinearHead.empty(train.features[view].shape[1], len(plan.classes))
+        head.fit((train.features[view], train.labels), (validation.features[view], validation.labels))
+    features = {name: with_logits(data.splits[name].features, plan, head) for name in SPLITS}
+
+    detectors = DetectorSet({plan.detector: plan.spec})
+    labels = training_classes(None if train.labels is None else train.labels.tolist(), features["train"])
+    detectors.fit(features["train"], labels, features["validation"], placement.device)
+    [scores] = detectors.score(features["calibration"]).values()
+    scorer = Scorer(
+        plan,
+        {source: encoders[source] for source in sorted({view.source for view in plan.views()})},
+        head,
+        _reloaded(detectors, features["calibration"], scores, placement.device),
+        Placement(precision=placement.precision),
+        TrainingTexts.of(data, plan),
+    )
+    return GuardState(scorer, Calibration(scores.numpy(), data.guarantee), data)
+
+
+def _reloaded(fitted: DetectorSet, features: Features, scores: Tensor, device: torch.device) -> DetectorSet:
+    """Return the detector as loading will rebuild it, after checking that it still gives the calibration's `scores`."""
+    reloaded = DetectorSet(fitted.specs)
+    remedy = "Keep all that it learns with register_buffer, and draw no random numbers in compute."
+    try:
+        reloaded.detectors.load_state_dict(fitted.detectors.state_dict())
+        reloaded.search_on(device)
+        [again] = reloaded.score(features).values()
+    except Exception as error:  # A user's class can fail in any way without its attributes.
+        raise UserError(f"The guard's detector would fail once it is saved and loaded ({error}). {remedy}") from error
+    if not torch.allclose(again, scores):
+        raise UserError(f"The guard's detector would give other scores once it is saved and loaded. {remedy}")
+    return reloaded

@@ -1,0 +1,95 @@
+"""The labelled features that a guard is built from, and keeps."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lightning_ood.corpus.splits import Corpus, Split
+from lightning_ood.errors import UserError
+from lightning_ood.guard.calibration import Guarantee
+from lightning_ood.scoring.views import Features
+from lightning_ood.texts import copy_key, rows_not_seen
+
+SPLITS = ("train", "validation", "calibration")
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class LabelledFeatures:
+    """One split, without its texts.
+
+    Attributes:
+        keys: The `copy_key` of each text, by which the same text is recognised later.
+        labels: The position of each text's class, if that is known.
+    """
+
+    features: Features
+    keys: Tensor
+    labels: Tensor | None = None
+
+    @classmethod
+    def of(cls, split: Split, features: Features) -> "LabelledFeatures":
+        return cls(features, keys_of(split.texts), torch.tensor(split.labels) if split.labels else None)
+
+
+@dataclass(frozen=True)
+class GuardData:
+    """All that a guard knows of its texts.
+
+    Attributes:
+        splits: Each of `SPLITS`. A guard that was saved in format 1 has none.
+        guarantee: How far the calibration texts can be trusted to be like fresh ones.
+        seen: The keys of the texts that may not calibrate this guard. Those are the training and validation texts. If
+            the calibration texts are in doubt, they are among them, and so are the test texts.
+        texts: The training texts without their copies, if the user asked to keep them.
+    """
+
+    splits: Mapping[str, LabelledFeatures]
+    guarantee: Guarantee
+    seen: Tensor
+    texts: list[str] | None = None
+
+
+def guard_data(corpus: Corpus, features: Mapping[str, Features], keep_texts: bool) -> GuardData:
+    """Pair the splits of `corpus` with their features. Without a calibration split, validation stands in for it."""
+    held_out = "calibration" if corpus.calibration else "validation"
+    rows = calibration_rows(corpus.train, corpus.validation, corpus.calibration)
+    splits = {name: LabelledFeatures.of(corpus.splits[name], features[name]) for name in ("train", "validation")}
+    splits["calibration"] = LabelledFeatures.of(
+        corpus.splits[held_out].take(rows), {view: values[rows] for view, values in features[held_out].items()}
+    )
+    origin = corpus.origin
+    guarantee: Guarantee = "exact"
+    if origin.classifier_given and not origin.calibration_given:
+        guarantee = "unverified"
+    elif not corpus.calibration or origin.calibration_skewed:
+        guarantee = "approximate"
+    seen = [splits["train"].keys, splits["validation"].keys]
+    if guarantee == "unverified" or origin.calibration_skewed:
+        # Recalibrating on these same texts must not make the guarantee exact.
+        seen += [splits["calibration"].keys, keys_of(corpus.test.texts)]
+    texts = corpus.train.take(rows_not_seen(corpus.train.texts, set())).texts if keep_texts else None
+    return GuardData(splits, guarantee, torch.cat(seen).unique(), texts)
+
+
+def calibration_rows(train: Split, validation: Split, calibration: Split | None) -> list[int]:
+    """Return the rows of `calibration`, or else of `validation`, whose texts are in no earlier split or row."""
+    seen = set(map(copy_key, train.texts))
+    fresh = rows_not_seen(validation.texts, seen)
+    return rows_not_seen(calibration.texts, seen) if calibration else fresh
+
+
+def check_calibration_texts(corpus: Corpus) -> None:
+    if not (rows := calibration_rows(corpus.train, corpus.validation, corpus.calibration)):
+        held_out = "calibration" if corpus.calibration else "validation"
+        raise UserError(f"Every {held_out} text was also trained or validated on. Give texts of its own.")
+    if corpus.calibration and (repeated := len(corpus.calibration) - len(rows)):
+        log.warning("%d calibration text(s) are left out: they are copies, or are trained or validated on.", repeated)
+
+
+def keys_of(texts: Sequence[str]) -> Tensor:
+    return torch.tensor(list(map(copy_key, texts)), dtype=torch.long)

@@ -1,0 +1,44 @@
+"""Calibrating a guard again, on fresh texts."""
+
+import logging
+from collections.abc import Iterable
+from dataclasses import replace
+
+import torch
+
+from lightning_ood.errors import UserError
+from lightning_ood.guard.building import GuardState
+from lightning_ood.guard.calibration import Calibration
+from lightning_ood.guard.data import LabelledFeatures, keys_of
+from lightning_ood.scoring.views import Features
+from lightning_ood.texts import as_column, fault_of, rows_not_seen
+
+_LEFT_OUT = "copies, empty, or texts that the guard was made with"
+
+log = logging.getLogger(__name__)
+
+
+def recalibrate(state: GuardState, texts: Iterable[str | None]) -> tuple[GuardState, list[str]]:
+    """Return the guard with a new calibration, and those of `texts` that could be used for it."""
+    given = list(as_column(texts, "texts"))
+    valid = [str(text) for text in given if not fault_of(text)]
+    fresh = [valid[row] for row in rows_not_seen(valid, set(state.data.seen.tolist()))]
+    batches: list[Features] = []
+    verdicts = zip(fresh, state.scorer.score(fresh, collect=batches.append), strict=True)
+    scores = {text: verdict.ood_score for text, verdict in verdicts if verdict.ood_score is not None}
+    if not scores:
+        raise UserError(f"There is nothing to calibrate on: all {len(given)} rows are {_LEFT_OUT}. Give fresh texts.")
+    if len(scores) < len(given):
+        log.warning("%d of %d rows are left out: they are %s.", len(given) - len(scores), len(given), _LEFT_OUT)
+    if (drift := state.calibration.drift(scores.values(), alpha=0.01, min_effect=0.1)).alarm:
+        log.warning(
+            "These texts are less familiar than the earlier calibration texts (effect size %.2f). If some are out of "
+            "scope, the new guard will accept texts like them. Make sure that all of them are texts to accept.",
+            drift.effect_size,
+        )
+    splits = dict(state.data.splits)
+    if splits:
+        features = {view: torch.cat([batch[view] for batch in batches]) for view in batches[0]}
+        splits["calibration"] = LabelledFeatures(features, keys_of(list(scores)))
+    data = replace(state.data, splits=splits, guarantee="exact")
+    return GuardState(state.scorer, Calibration(list(scores.values()), "exact"), data), list(scores)

@@ -1,0 +1,135 @@
+"""A run's one wandb run: opened without a prompt, unbroken by a stop, and closed.
+
+wandb is imported only for a run that logs to it.
+"""
+
+import json
+import os
+import secrets
+import shlex
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from importlib.util import find_spec
+from inspect import signature
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning.loggers import Logger, WandbLogger
+from pytorch_lightning.utilities import rank_zero_info
+
+from lightning_ood.files import write_text
+from lightning_ood.loggers.metrics_file import LoggedStep
+
+
+@contextmanager
+def wandb_running(
+    loggers: Iterable[Logger], folder: Path, name: str, config: Mapping[str, Any], history: Sequence[LoggedStep] = ()
+) -> Iterator[None]:
+    """Open any wandb run, in the group of all seeds of this experiment, and close it, which Lightning does not.
+
+    `history` is what the run in `folder` had logged before it was stopped.
+    """
+    with ExitStack() as stack:
+        for logger in loggers:
+            if isinstance(logger, WandbLogger):
+                stack.push(_close)
+                _start(logger, folder, f"{name}-{config['recipe'][:6]}", config, history)
+        yield
+
+
+def _close(failure: object, *_: object) -> None:
+    import wandb
+
+    try:
+        wandb.finish(exit_code=1 if failure else 0)
+    except ConnectionError:  # A scheduler's SIGTERM also ends wandb's own process.
+        with suppress(ConnectionError):
+            wandb.teardown()  # Or it would try again at exit, with a traceback.
+
+
+def _start(
+    logger: WandbLogger, folder: Path, group: str, config: Mapping[str, Any], history: Sequence[LoggedStep]
+) -> None:
+    """Offline if it could otherwise only fail, or wait for a key at a prompt."""
+    import wandb
+
+    os.environ.setdefault("WANDB_SILENT", "true")  # Its closing summary would push the results off the screen.
+    options = logger._wandb_init
+    if options.get("anonymous") is None:  # Lightning always passes it, and wandb then warns that it has no effect.
+        options.pop("anonymous", None)
+    options["group"] = options.get("group") or os.environ.get("WANDB_RUN_GROUP", group)
+    mode = options.get("mode") or ("offline" if logger._offline else wandb.Settings().mode)
+    mode = os.environ.get("WANDB_MODE") or mode
+    if mode == "disabled":
+        return
+    offline = "as asked" if mode in ("offline", "dryrun") else _obstacle()
+    named = options.get("id")
+
+    def opened(online: bool) -> tuple[Any, bool]:
+        options.update({"id": named} | ({} if online else {"mode": "offline", "resume": None}))
+        resumed = _identify(options, folder, Path(logger.save_dir or "."), online, continued=bool(history))
+        return logger.experiment, resumed
+
+    try:
+        run, resumed = opened(online=not offline)
+    except wandb.Error as error:  # A key can be valid, and still not be allowed to write to the project.
+        if offline:
+            raise
+        offline = "the run could not start online: " + str(error).strip().partition("\n")[0]
+        wandb.teardown()
+        run, resumed = opened(online=False)
+    run.config.update(dict(config), allow_val_change=True)
+    plot_by_epoch(logger, ["val/accuracy", "val/macro_f1", "val/auroc", "val/loss"])
+    for step, metrics in () if resumed else history:
+        plot_by_epoch(logger, [key for key in metrics if key.startswith(("track/", "probe/", "cka/"))])
+        logger.log_metrics(metrics, step)
+    upload = shlex.join(["wandb", "sync", str(Path(logger.save_dir or ".", "wandb", "latest-run"))])
+    rank_zero_info(f"wandb is offline ({offline}). Upload later with: {upload}" if offline else f"wandb: {run.url}")
+
+
+def _identify(options: dict[str, Any], folder: Path, save_dir: Path, online: bool, continued: bool) -> bool:
+    """Give the run its id, and say whether the server has its history.
+
+    wandb cannot join offline parts (its issue 3841). So an earlier one is put where `wandb sync` will not find it,
+    and a new run takes its place.
+    """
+    record = folder / "wandb" / "id.json"
+    before = json.loads(record.read_bytes()) if record.is_file() else {"id": None, "online": False}
+    resumed = continued and online and before["online"]
+    for part in save_dir.glob(f"wandb/offline-run-*-{before['id']}"):
+        (aside := save_dir / "wandb-stopped").mkdir(exist_ok=True)
+        part.rename(aside / part.name)
+    named = options.get("id") or os.environ.get("WANDB_RUN_ID")
+    options["id"] = named or (before["id"] if resumed else secrets.token_hex(4))
+    write_text(record, json.dumps({"id": options["id"], "online": online}))
+    return bool(resumed and options["id"] == before["id"])
+
+
+def _obstacle() -> str | None:
+    """Why a run cannot be online, if that is known before it is tried."""
+    import wandb
+
+    try:
+        if "prompt" in signature(wandb.login).parameters:
+            return None if wandb.login(prompt=False, verify=True) else "no API key"
+        # An older wandb prompts unless it has a key.
+        return None if wandb.api.api_key and wandb.login(verify=True) else "no API key"
+    except wandb.Error:
+        return "its server is out of reach or refused the key"
+
+
+def chosen_loggers(given: Any, folder: Path, name: str) -> list[Logger]:
+    """Those that `trainer.logger` names, or by default wandb, if it is installed."""
+    if given is None or given is True:
+        if not find_spec("wandb"):
+            return []
+        name, project = os.environ.get("WANDB_NAME", name), os.environ.get("WANDB_PROJECT", "lightning_ood")
+        return [WandbLogger(name=name, project=project, save_dir=folder)]
+    return [given] if isinstance(given, Logger) else list(given or [])
+
+
+def plot_by_epoch(logger: Logger, keys: Iterable[str]) -> None:
+    """Key by key: Lightning has put `*` on the step axis, and among patterns that match, wandb takes any."""
+    if isinstance(logger, WandbLogger):
+        for key in keys:
+            logger.experiment.define_metric(key, step_metric="epoch")

@@ -1,0 +1,120 @@
+"""The callbacks that score a model of sentence pairs, while it trains and when it has finished."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, cast
+
+import numpy as np
+import torch
+from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning.loggers import Logger
+
+from lightning_ood.callbacks.periodic import PeriodicEvaluation
+from lightning_ood.callbacks.results import ResultsWriter
+from lightning_ood.corpus.sampling import stratified_sample
+from lightning_ood.corpus.splits import Pairs
+from lightning_ood.encoders.placement import Placement
+from lightning_ood.errors import UserError
+from lightning_ood.loggers.wandb_media import upload
+from lightning_ood.modules.base import placement_of
+from lightning_ood.paraphrase.corpus import PairCorpus
+from lightning_ood.paraphrase.data import PairData
+from lightning_ood.paraphrase.models import PairModel
+from lightning_ood.paraphrase.modules import PairModule
+from lightning_ood.paraphrase.report import report_on
+from lightning_ood.paraphrase.transfer import transfer_text
+from lightning_ood.report.page import write_own_report
+from lightning_ood.report.record import FinishedRun
+from lightning_ood.report.settings import ReportSettings
+from lightning_ood.runs.directory import Run, split_digest
+from lightning_ood.scoring.evaluation import log_keys
+
+
+class TransferTracker(PeriodicEvaluation):
+    """Logs `track/<target>/<model>/<metric>` on a fixed, stratified sample. It has no effect on training.
+
+    Args:
+        size: Pairs of each target. 0 turns tracking off.
+        every_n_steps: Also track after every so many optimiser steps.
+    """
+
+    __module__ = "lightning_ood.callbacks"  # Its public name, which configs and checkpoints store.
+
+    def __init__(self, size: int = 200, every_n_steps: int | None = None) -> None:
+        super().__init__(every_n_steps)
+        if size < 0 or (every_n_steps is not None and every_n_steps < 1):
+            raise UserError("track.size must be at least 0, and track.every_n_steps at least 1 or null.")
+        self.size = size
+        self._sample: dict[str, Pairs] = {}
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        targets = cast(PairData, trainer.datamodule).corpus.targets  # type: ignore[attr-defined]
+        self._sample = {name: stratified_sample(pairs, self.size) for name, pairs in targets.items() if self.size}
+
+    def measure(self, module: PairModule, placement: Placement, step: int) -> dict[str, float]:
+        metrics = {}
+        for name, sample in self._sample.items():
+            values = module.network.values(sample.pairs, placement, f"Tracking {name}")
+            metrics[name] = {module.variant: module.summarise(values, torch.tensor(sample.labels))}
+        return log_keys("track", metrics)
+
+
+def scored(name: str, split: Pairs, models: Mapping[str, PairModel], placement: Placement) -> dict[str, Any]:
+    """The table of a split, with a column of values for each model. They are in float32, as a predictor's are."""
+    pairs, exact = split.pairs, replace(placement, precision="float32")
+    columns: dict[str, Any] = {"text1": split.texts, "text2": split.seconds, "label": split.labels}
+    columns["truncated"] = np.any([model.truncated(pairs) for model in models.values()], axis=0)
+    for role, model in models.items():
+        columns[role] = model.values(pairs, exact, f"Scoring {name} ({role})").double().numpy()
+        if not np.isfinite(columns[role]).all():
+            raise UserError(f"The {role} model gives NaN on {name}, so its training has diverged. Give a lower `lr`.")
+    return columns
+
+
+def summary(module: PairModule, columns: Mapping[str, Any]) -> dict[str, dict[str, float]]:
+    return {module.variant: module.summarise(torch.tensor(columns[module.variant]), torch.tensor(columns["label"]))}
+
+
+def described(corpus: PairCorpus) -> dict[str, Any]:
+    """The keys of `results.json` that every run on pairs has, whatever it measures."""
+    return {
+        "sizes": {name: len(split) for name, split in corpus.splits.items()},
+        "data": {name: split_digest(split) for name, split in corpus.splits.items()},
+        "ood": {},
+    }
+
+
+def finish(run: Run, results: dict[str, Any], loggers: Sequence[Logger], step: int, settings: ReportSettings) -> None:
+    """Log, report, write and print."""
+    for logger in loggers:
+        logger.log_metrics({"epoch": results["epoch"], **log_keys("transfer", results["transfer"])}, step=step)
+        logger.save()
+    page = write_own_report(run, results, report_on) if settings.enabled else None
+    run.write_results(results)
+    see = f"\nThe report, with pictures: {run.report}" if page else ""
+    print(f"\n{transfer_text([FinishedRun(run, results)])}\nWritten to {run.path}{see}", flush=True)
+    upload(loggers, page, {}, settings.upload_texts)
+
+
+class PairResultsWriter(ResultsWriter):
+    def finish(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        module, data = cast(PairModule, pl_module), cast(PairData, trainer.datamodule)  # type: ignore[attr-defined]
+        corpus, models = data.corpus, {module.variant: module.network}
+        epoch = self.restore_best(trainer, module)
+        tables = {name: scored(name, split, models, placement_of(trainer)) for name, split in corpus.held_out.items()}
+        if not trainer.is_global_zero:
+            return
+        for name, columns in tables.items():
+            self.run.write_scores(name, columns)
+        self.run.write_split("train", corpus.train)
+        transfer = {name: summary(module, tables[name]) for name in corpus.targets}
+        results = self.header | described(corpus)
+        results |= {
+            "departures": self.header["departures"] + self.shortfalls(trainer, module),
+            "test": {"accuracy": None, "macro_f1": None} | next(iter(transfer.values()))[module.variant],
+            "transfer": transfer,
+            "truncated": results["truncated"] | {name: int(table["truncated"].sum()) for name, table in tables.items()},
+            "epoch": epoch,
+            "steps": self.steps,
+        }
+        finish(self.run, results, trainer.loggers, max(trainer.global_step - 1, 0), self.reporting)

@@ -1,0 +1,97 @@
+"""Labelled sentence pairs: a source to train on, and targets to test on."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from lightning_ood.corpus.sampling import stratified_sample
+from lightning_ood.corpus.splits import Pairs
+from lightning_ood.errors import UserError, unknown
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PairCorpus:
+    """All the pairs of one experiment.
+
+    Attributes:
+        validation: The source's pairs that λ is fitted on, and that choose C unless there is `calibration`.
+        targets: Test sets by name, the source's own first.
+    """
+
+    train: Pairs
+    validation: Pairs
+    calibration: Pairs | None = None
+    targets: dict[str, Pairs]
+    departures: list[str] = field(default_factory=list)
+
+    @property
+    def test(self) -> Pairs:
+        return next(iter(self.targets.values()))
+
+    @property
+    def held_out(self) -> dict[str, Pairs]:
+        """All that a trained model scores."""
+        calibration = {} if self.calibration is None else {"calibration": self.calibration}
+        return {"validation": self.validation, **calibration, **self.targets}
+
+    @property
+    def splits(self) -> dict[str, Pairs]:
+        return {"train": self.train, **self.held_out}
+
+
+def cap(name: str, split: Pairs, size: int | None, seed: int) -> tuple[Pairs, list[str]]:
+    """A stratified sample, and the departure that it is, if any."""
+    if size is None or size >= len(split):
+        return split, []
+    if size < 2:
+        raise UserError(f"The cap on {name} is {size}. Give at least 2, or null for no cap.")
+    return stratified_sample(split, size, seed), [f"{name} capped at {size} of {len(split)} pairs"]
+
+
+def prepared(corpus: PairCorpus, caps: Mapping[str, int | None], seed: int, source: str) -> PairCorpus:
+    """`corpus` with its splits apart, capped and checked. `source` is what messages call the training data."""
+    for name in caps:
+        if name not in (known := list(dict.fromkeys([*corpus.splits, "test", "targets"]))):
+            raise unknown("split in data.caps:", name, known)
+    splits, departures = corpus.splits, list(corpus.departures)
+    tested = {key for target in corpus.targets.values() for key in target.keys}
+    rows = [row for row, key in enumerate(corpus.validation.keys) if key not in tested]
+    if shared := len(corpus.validation) - len(rows):  # They would choose C and fit λ.
+        splits["validation"] = corpus.validation.take(rows)
+        departures.append(f"{shared} validation pair(s) left out, since they are also test pairs")
+    chosen_on = {key for name in ("validation", "calibration") if name in splits for key in splits[name].keys}
+    rows = [row for row, key in enumerate(corpus.train.keys) if key not in chosen_on]
+    if dropped := len(corpus.train) - len(rows):
+        splits["train"] = corpus.train.take(rows)
+        departures.append(f"{dropped} training pair(s) left out, since they are also for validation or calibration")
+    sizes = dict.fromkeys(corpus.targets, caps.get("targets"))
+    sizes |= {next(iter(corpus.targets)): caps["test"]} if "test" in caps else {}
+    for name, split in splits.items():
+        splits[name], notes = cap(name, split, caps.get(name, sizes.get(name)), seed)
+        departures += notes
+    targets = {name: splits.pop(name) for name in corpus.targets}
+    for name, split in splits.items():
+        if len(set(split.labels)) < 2:
+            apart = {"train": dropped and "for validation", "validation": shared and "a test pair"}.get(name)
+            raise UserError(
+                f"{source}: the {len(split)} pairs of the {name} split lack the label {int(1 not in split.labels)}. "
+                "Give several of both "
+                f"paraphrases (1) and other pairs (0){f', and none that is also {apart}' if apart else ''}."
+            )
+    for name, target in targets.items():
+        departures += overlaps(name, target, splits)
+    return PairCorpus(targets=targets, departures=departures, **splits)
+
+
+def overlaps(name: str, target: Pairs, used: Mapping[str, Pairs]) -> list[str]:
+    """A note on each split that shares pairs with a target. One that was given to choose C may share none."""
+    notes, keys = [], target.keys
+    for role, split in used.items():
+        if shared := sum(map(set(split.keys).__contains__, keys)):
+            notes.append(f"{shared} pair(s) of {name} are also {role} pairs")
+            if role == "calibration":
+                raise UserError(f"{notes[-1]}, so C would be chosen on test data. Take them out of one of the two.")
+            log.warning("%s, which flatters the results.", notes[-1])
+    return notes

@@ -1,0 +1,115 @@
+"""Several named detectors, fitted and scored together."""
+
+import json
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from lightning_ood.detectors import KNN, LOF, Detector, Fusion, WhitenedKNN
+from lightning_ood.encoders.devices import FREE_THE_GPU, if_out_of_memory
+from lightning_ood.scoring.specs import Spec, build, views_of
+from lightning_ood.scoring.views import LOGITS, Features, View
+
+CPU = torch.device("cpu")
+
+
+def _key(spec: Spec) -> str:
+    return json.dumps(spec, sort_keys=True)
+
+
+def _place_of(detector: nn.Module, device: torch.device) -> torch.device:
+    """Only the searches gain from a GPU. A user's class may need a CPU, and Apple's GPUs have no float64."""
+    return device if type(detector) in (KNN, WhitenedKNN, LOF) and device.type == "cuda" else CPU
+
+
+class DetectorSet:
+    """A part that several detectors share, as `md_ft` and `gnome` do, is fitted and scored once.
+
+    Detectors on views learn from the training split, and fusions from their parts' scores on the validation split.
+    """
+
+    def __init__(self, specs: Mapping[str, Spec]) -> None:
+        self.specs = dict(specs)
+        self._nodes: dict[str, tuple[Spec, Detector]] = {}  # Parts come before the fusions that read them.
+        for spec in specs.values():
+            self._add(spec)
+        # Its `state_dict` is all that was learnt. Stored guards depend on the order.
+        self.detectors = nn.ModuleList(detector for _, detector in self._nodes.values())
+        self.parts = [spec for spec, _ in self._nodes.values() if "view" in spec]
+
+    def _add(self, spec: Spec) -> None:
+        for part in spec.get("fuse", []):
+            self._add(part)
+        self._nodes.setdefault(_key(spec), (spec, build(spec)))
+
+    def views(self, split: str) -> set[View]:
+        """The views that the detectors read on a split, which may be none."""
+        specs: Iterable[Spec] = self.specs.values()
+        if split == "train":
+            specs = [spec for spec, detector in self._nodes.values() if "view" in spec and detector.learns]
+        elif split == "validation":
+            specs = [spec for spec in specs if "fuse" in spec]
+        elif split == "calibration":
+            specs = []
+        return {view for spec in specs for view in views_of(spec)}
+
+    def detector_of(self, part: Spec) -> Detector:
+        return self._nodes[_key(part)][1]
+
+    def search_on(self, device: torch.device) -> None:
+        """Move the fitted neighbour searches to the model's device."""
+        for detector in self.detectors:
+            detector.to(_place_of(detector, device))
+
+    def fit(self, train: Features, labels: list[int] | None, validation: Features, device: torch.device = CPU) -> None:
+        """Neighbours are searched on `device`, the model's."""
+        scores: dict[str, Tensor] = {}
+        for spec, detector in self._nodes.values():
+            if "fuse" in spec:
+                detector.fit(self._input(spec, validation, scores))
+            elif detector.learns:
+                with if_out_of_memory(FREE_THE_GPU):
+                    detector.fit(self._input(spec, train, scores).to(_place_of(detector, device)), labels)
+
+    def score(self, features: Features) -> dict[str, Tensor]:
+        scores: dict[str, Tensor] = {}
+        return {name: self._score(spec, features, scores) for name, spec in self.specs.items()}
+
+    def explain(self, name: str, features: Features) -> tuple[Tensor, Tensor]:
+        """One detector's scores and, for each row, the position in `parts` of the one that raised it most."""
+        scores: dict[str, Tensor] = {}
+
+        def most_alarmed(spec: Spec) -> Tensor:
+            fusion = self.detector_of(spec)
+            if "fuse" not in spec or not isinstance(fusion, Fusion):
+                return torch.full_like(total, self.parts.index(spec), dtype=torch.long)
+            top = fusion.terms(self._input(spec, features, scores)).argmax(1, keepdim=True)
+            return torch.stack([most_alarmed(part) for part in spec["fuse"]], dim=1).gather(1, top)[:, 0]
+
+        total = self._score(self.specs[name], features, scores)
+        return total, most_alarmed(self.specs[name])
+
+    def _score(self, spec: Spec, features: Features, scores: dict[str, Tensor]) -> Tensor:
+        key = _key(spec)
+        if key not in scores:
+            scores[key] = self.detector_of(spec).score(self._input(spec, features, scores))
+        return scores[key]
+
+    def _input(self, spec: Spec, features: Features, scores: dict[str, Tensor]) -> Tensor:
+        if "fuse" in spec:
+            return torch.stack([self._score(part, features, scores) for part in spec["fuse"]], dim=1)
+        return read_views(spec, features)
+
+
+def training_classes(labels: list[int] | None, features: Features) -> list[int] | None:
+    """Return the classes that detectors learn from: the labels, or else what a given classifier predicts."""
+    return labels or (features[LOGITS].argmax(1).tolist() if LOGITS in features else None)
+
+
+def read_views(part: Spec, features: Features) -> Tensor:
+    """What a detector on views is given."""
+    views = [features[view] for view in views_of(part)]
+    if len(views) == 1:
+        return views[0]
+    return torch.stack(views).mean(0) if part["combine"] == "average" else torch.cat(views, dim=1)

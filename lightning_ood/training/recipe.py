@@ -1,0 +1,101 @@
+"""What a run was asked to do, and how that differs from its paper."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from pytorch_lightning import Trainer, callbacks
+
+from lightning_ood.data import BenchmarkData
+from lightning_ood.data.base import BaseData
+from lightning_ood.errors import UserError
+from lightning_ood.identity import describe
+from lightning_ood.modules.base import BaseModule
+from lightning_ood.runs.claims import differences
+from lightning_ood.runs.directory import Run
+
+# The Trainer's settings that shape a result, each with the paper's value. `max_epochs` is the module's to say.
+RESULT_SETTINGS: dict[str, tuple[Any, ...]] = {
+    "max_epochs": (),
+    "max_steps": (-1,),
+    "min_epochs": (None,),
+    "min_steps": (None,),
+    "precision": ("32-true",),
+    "gradient_clip_val": (1.0,),
+    "gradient_clip_algorithm": (None, "norm"),
+    "accumulate_grad_batches": (1,),
+    "limit_train_batches": (1.0,),
+    "limit_val_batches": (1.0,),
+    "overfit_batches": (0,),
+    "check_val_every_n_epoch": (1,),
+    "val_check_interval": (1.0,),
+}
+_ONLOOKERS = (
+    callbacks.Checkpoint,
+    callbacks.DeviceStatsMonitor,
+    callbacks.LearningRateMonitor,
+    callbacks.ModelSummary,
+    callbacks.ProgressBar,
+    callbacks.ThroughputMonitor,
+)
+
+
+def trainer_settings(trainer: Trainer) -> dict[str, Any]:
+    settings = {name: getattr(trainer, name) for name in RESULT_SETTINGS}
+    for name in ("limit_train_batches", "limit_val_batches", "val_check_interval"):
+        if isinstance(settings[name], int):  # 1 batch, where 1.0 would be all of them
+            settings[name] = f"{settings[name]} batch(es)"
+    acting = [
+        describe(callback)
+        for callback in trainer.callbacks  # type: ignore[attr-defined]
+        if not isinstance(callback, _ONLOOKERS) and not type(callback).__module__.startswith("lightning_ood.")
+    ]
+    return settings | {"callbacks": acting}
+
+
+def recipe_of(trainer: Trainer, data: BaseData, **parts: Any) -> dict[str, Any]:
+    """All that shapes the measured figures except the seed: no paths, devices, logging or guard.
+
+    Stored runs are compared by its hash, so a setting that a later release adds must stay out while it has its default.
+    """
+    recipe = {**parts, "data": data.recipe(), "trainer": trainer_settings(trainer)}
+    return dict(json.loads(json.dumps(recipe, default=str)))
+
+
+def departures_of(recipe: dict[str, Any], module: BaseModule, data: BaseData) -> list[str]:
+    """The data's own departures and, on a benchmark of the paper, each setting that is not the paper's."""
+    departures = list(data.corpus.departures)
+    if not data.published:
+        return departures
+    used = recipe["model"] | recipe["trainer"] | {"batch_size": data.batch_size, "backbone": module.backbone}
+    published = RESULT_SETTINGS | module.published
+    if epochs := data.default_epochs():
+        published["max_epochs"] = (epochs,)
+    if "select_by" in used and isinstance(data, BenchmarkData):
+        published["select_by"] = (data.benchmark.metric,)
+    if used["max_epochs"] == 0:
+        departures.append("nothing was trained (max_epochs=0)" if module.fine_tunes else "nothing was fine-tuned")
+        published = {name: published[name] for name in ("backbone", "max_length", "precision") if name in published}
+    for name, values in published.items():
+        compared = used[name].rpartition("/")[2] if name == "backbone" else used[name]
+        if compared not in values:
+            usual = next((value for value in values if value is not None), None)
+            plain = usual not in (None, -1) and not isinstance(usual, dict)
+            departures.append(f"{name} is {used[name]}" + (f" (the paper: {usual})" if plain else ""))
+    return departures + [
+        f"trained with the callback {each['class_path']}" for each in used["callbacks"] if used["max_epochs"]
+    ]
+
+
+def check_trained_alike(source: Run, recipe: Mapping[str, Any], seed: int | None) -> None:
+    """Only the detectors, the test split and the OOD sets may differ, since training sees none of them."""
+    if not source.read_results().get("steps", {}).get("done") or not source.checkpoint("best").is_file():
+        raise UserError(f"{source.path} has no fine-tuned weights to take. Leave --weights_from out.")
+    if changes := differences(_training(source.read_recipe()), _training({**recipe, "seed": seed})):
+        raise UserError(f"{source.path} was trained otherwise: {'; '.join(changes)}. Leave --weights_from out.")
+
+
+def _training(recipe: Mapping[str, Any]) -> dict[str, Any]:
+    data = {key: value for key, value in recipe["data"].items() if key not in ("benchmark", "splits")}
+    data |= {name: recipe["data"]["splits"][name] for name in ("train", "validation")}
+    return {key: recipe[key] for key in ("seed", "model", "trainer")} | {"data": data}
