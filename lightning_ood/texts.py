@@ -16,20 +16,20 @@ _REMEMBERED = 500_000
 # Why a value cannot be scored: a verdict's `reason`, and the same in words.
 FAULTS = {
     "empty": "the text is empty",
-    "not_text": "the text is no string of valid Unicode",
+    "not_text": "the text is not a string of valid Unicode",
     "too_long": f"the text has over {MAX_CHARACTERS:,} characters",
 }
 
 
 def is_missing(value: object) -> bool:
-    """Whether `value` is blank, or one of the ways in which Python and pandas say that there is none."""
+    """Return whether `value` is a blank string, None, NaN or pandas' NA."""
     if isinstance(value, str):
         return not value or value.isspace()
     return value is None or (isinstance(value, float) and math.isnan(value)) or type(value).__name__ == "NAType"
 
 
 def fault_of(text: object) -> str | None:
-    """The key of `FAULTS` that applies, if any.
+    """Return why a value cannot be scored, as a key of `FAULTS`, or None if it can.
 
     >>> [fault_of(text) for text in ["hi", " ", None, 7]]
     [None, 'empty', 'empty', 'not_text']
@@ -48,7 +48,7 @@ def fault_of(text: object) -> str | None:
 
 
 def as_column(values: Any, name: str) -> Iterable[Any]:
-    """`values`, unless iterating them would silently give characters, keys or column names."""
+    """Return `values` for iterating. Refuse a string, mapping or table, which would give characters or names."""
     if isinstance(values, str | bytes):
         raise UserError(f"`{name}` takes a list with a value for each row, not one string. Write [{values[:20]!r}].")
     if isinstance(values, Mapping) or getattr(values, "ndim", 1) != 1 or not isinstance(values, Iterable):
@@ -57,7 +57,7 @@ def as_column(values: Any, name: str) -> Iterable[Any]:
 
 
 def copy_key(text: str) -> int:
-    """A 64-bit hash that ignores letter case, spacing and Unicode form. Stored guards depend on it.
+    """Return a 64-bit hash that ignores letter case, spacing and Unicode form. Stored guards depend on it.
 
     >>> copy_key("Café  open?") == copy_key(" cafe\\u0301 OPEN?") != copy_key("Cafe open?")
     True
@@ -66,8 +66,13 @@ def copy_key(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(plain.encode(errors="replace"), digest_size=8).digest(), signed=True)
 
 
+def pair_key(pair: Pair) -> tuple[int, ...]:
+    """Return a key that is equal for copies of a sentence pair, in either order."""
+    return tuple(sorted(map(copy_key, pair)))
+
+
 def rows_not_seen(texts: Iterable[str], seen: set[int]) -> list[int]:
-    """The first row of each text that is not in `seen`, to which it is then added."""
+    """Return the position of the first copy of each text whose key is not in `seen`, and add those keys to it."""
     rows = []
     for row, key in enumerate(map(copy_key, texts)):
         if key not in seen:
@@ -77,7 +82,10 @@ def rows_not_seen(texts: Iterable[str], seen: set[int]) -> list[int]:
 
 
 class WithoutCopies:
-    """Values without the texts that came before. Memory is bounded: the frequent texts are among the first."""
+    """Iterates over values, skipping and counting the copies of earlier texts.
+
+    To bound memory it remembers only the first texts, among which the frequent ones are likely to be.
+    """
 
     def __init__(self, values: Iterable[Any]) -> None:
         self._values = values

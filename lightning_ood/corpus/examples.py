@@ -1,18 +1,19 @@
-"""A user's rows, checked, and their labels as classes."""
+"""Examples: single texts with their labels, read from a table and checked, and then collected into splits."""
 
 import datetime
 import logging
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from decimal import Decimal
 from enum import Enum
 from typing import Any, NamedTuple
 from unicodedata import normalize
 
-from lightning_ood.corpus.splits import Corpus, Label, Split
+from lightning_ood.corpus.splits import Corpus, Label, Pairs, Split
 from lightning_ood.errors import UserError, unknown
-from lightning_ood.texts import FAULTS, fault_of, is_missing
+from lightning_ood.tables import Table
+from lightning_ood.texts import FAULTS, copy_key, fault_of, is_missing, pair_key
 
 MAX_CLASSES = 10_000
 
@@ -20,18 +21,43 @@ log = logging.getLogger(__name__)
 
 
 class Example(NamedTuple):
-    """`where` starts a message about the row, as in `tickets.csv, line 7`."""
+    """One text, or one sentence pair if it has a `second`. Messages name it by `where`: `tickets.csv, line 7`."""
 
     where: str
     text: str
     label: Label | None = None
     group: str | None = None
     tag: str | None = None
+    second: str | None = None
 
     @property
     def class_name(self) -> str | None:
-        """What labels are compared by, so that 3 in one file is "3" in another."""
+        """The label as a string. Labels are compared in this form, so that 3 in one file is "3" in another."""
         return None if self.label is None else str(self.label)
+
+    @property
+    def key(self) -> Hashable:
+        """A value that is equal for copies of this text or pair."""
+        return copy_key(self.text) if self.second is None else pair_key((self.text, self.second))
+
+
+def read_examples(
+    table: Table, label: str | None = None, group: str | None = None, tag: str | None = None, second: str | None = None
+) -> list[Example]:
+    """Read and check every row that is not blank. Each argument names the column of that field of `Example`."""
+    examples = []
+    for row in table.filled_rows():
+        where, other = table.where(row.number), None
+        text = checked_text(row.text, f"{where}, column {table.text_column!r}" if second else where)
+        if second:
+            other, fault = table.text_in(row, second)
+            if fault:
+                raise UserError(fault)
+            other = checked_text(other, f"{where}, column {second!r}")
+        written = checked_label(row.values[label], where) if label else None
+        group_name, tag_name = (cell_text(row.values[column]) if column else None for column in (group, tag))
+        examples.append(Example(where, text, written, group_name, tag_name, other))
+    return examples
 
 
 def checked_text(text: Any, where: str) -> str:
@@ -41,7 +67,7 @@ def checked_text(text: Any, where: str) -> str:
 
 
 def checked_label(value: Any, where: str) -> Label:
-    """`value` as JSON can hold it, without surrounding spaces."""
+    """Return `value` as a label that JSON can hold, without surrounding spaces."""
     value = value.value if isinstance(value, Enum) else value
     if getattr(value, "ndim", None) == 0:  # One number of an array or a tensor.
         value = value.item()
@@ -59,16 +85,15 @@ def cell_text(value: Any) -> str | None:
 
 
 def classes_of(examples: Sequence[Example]) -> dict[str, Label]:
-    """Each class's name and its label as first written, sorted by name."""
+    """Map each class's name to its label as first written, sorted by name. Warn of names that look alike."""
     classes: dict[str, Label] = {}
     spellings: dict[str, str] = {}
     for example in examples:
         if example.label is None or (name := str(example.label)) in classes:
             continue
         classes[name] = example.label
-        if (
-            other := spellings.setdefault(re.sub(r"(?<=\d)\.0+$", "", normalize("NFKC", name).casefold()), name)
-        ) != name:
+        simplified = re.sub(r"(?<=\d)\.0+$", "", normalize("NFKC", name).casefold())
+        if (other := spellings.setdefault(simplified, name)) != name:
             log.warning("%s: %r and %r are two classes. If they are one, spell them alike.", example.where, name, other)
         if len(classes) > MAX_CLASSES:
             raise UserError(
@@ -79,7 +104,7 @@ def classes_of(examples: Sequence[Example]) -> dict[str, Label]:
 
 
 def split_of(examples: Iterable[Example], classes: Sequence[str]) -> Split:
-    """With no `classes`, a split without labels."""
+    """Collect examples into a split. If there are no `classes`, the split has no labels."""
     positions = {name: position for position, name in enumerate(classes)}
     texts, labels, tags = [], [], []
     for example in examples:
@@ -94,8 +119,14 @@ def split_of(examples: Iterable[Example], classes: Sequence[str]) -> Split:
     return Split(texts, labels if positions else None, tags if any(tags) else None)
 
 
+def pairs_of(examples: Sequence[Example]) -> Pairs:
+    """Collect sentence pairs into a split. Those with the label 1 are paraphrases."""
+    labels = [int(example.class_name == "1") for example in examples]
+    return Pairs([example.text for example in examples], labels, seconds=[example.second or "" for example in examples])
+
+
 def with_classes(corpus: Corpus, classes: Sequence[str]) -> Corpus:
-    """`corpus` under a given classifier's own classes, which its labels name in any letter case, or number."""
+    """Relabel `corpus` with a given classifier's classes. Its labels may be their names, in any case, or numbers."""
     corpus = replace(corpus, origin=replace(corpus.origin, labels=None, classifier_given=True))
     if corpus.classes == list(classes):
         return corpus
@@ -103,14 +134,14 @@ def with_classes(corpus: Corpus, classes: Sequence[str]) -> Corpus:
     readings = [(classes, corpus.classes), ([*map(str.casefold, classes)], [*map(str.casefold, corpus.classes)])]
     for own, written in [*readings, (numbers, corpus.classes)]:
         if set(written) <= set(own):
-            moved = [own.index(name) for name in written]
+            positions = [own.index(name) for name in written]
             break
     else:
         problem = unknown("label", min(set(corpus.classes) - set(classes)), classes)
         raise UserError(f"The data does not fit the classifier. {problem} Use those, their numbers or no labels.")
-    splits: dict[str, Any] = {
-        name: replace(split, labels=[moved[label] for label in split.labels])
+    splits = {
+        name: replace(split, labels=[positions[label] for label in split.labels])
         for name, split in corpus.splits.items()
         if split.labels
     }
-    return replace(corpus, classes=list(classes), **splits)
+    return replace(corpus.with_splits(splits), classes=list(classes))

@@ -1,21 +1,36 @@
-"""A user's own rows as a corpus: hidden classes, missing splits, and a word on whatever is odd about them."""
+"""Builds a corpus from a user's own lists or files: hides classes, cuts missing splits and warns of oddities."""
 
 import logging
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
-from random import Random
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
-from lightning_ood.corpus.examples import Example, classes_of, split_of
-from lightning_ood.corpus.splits import Corpus, Origin, Split
-from lightning_ood.corpus.splitting import cut
+from lightning_ood.corpus.examples import (
+    Example,
+    cell_text,
+    checked_label,
+    checked_text,
+    classes_of,
+    read_examples,
+    split_of,
+)
+from lightning_ood.corpus.sampling import cut, shuffled
+from lightning_ood.corpus.splits import ID_SPLITS, Corpus, Origin, Split, check_ood_name
 from lightning_ood.errors import UserError, unknown
-from lightning_ood.texts import copy_key, rows_not_seen
+from lightning_ood.tables import ReadOptions, Table
+from lightning_ood.tables.hub import open_source, splits_of
+from lightning_ood.tables.table import is_blank
+from lightning_ood.texts import as_column, copy_key, rows_not_seen
+
+log = logging.getLogger(__name__)
 
 HOLDOUT = "holdout"
 _FEW_ROWS = 5
-_TAIL = 0.01
-
-log = logging.getLogger(__name__)
+_LONG_TAIL = 0.01  # The share of texts that may be alone in their class before calibration counts as skewed.
+_SPLIT_NAMES = {"validation": ("validation", "valid", "val", "dev")}  # What data sets may call a split.
+_NAME_LABELS = "Name the labels' column with --data.label_column, or set that to null to train on texts alone."
+_LABEL_CALIBRATION = "Hidden classes must be taken out of the calibration texts. Label them, or leave that file out."
 
 
 def own_corpus(
@@ -26,11 +41,11 @@ def own_corpus(
     with_test: bool = True,
     tag_column: str | None = None,
 ) -> Corpus:
-    """The corpus of the `given` splits. Those that are missing are cut from `train`, which messages call `source`.
+    """Build a corpus from the `given` splits. Missing ones are cut from `train`, which messages call `source`.
 
     Args:
         holdout: Classes whose texts leave every split and form an OOD set, or how many of them to draw.
-        with_test: Without it no text is spent on a test split, and the validation split stands in for one.
+        with_test: Whether to cut a test split. If not, the validation split stands in for one.
     """
     hidden = _hidden_classes(given, holdout, seed)
     hidden_texts = [row.text for rows in given.values() for row in rows if row.class_name in hidden]
@@ -39,10 +54,12 @@ def own_corpus(
         raise UserError(f"data.holdout_classes hides every {name} row. Hide fewer classes.")
     classes = classes_of(parts["train"])
     if "calibration" in parts:
-        parts["calibration"] = _apart(parts["calibration"], parts["train"], source)
+        parts["calibration"] = _without_training_texts(parts["calibration"], parts["train"], source)
     departures = _overlaps(parts)
+    if hidden:
+        departures.append(f"hidden from training as {HOLDOUT}: {', '.join(hidden)}")
 
-    missing = [name for name in ("validation", "calibration", *["test"] * with_test) if name not in parts]
+    missing = [name for name in ID_SPLITS if name not in parts and (with_test or name != "test")]
     rows = len(parts["train"])
     made = cut(parts["train"], missing, seed, source)
     parts |= made
@@ -50,14 +67,14 @@ def own_corpus(
         copies = rows - sum(map(len, made.values()))
         note = f"; {copies} further copies of held-out texts are not used" if copies else ""
         log.info("Split %s into %s%s.", source, ", ".join(f"{len(rows)} {name}" for name, rows in made.items()), note)
-    _remark_on_classes(parts["train"])
+    _warn_of_small_classes(parts["train"])
 
     splits = {name: split_of(rows, [] if name == "calibration" else list(classes)) for name, rows in parts.items()}
-    skewed = _related(parts) or ("calibration" in missing and _long_tailed(given["train"], hidden))
+    skewed = _calibration_shares_groups(parts) or ("calibration" in missing and _long_tailed(given["train"], hidden))
     return Corpus(
         classes=list(classes),
         ood={HOLDOUT: Split(hidden_texts).take(rows_not_seen(hidden_texts, set()))} if hidden else {},
-        departures=departures + [f"hidden from training as {HOLDOUT}: {', '.join(hidden)}"] * bool(hidden),
+        departures=departures,
         origin=Origin(list(classes.values()), "calibration" in given, skewed, tag_column),
         **{"test": splits["validation"]} | splits,
     )
@@ -75,8 +92,7 @@ def _hidden_classes(given: Mapping[str, Sequence[Example]], holdout: Collection[
                 f"data.holdout_classes is {holdout}, and there are {len(trained)} classes. Give a smaller count, or "
                 f"names in brackets, such as [{trained[0]}]."
             )
-        draw = Random(seed).random
-        hidden = sorted(sorted(trained, key=lambda _: draw())[:holdout])
+        hidden = sorted(shuffled(trained, seed)[:holdout])
         hint = f" To hide the class named {holdout}, write [{holdout}]." if str(holdout) in trained else ""
         log.info("Hiding %d of %d classes, drawn at random: %s.%s", holdout, len(trained), ", ".join(hidden), hint)
         return hidden
@@ -86,26 +102,23 @@ def _hidden_classes(given: Mapping[str, Sequence[Example]], holdout: Collection[
     return sorted(set(holdout))
 
 
-def _related(parts: Mapping[str, Sequence[Example]]) -> bool:
-    """Whether a calibration text shares its group with another, or with a text that is trained or validated on."""
+def _calibration_shares_groups(parts: Mapping[str, Sequence[Example]]) -> bool:
+    """Return whether a calibration text is in the group of another calibration, training or validation text."""
     groups = [row.group for row in parts["calibration"] if row.group]
     used = {row.group for name in ("train", "validation") for row in parts[name]}
     return len(set(groups) - used) < len(groups)
 
 
 def _long_tailed(train: Sequence[Example], hidden: Collection[str]) -> bool:
-    """A class's only text must be trained on, so calibration lacks the rarest classes, which fresh texts have."""
+    """Return whether many classes have one text. It is trained on, so calibration lacks classes that new texts have."""
     texts = {(row.class_name, copy_key(row.text)) for row in train if row.class_name not in hidden}
     alone = sum(count == 1 for count in Counter(name for name, _ in texts).values())
-    return alone > _TAIL * len(texts)
+    return alone > _LONG_TAIL * len(texts)
 
 
-def _keys(rows: Sequence[Example]) -> set[int]:
-    return {copy_key(row.text) for row in rows}
-
-
-def _apart(calibration: list[Example], train: list[Example], source: str) -> list[Example]:
-    kept = [calibration[row] for row in rows_not_seen((row.text for row in calibration), _keys(train))]
+def _without_training_texts(calibration: list[Example], train: list[Example], source: str) -> list[Example]:
+    trained = {copy_key(row.text) for row in train}
+    kept = [calibration[row] for row in rows_not_seen((row.text for row in calibration), trained)]
     if not kept:
         raise UserError(f"Every calibration text is also in {source}. Give other texts, or none to have some cut.")
     if left_out := len(calibration) - len(kept):
@@ -114,24 +127,24 @@ def _apart(calibration: list[Example], train: list[Example], source: str) -> lis
 
 
 def _overlaps(parts: Mapping[str, Sequence[Example]]) -> list[str]:
-    """The user's validation and test splits stay as they are, but one that repeats other texts flatters the results."""
+    """Return a note for each validation or test split that repeats another split's texts, which flatters results."""
     notes = []
     for name, other in [("validation", "train"), ("test", "train"), ("test", "validation"), ("test", "calibration")]:
         if name in parts and other in parts:
-            seen = _keys(parts[other])
-            if count := sum(copy_key(row.text) in seen for row in parts[name]):
+            seen = {row.key for row in parts[other]}
+            if count := sum(row.key in seen for row in parts[name]):
                 notes.append(f"{count} of {len(parts[name])} {name} texts are also in {other}")
     return notes
 
 
-def _remark_on_classes(train: Sequence[Example]) -> None:
+def _warn_of_small_classes(train: Sequence[Example]) -> None:
     counts = Counter(row.class_name for row in train if row.class_name is not None)
     if len(counts) == 1:
         log.warning(
             "There is one class, %r, so nothing is fine-tuned. Without a given classifier, every text gets it.", *counts
         )
     if few := sorted((count, name) for name, count in counts.items() if count < _FEW_ROWS):
-        listed = ", ".join(f"{name} ({count})" for count, name in few[:10]) + ", ..." * (len(few) > 10)
+        listed = ", ".join(f"{name} ({count})" for count, name in few[:10]) + (", ..." if len(few) > 10 else "")
         log.warning(
             "%d class(es) have fewer than %d training rows: %s. Their texts will often be mislabelled or rejected. "
             "Add rows, or merge them into other classes.",
@@ -139,3 +152,87 @@ def _remark_on_classes(train: Sequence[Example]) -> None:
             _FEW_ROWS,
             listed,
         )
+
+
+def corpus_of(
+    texts: Iterable[Any], labels: Iterable[Any] | None, groups: Iterable[Any] | None, calibration: Any, seed: int
+) -> Corpus:
+    """Check and split the arguments of `Guard.fit`."""
+    train = _list_examples(texts, "texts")
+    if labels is not None:
+        for row, label in enumerate(_one_per_text(labels, "labels", len(train))):
+            train[row] = train[row]._replace(label=checked_label(label, f"labels[{row}]"))
+    if groups is not None:
+        for row, group in enumerate(_one_per_text(groups, "groups", len(train))):
+            train[row] = train[row]._replace(group=cell_text(group))
+    given = {"train": train}
+    if calibration is not None:
+        given["calibration"] = _list_examples(calibration, "calibration")
+    return own_corpus(given, "`texts`", seed, with_test=False)
+
+
+def _list_examples(texts: Iterable[Any], name: str) -> list[Example]:
+    placed = ((f"{name}[{row}]", text) for row, text in enumerate(as_column(texts, name)))
+    if not (examples := [Example(where, checked_text(text, where)) for where, text in placed]):
+        raise UserError(f"`{name}` is empty. Give a list of texts.")
+    return examples
+
+
+def _one_per_text(values: Iterable[Any], name: str, rows: int) -> list[Any]:
+    if len(column := list(as_column(values, name))) != rows:
+        raise UserError(f"There are {rows} texts and {len(column)} {name}. Give one for each text.")
+    return column
+
+
+@dataclass
+class CorpusFiles:
+    """The files or data sets that a user named for each split, and the settings of `CustomData` for reading them."""
+
+    sources: Mapping[str, str]
+    ood: Mapping[str, str]
+    holdout: Collection[str] | int
+    options: ReadOptions
+    label_column: str | None
+    group_column: str | None
+    report_column: str | None
+    seed: int
+
+    def read(self) -> Corpus:
+        for name in self.ood:
+            check_ood_name(name, [*set(self.ood) - {name}, *([HOLDOUT] if self.holdout else [])])
+        sources, label_column = self._all_sources(), self.label_column
+        given = {}
+        for name, source in sources.items():
+            with open_source(source, self.options, _SPLIT_NAMES.get(name, [name])) as table:
+                if name == "train" and len(table.columns) == 1 and label_column == "label":
+                    label_column = None
+                label = None
+                # Calibration texts need labels only so that hidden classes can be taken out.
+                if label_column and (name != "calibration" or self.holdout):
+                    label = table.column(label_column, _LABEL_CALIBRATION if name == "calibration" else _NAME_LABELS)
+                group = _optional_column(table, self.group_column, name == "train")
+                tag = _optional_column(table, self.report_column, name == ("test" if "test" in sources else "train"))
+                given[name] = read_examples(table, label, group, tag)
+        ood = {}
+        for name, source in self.ood.items():
+            with open_source(str(source), self.options, [name, "test"]) as table:
+                ood[name] = Split([example.text for example in read_examples(table)])
+        corpus = own_corpus(given, sources["train"], self.seed, self.holdout, tag_column=self.report_column)
+        return replace(corpus, ood=ood | corpus.ood)
+
+    def _all_sources(self) -> dict[str, str]:
+        """Return the named sources, plus the other splits of a training data set unless their labels are withheld."""
+        sources, train = dict(self.sources), self.sources["train"]
+        own = splits_of(train)
+        for name in ID_SPLITS:
+            split = next((split for split in _SPLIT_NAMES.get(name, [name]) if split in own), None)
+            if split and name not in sources and "train" in own:
+                with open_source(f"{train}#{split}", self.options, []) as table:
+                    label = _optional_column(table, self.label_column)
+                    if not label or name == "calibration" or not all(is_blank(row.values[label]) for row in table):
+                        sources[name] = f"{train}#{split}"
+        return sources
+
+
+def _optional_column(table: Table, name: str | None, required: bool = False) -> str | None:
+    return table.column(name) if name and (required or table.has_column(name)) else None

@@ -9,14 +9,14 @@ from random import Random
 from typing import NamedTuple
 from unicodedata import category
 
-from lightning_ood.corpus.sampling import stratified_sample
+from lightning_ood.corpus.sampling import shuffled, stratified_sample
 from lightning_ood.corpus.splits import Split
 from lightning_ood.texts import rows_not_seen
 
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\s*(?:\n|<br ?/?>)\s*")
 _MOST_WORDS, _BINS = 28, 6  # As in SentEval.
 _MOST_TEXTS = 200_000
-_FEWEST = 10  # Sentences a class.
+_FEWEST = 10  # Sentences in each class.
 
 
 class Task(NamedTuple):
@@ -29,32 +29,29 @@ class Task(NamedTuple):
         return sum(map(len, self))
 
     def sample(self, size: int) -> "Task":
-        """About `size` sentences, in the shares that `derive` gives the splits, or else all."""
+        """Return about `size` sentences, divided among the splits as `derive` divides them, or all if there are few."""
         if size >= self.size:
             return self
-        held = [
-            stratified_sample(split, round(share * size)) for split, share in zip(self[1:], (0.15, 0.25), strict=True)
-        ]
+        held = stratified_sample(self.validation, round(0.15 * size)), stratified_sample(self.test, round(0.25 * size))
         return Task(stratified_sample(self.train, size - sum(map(len, held))), *held)
 
 
 def sentences_of(texts: Sequence[str]) -> list[list[str]]:
-    """The words of each different sentence that is short enough, in a fixed random order."""
+    """Return the words of each different sentence that is short enough, in a fixed random order."""
     some = stratified_sample(Split(list(texts)), _MOST_TEXTS).texts
     found = [sentence for text in some for sentence in _SENTENCE_END.split(text)]
     words = (found[row].split() for row in rows_not_seen(found, set()))
-    draw = Random(0).random
-    return sorted((each for each in words if 0 < len(each) <= _MOST_WORDS), key=lambda _: draw())
+    return shuffled(each for each in words if 0 < len(each) <= _MOST_WORDS)
 
 
 def derive(sentences: Sequence[list[str]], size: int) -> dict[str, Task]:
-    """Each task that the sentences are enough for, with at most `size` examples in balanced classes."""
+    """Build each task for which there are enough sentences, with at most `size` examples in balanced classes."""
     tasks = {"sentlen": _lengths(sentences, size), "bshift": _swaps(sentences, size)}
     return {name: _cut(units) for name, units in tasks.items() if len(units) >= _FEWEST}
 
 
 def _lengths(sentences: Sequence[list[str]], size: int) -> list[tuple[str, ...]]:
-    """Up to six bins by the number of words, about equally full. Each unit has a sentence of each bin."""
+    """Sort sentences by length into up to six equally full bins, and return tuples with one sentence of each bin."""
     lengths = sorted(map(len, sentences))
     edges: list[int] = []
     start = 0
@@ -71,24 +68,24 @@ def _lengths(sentences: Sequence[list[str]], size: int) -> list[tuple[str, ...]]
 
 
 def _swaps(sentences: Sequence[list[str]], size: int) -> list[tuple[str, ...]]:
-    """Each sentence with its twin, in which two adjacent words have changed places.
+    """Pair each sentence with a copy in which two adjacent words are swapped.
 
-    The first word and words with punctuation stay, since a moved capital or full stop would give the twin away.
+    The first word and words with punctuation stay, since a moved capital or full stop would give the swap away.
     """
     draw = Random(1).random
     seen: set[int] = set()
-    twins: list[tuple[str, ...]] = []
+    examples: list[tuple[str, ...]] = []
     for words in sentences:
-        if len(twins) == size // 2:
+        if len(examples) == size // 2:
             break
         pairs = enumerate(pairwise(words[1:]), start=1)
         places = [at for at, pair in pairs if all(map(_is_word, pair))]
         if places:
             at = places[int(draw() * len(places))]
-            twin = " ".join(words), " ".join([*words[:at], words[at + 1], words[at], *words[at + 2 :]])
-            if len(rows_not_seen(twin, seen)) == 2:  # Neither is the other, or in another pair.
-                twins.append(twin)
-    return twins
+            both = " ".join(words), " ".join([*words[:at], words[at + 1], words[at], *words[at + 2 :]])
+            if len(rows_not_seen(both, seen)) == 2:  # The two differ, and neither is in an earlier pair.
+                examples.append(both)
+    return examples
 
 
 def _is_word(word: str) -> bool:
@@ -96,7 +93,7 @@ def _is_word(word: str) -> bool:
 
 
 def _cut(units: Sequence[tuple[str, ...]]) -> Task:
-    """A unit has one example of each class, and stays in one split."""
+    """Divide the units among the splits. A unit has one sentence of each class, and stays in one split."""
     first, second = round(0.6 * len(units)), round(0.75 * len(units))
     parts = units[:first], units[first:second], units[second:]
     classes = list(range(len(units[0])))

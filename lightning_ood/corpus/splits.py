@@ -1,10 +1,13 @@
-"""Texts with their labels, as splits and as a whole corpus."""
+"""The types that hold texts and labels, and the checks on those that come from a user's code."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from numbers import Integral
+from typing import Any, Self
 
-from lightning_ood.texts import Pair, copy_key
+from lightning_ood.errors import UserError
+from lightning_ood.texts import Pair, pair_key
 
 ID_SPLITS = ("train", "validation", "calibration", "test")
 
@@ -27,7 +30,7 @@ class Split:
 
     @property
     def content(self) -> list[object]:
-        """What a hash of it covers."""
+        """The values that identify this split when it is hashed."""
         return [self.texts, self.labels]
 
     def take(self, rows: Sequence[int]) -> Self:
@@ -83,10 +86,16 @@ class Corpus:
         """Every split that exists, by name: the in-distribution ones, then the OOD sets."""
         return {name: split for name in ID_SPLITS if (split := getattr(self, name)) is not None} | self.ood
 
+    def with_splits(self, changed: Mapping[str, Split]) -> Self:
+        """Return a copy in which the named splits and OOD sets are replaced."""
+        splits: dict[str, Any] = self.splits | dict(changed)
+        ood = {name: splits.pop(name) for name in self.ood}
+        return replace(self, ood=ood, **splits)
+
 
 @dataclass(frozen=True)
 class Pairs(Split):
-    """`texts` are the first sentences. The label of a paraphrase is 1, and that of any other pair 0."""
+    """Sentence pairs, whose first sentences are `texts`. A paraphrase has the label 1, and any other pair 0."""
 
     labels: list[int] = field(default_factory=list)
     seconds: list[str] = field(default_factory=list)
@@ -97,8 +106,8 @@ class Pairs(Split):
 
     @property
     def keys(self) -> list[tuple[int, ...]]:
-        """Equal for copies of a pair, in either order."""
-        return [tuple(sorted(map(copy_key, pair))) for pair in self.pairs]
+        """A key for each pair. Copies of a pair have the same key, whichever sentence comes first."""
+        return [pair_key(pair) for pair in self.pairs]
 
     @property
     def content(self) -> list[object]:
@@ -108,5 +117,55 @@ class Pairs(Split):
         return replace(super().take(rows), seconds=[self.seconds[row] for row in rows])
 
     def of_class(self, label: int | None) -> Self:
-        """With None, of both."""
+        """Return the pairs that have this label, or all pairs if it is None."""
         return self.take([row for row, own in enumerate(self.labels) if label in (None, own)])
+
+
+def check_name(kind: str, name: object, taken: Collection[str]) -> None:
+    """Refuse a name that is taken, or that could not serve as a file name, a column and a log key."""
+    if not isinstance(name, str) or not re.fullmatch(r"\w[\w+.-]{0,99}", name):
+        raise UserError(f"{name!r} cannot name {kind}. Use up to 100 letters, digits and _, or + . - after the first.")
+    if name.lower() in {other.lower() for other in taken}:
+        raise UserError(f"{name!r} cannot name {kind}, because that name is in use. Choose another.")
+
+
+def check_ood_name(name: object, others: Collection[str]) -> None:
+    check_name("an OOD set", name, [*ID_SPLITS, "ood", *others])
+
+
+def checked_corpus(corpus: Corpus, source: str) -> Corpus:
+    """Check a user's corpus, and convert its values to built-in types so that checkpoints and JSON can hold them."""
+    if not isinstance(corpus, Corpus):
+        raise UserError(f"{source}.load() must return a Corpus, not {type(corpus).__name__}.")
+    classes = [str(name) for name in corpus.classes]
+    if len(set(classes)) < len(classes):
+        raise UserError(f"{source} needs a name of its own for each class, not {classes}.")
+    if not classes and getattr(corpus.train, "labels", None):
+        raise UserError(f"{source} has labels but no `classes`. Give the name of each class.")
+    for name in corpus.ood:
+        check_ood_name(name, set(corpus.ood) - {name})
+    labelled = ("train", "validation", "test") if classes else ()
+    splits = {
+        name: _checked_split(split, f"{source}, split {name}", len(classes) if name in labelled else None)
+        for name, split in corpus.splits.items()
+    }
+    return replace(corpus.with_splits(splits), classes=classes, departures=list(corpus.departures))
+
+
+def _checked_split(split: Split, where: str, num_classes: int | None) -> Split:
+    if not isinstance(split, Split) or not len(split):
+        raise UserError(f"{where}: expected a Split with at least one text.")
+    for row, text in enumerate(split.texts):
+        if not isinstance(text, str):
+            raise UserError(f"{where}, row {row}: the text is {text!r}, not a string.")
+    texts = [str(text) for text in split.texts]
+    if num_classes is None:
+        return Split(texts, tags=split.tags)
+    if split.labels is None or len(split.labels) != len(split):
+        raise UserError(f"{where}: each of its {len(split)} texts needs a label.")
+    for row, label in enumerate(split.labels):
+        if not isinstance(label, Integral) or not 0 <= int(label) < num_classes:
+            raise UserError(
+                f"{where}, row {row}: the label {label!r} is not a position in `classes` (0 to {num_classes - 1})."
+            )
+    return Split(texts, [int(label) for label in split.labels], split.tags)

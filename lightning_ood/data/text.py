@@ -7,10 +7,9 @@ from functools import cached_property
 from typing import Any
 
 from lightning_ood.catalogue import Benchmark, get_benchmark
-from lightning_ood.corpus.checks import checked_corpus
-from lightning_ood.corpus.files import CorpusFiles
+from lightning_ood.corpus.own import CorpusFiles
 from lightning_ood.corpus.sampling import capped
-from lightning_ood.corpus.splits import ID_SPLITS, Corpus
+from lightning_ood.corpus.splits import ID_SPLITS, Corpus, checked_corpus
 from lightning_ood.data.base import BaseData
 from lightning_ood.errors import UserError
 from lightning_ood.tables import ReadOptions

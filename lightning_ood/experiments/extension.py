@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 
-from lightning_ood.corpus.checks import check_ood_name
-from lightning_ood.corpus.splits import Split
+from lightning_ood.corpus.splits import Split, check_ood_name
 from lightning_ood.encoders.cache import read_features
 from lightning_ood.encoders.placement import Placement
 from lightning_ood.errors import UserError

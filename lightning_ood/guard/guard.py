@@ -7,7 +7,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
-from lightning_ood.corpus.lists import corpus_of
+from lightning_ood.corpus.own import corpus_of
 from lightning_ood.corpus.splits import Label
 from lightning_ood.encoders.base import Encoder
 from lightning_ood.encoders.devices import find_device

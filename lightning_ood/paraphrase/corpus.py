@@ -4,9 +4,9 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from lightning_ood.corpus.sampling import stratified_sample
+from lightning_ood.corpus.sampling import cap_splits
 from lightning_ood.corpus.splits import Pairs
-from lightning_ood.errors import UserError, unknown
+from lightning_ood.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ class PairCorpus:
 
     @property
     def held_out(self) -> dict[str, Pairs]:
-        """All that a trained model scores."""
+        """The splits that a trained model scores, by name."""
         calibration = {} if self.calibration is None else {"calibration": self.calibration}
         return {"validation": self.validation, **calibration, **self.targets}
 
@@ -41,24 +41,12 @@ class PairCorpus:
         return {"train": self.train, **self.held_out}
 
 
-def cap(name: str, split: Pairs, size: int | None, seed: int) -> tuple[Pairs, list[str]]:
-    """A stratified sample, and the departure that it is, if any."""
-    if size is None or size >= len(split):
-        return split, []
-    if size < 2:
-        raise UserError(f"The cap on {name} is {size}. Give at least 2, or null for no cap.")
-    return stratified_sample(split, size, seed), [f"{name} capped at {size} of {len(split)} pairs"]
-
-
 def prepared(corpus: PairCorpus, caps: Mapping[str, int | None], seed: int, source: str) -> PairCorpus:
-    """`corpus` with its splits apart, capped and checked. `source` is what messages call the training data."""
-    for name in caps:
-        if name not in (known := list(dict.fromkeys([*corpus.splits, "test", "targets"]))):
-            raise unknown("split in data.caps:", name, known)
+    """Remove pairs that splits share, apply the caps and check the labels. Messages call the training data `source`."""
     splits, departures = corpus.splits, list(corpus.departures)
     tested = {key for target in corpus.targets.values() for key in target.keys}
     rows = [row for row, key in enumerate(corpus.validation.keys) if key not in tested]
-    if shared := len(corpus.validation) - len(rows):  # They would choose C and fit λ.
+    if shared := len(corpus.validation) - len(rows):  # Test pairs must not choose C or fit λ.
         splits["validation"] = corpus.validation.take(rows)
         departures.append(f"{shared} validation pair(s) left out, since they are also test pairs")
     chosen_on = {key for name in ("validation", "calibration") if name in splits for key in splits[name].keys}
@@ -66,11 +54,8 @@ def prepared(corpus: PairCorpus, caps: Mapping[str, int | None], seed: int, sour
     if dropped := len(corpus.train) - len(rows):
         splits["train"] = corpus.train.take(rows)
         departures.append(f"{dropped} training pair(s) left out, since they are also for validation or calibration")
-    sizes = dict.fromkeys(corpus.targets, caps.get("targets"))
-    sizes |= {next(iter(corpus.targets)): caps["test"]} if "test" in caps else {}
-    for name, split in splits.items():
-        splits[name], notes = cap(name, split, caps.get(name, sizes.get(name)), seed)
-        departures += notes
+    splits, notes = cap_splits(splits, caps, {"targets": corpus.targets, "test": list(corpus.targets)[:1]}, seed)
+    departures += notes
     targets = {name: splits.pop(name) for name in corpus.targets}
     for name, split in splits.items():
         if len(set(split.labels)) < 2:
@@ -86,7 +71,7 @@ def prepared(corpus: PairCorpus, caps: Mapping[str, int | None], seed: int, sour
 
 
 def overlaps(name: str, target: Pairs, used: Mapping[str, Pairs]) -> list[str]:
-    """A note on each split that shares pairs with a target. One that was given to choose C may share none."""
+    """Return a note for each split that shares pairs with a target. Calibration pairs that do are refused."""
     notes, keys = [], target.keys
     for role, split in used.items():
         if shared := sum(map(set(split.keys).__contains__, keys)):

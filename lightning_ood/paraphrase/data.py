@@ -7,11 +7,13 @@ from functools import cached_property
 from typing import Self
 
 from lightning_ood.catalogue.registry import PUBLISHED, load_pairs
+from lightning_ood.corpus.examples import pairs_of
+from lightning_ood.corpus.sampling import cut
 from lightning_ood.corpus.splits import Pairs
 from lightning_ood.data.base import BaseData
 from lightning_ood.errors import UserError
 from lightning_ood.paraphrase.corpus import PairCorpus, prepared
-from lightning_ood.paraphrase.reading import PairReader, cut_pairs, targets_for
+from lightning_ood.paraphrase.reading import PairReader, targets_for
 from lightning_ood.paraphrase.word_models import words
 from lightning_ood.tables import ReadOptions
 
@@ -78,7 +80,7 @@ class PairData(BaseData):
 
     @cached_property
     def corpus(self) -> PairCorpus:
-        own = {name: self._reader.read(file, name) for name, file in self._files.items()}
+        examples = {name: self._reader.examples(file, name) for name, file in self._files.items()}
         targets = {
             name: file and self._reader.read(file, "test", self.labelled_targets)
             for name, file in self._targets.items()
@@ -87,9 +89,8 @@ class PairData(BaseData):
         source = self._files.get("train")
         listed, departures = load_pairs(wanted if source else wanted | {self.name: ["train", "validation", "test"]})
         if source:
-            own |= cut_pairs(own["train"], {"validation", "test"} - set(own), self.sample_seed, source)
-        else:
-            own |= listed[self.name]
+            examples |= cut(examples["train"], {"validation", "test"} - set(examples), self.sample_seed, source)
+        own = {name: pairs_of(split) for name, split in examples.items()} | ({} if source else listed[self.name])
         tests = {"test" if source else self.name: own.pop("test")}
         for name in [name for name in targets if name not in tests]:
             pairs = targets[name] or listed[name]["test"]
@@ -99,7 +100,7 @@ class PairData(BaseData):
 
     @cached_property
     def vocabulary(self) -> list[str]:
-        """The words that occur twice in the training pairs. The others teach a model what an unknown word is."""
+        """The words that occur at least twice in the training pairs. Rarer ones train the unknown-word token."""
         counts = Counter(word for pair in self.corpus.train.pairs for text in pair for word in words(text))
         return [word for word, count in counts.most_common(_MOST_WORDS) if count > 1]
 
@@ -111,7 +112,7 @@ class PairData(BaseData):
         return 10 if self.name == "pit" else 5
 
     def anew(self, corpus: PairCorpus | None = None) -> Self:
-        """For another model, without reading anything again. This one must not have been trained on."""
+        """Return a copy for training another model, without reading the data again. Call it before any training."""
         corpus = corpus or self.corpus
         other = copy(self)
         other.corpus = corpus

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from lightning_ood import detectors
-from lightning_ood.corpus.checks import check_name
+from lightning_ood.corpus.splits import check_name
 from lightning_ood.detectors import Detector, Fusion
 from lightning_ood.errors import UserError, unknown
 from lightning_ood.identity import describe_class, find_class, is_plain

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from lightning_ood.errors import UserError, unknown
+from lightning_ood.progress import progress
 
 
 class RawRow(NamedTuple):
@@ -80,11 +81,14 @@ class Table:
             raise no_text_column(source, text_column, columns)
         self.text_column = self.column(text_column)
 
-    def column(self, name: str) -> str:
-        """The file's own spelling of a column, matched in any letter case and ignoring surrounding spaces."""
+    def has_column(self, name: str) -> bool:
+        return any(same_name(column, name) for column in self.columns)
+
+    def column(self, name: str, remedy: str = "") -> str:
+        """Return the file's own spelling of a column, ignoring letter case and spaces. `remedy` ends the error."""
         found = [column for column in self.columns if same_name(column, name)]
         if not found:
-            raise UserError(f"{self.source}: {unknown('column', name, self.columns)}")
+            raise UserError(f"{self.source}: {unknown('column', name, self.columns)} {remedy}".rstrip())
         if len(found) > 1:
             raise UserError(
                 f"{self.source}: {name!r} could mean the column {' or '.join(map(repr, found))}. Rename one of them. "
@@ -106,6 +110,18 @@ class Table:
                 if not self._lenient:
                     raise UserError(fault)
             yield Row(number, text, values, fault)
+
+    def filled_rows(self) -> Iterator[Row]:
+        """Yield the rows that are not blank, with a progress bar. A table that has none is refused."""
+        empty = True
+        with progress(f"Reading {self.source}", "rows") as bar:
+            for row in self:
+                bar.update()
+                if not all(map(is_blank, row.values.values())):
+                    empty = False
+                    yield row
+        if empty:
+            raise no_texts(self.source)
 
     def close(self) -> None:
         self._records.close()

@@ -8,7 +8,7 @@ import pytest
 
 from lightning_ood.catalogue import Corpus, Split
 from lightning_ood.corpus.examples import MAX_CLASSES, Example, classes_of, with_classes
-from lightning_ood.corpus.splitting import cut
+from lightning_ood.corpus.sampling import cut
 from lightning_ood.errors import UserError
 
 WANTED = ("validation", "calibration", "test")

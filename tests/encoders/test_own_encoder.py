@@ -11,7 +11,7 @@ from sklearn.neighbors import NearestNeighbors
 
 from lightning_ood import Guard
 from lightning_ood.cli import main
-from lightning_ood.corpus.lists import corpus_of
+from lightning_ood.corpus.own import corpus_of
 from lightning_ood.encoders import Encoder
 from lightning_ood.errors import UserError
 from tests import tiny

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lightning_ood import Guard
-from lightning_ood.corpus.lists import corpus_of
+from lightning_ood.corpus.own import corpus_of
 from lightning_ood.encoders.huggingface import HuggingFaceEncoder
 from lightning_ood.guard.building import build_guard
 from lightning_ood.scoring.views import View

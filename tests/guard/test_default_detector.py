@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from lightning_ood import Guard
-from lightning_ood.corpus.lists import corpus_of
+from lightning_ood.corpus.own import corpus_of
 from lightning_ood.encoders.placement import Placement
 from lightning_ood.errors import UserError
 from lightning_ood.scoring.presets import PRESETS

@@ -16,7 +16,7 @@ from sklearn.neighbors import NearestNeighbors
 from transformers import AutoTokenizer, pipeline
 
 from lightning_ood import Guard, Verdict
-from lightning_ood.corpus.lists import corpus_of
+from lightning_ood.corpus.own import corpus_of
 from lightning_ood.encoders.huggingface import HuggingFaceEncoder
 from lightning_ood.encoders.placement import Placement
 from lightning_ood.errors import UserError

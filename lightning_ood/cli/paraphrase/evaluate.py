@@ -44,10 +44,10 @@ def run(args: list[str]) -> int:
 
 def _changed(runs: list[Run], options: Namespace) -> list[dict[str, Any]]:
     from lightning_ood.catalogue.registry import load_pairs
+    from lightning_ood.corpus.sampling import cap
     from lightning_ood.encoders.devices import find_device
     from lightning_ood.libraries import quieten_libraries
     from lightning_ood.paraphrase.calibration import checked_c
-    from lightning_ood.paraphrase.corpus import cap
     from lightning_ood.paraphrase.extension import add_targets, c_for, with_c
     from lightning_ood.paraphrase.reading import PairReader, target_files
 
