@@ -24,7 +24,7 @@ def _source(cls: type) -> str:
 
 
 def describe_class(cls: type) -> dict[str, Any]:
-    """Our own classes go by their bare, stable name; a user's by import path and a hash of its source."""
+    """Describe one of our classes by its bare name, and a user's by its import path and a hash of its source."""
     if not _is_users(cls):
         return {"class_path": cls.__name__}
     sources = [_source(parent) for parent in cls.__mro__ if _is_users(parent)]
@@ -59,7 +59,7 @@ def is_plain(value: object) -> bool:
 
 
 def _setting(value: Any, depth: int) -> Any:
-    """`value` as plain data, or None where it says nothing."""
+    """Return `value` as plain data, or None if it has no useful description."""
     if is_plain(value):
         return value
     if hasattr(value, "tolist"):  # A tensor or an array, such as class weights.
@@ -72,7 +72,7 @@ def _setting(value: Any, depth: int) -> Any:
 
 
 def describe(instance: object, depth: int = 3) -> dict[str, Any]:
-    """The class of `instance` and what it holds, down to `depth` levels of objects within objects."""
+    """Describe the class of `instance` and what it holds, down to `depth` levels of objects within objects."""
     # A torch module's mode is no setting, and its parameters start from the seed.
     held = {
         key: _setting(value, depth) for key, value in vars(instance).items() if key not in ("training", "_parameters")

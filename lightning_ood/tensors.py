@@ -20,7 +20,7 @@ _MAPPED_BYTES = 2**28
 
 
 def finite_tensor(values: Array, what: str, ndim: int) -> Tensor:
-    """`values` as a tensor without gradient, in their own precision (float64 for Python numbers).
+    """Return `values` as a tensor without gradient, in their own precision (float64 for Python numbers).
 
     It shares their memory, which may be a read-only file, so it must not be written to.
     """
@@ -45,14 +45,14 @@ def _sharing(array: np.ndarray) -> Tensor:
 
 
 def all_finite(tensor: Tensor) -> bool:
-    """Told by the extremes, since `isfinite` makes copies of the whole."""
+    """Check only the minimum and the maximum, since `isfinite` would copy the whole tensor."""
     return not (tensor.is_floating_point() and tensor.numel()) or all(map(math.isfinite, tensor.aminmax()))
 
 
 def allocate_large_tensor(*shape: int) -> Tensor:
-    """An empty float32 tensor. A large one lies in a nameless file in the cache, which the system can page out."""
+    """Return an empty float32 tensor. A large one is backed by a temporary file, so the system can page it out."""
     if (size := 4 * math.prod(shape)) >= _MAPPED_BYTES and hasattr(os, "posix_fallocate"):
-        with suppress(OSError):  # Without the space, it takes memory.
+        with suppress(OSError):  # If the disk has no room, the tensor takes memory instead.
             cache_dir().mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryFile(dir=cache_dir()) as file:
                 os.posix_fallocate(file.fileno(), 0, size)  # A full disk would otherwise kill the process later.
@@ -61,7 +61,7 @@ def allocate_large_tensor(*shape: int) -> Tensor:
 
 
 def product_precision(device: torch.device) -> str:
-    """How torch may multiply float32 there, in the words of `get_float32_matmul_precision`.
+    """Return how exactly torch multiplies float32 on `device`, in the words of `get_float32_matmul_precision`.
 
     That function raises an error once anyone has used the settings of torch 2.9, as transformers does for TF32.
     """

@@ -51,7 +51,7 @@ class ResultsWriter(Callback, ABC):
 
     @abstractmethod
     def finish(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """All ranks share the encoding, and rank 0 alone scores, writes and prints."""
+        """Evaluate and write. All ranks share the encoding, and rank 0 alone scores, writes and prints."""
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.steps["done"] = self.steps["done"] or trainer.global_step
@@ -75,7 +75,7 @@ class ResultsWriter(Callback, ABC):
         self.run = placement_of(trainer).gather(self.run)[0]  # Only rank 0 knows which folder it found free.
 
     def shortfalls(self, trainer: Trainer, module: BaseModule) -> list[str]:
-        """Where less training stands behind the results than the settings suggest."""
+        """Return a note on each way in which the model was trained less than its settings suggest."""
         steps, planned, validated = (self.steps[key] for key in ("done", "planned", "validated"))
         if not steps:
             return [] if trainer.max_epochs == 0 else ["training stopped before its first step"]

@@ -23,7 +23,7 @@ HEADS: dict[str, Callable[[Any, Tensor], Tensor]] = {
 
 
 class BlockwiseBatch:
-    """For the architectures in `HEADS`: packed or padded as suits the device, and pooled as each block finishes.
+    """Runs one batch through a model of `HEADS`, packed or padded as suits the device, and pools after each block.
 
     The batch travels through the model as the keyword `pooled`, so the hooks keep no state and threads can share them.
 
@@ -40,7 +40,7 @@ class BlockwiseBatch:
             self.layout = Padded(*padded(tokens, model.config.pad_token_id, model.device), has_padding)
         depth = model.config.num_hidden_layers
         self.pool = Pool({*poolings, "last_cls"}, depth)
-        # Not with dropout on, where a seed's random numbers would then depend on which poolings are asked for.
+        # With dropout on, trimming would make the random numbers depend on which poolings are asked for.
         self.trims = not model.training and not self.pool.averages_tokens(depth - 1)
         # Joining copies the weights, which pays only where a backward pass follows.
         joined = isinstance(self.layout, Padded) and torch.is_grad_enabled()
@@ -50,7 +50,7 @@ class BlockwiseBatch:
 
     @staticmethod
     def prepare(model: Any) -> None:
-        """Once for each model. An ordinary call gives what it gave before."""
+        """Install the hooks, once for each model. They do not change what an ordinary call of the model gives."""
         blocks = model.base_model.encoder.layer
         for number, block in enumerate(blocks):
             block.register_forward_hook(partial(_pool_block, number), with_kwargs=True)
@@ -61,7 +61,7 @@ class BlockwiseBatch:
 
 
 class _InPlaceGELU(nn.Module):
-    """Where no gradient needs its input, which is a block's largest tensor."""
+    """Overwrites its input, which is a block's largest tensor, unless a gradient needs it."""
 
     def forward(self, states: Tensor) -> Tensor:
         return nn.functional.gelu(states) if torch.is_grad_enabled() else torch.ops.aten.gelu_(states)
@@ -82,7 +82,7 @@ def _keep_first_tokens(attention: nn.Module, args: Any, options: dict[str, Any],
 
 
 def ordinary_values(model: Any, ids: Tensor, mask: Tensor, poolings: Collection[str]) -> Values:
-    """`logits` and the poolings of a padded batch, from the model's own forward pass. It serves every architecture."""
+    """Return `logits` and the poolings of a padded batch, by the model's own forward pass, for any architecture."""
     layout = Padded(ids, mask)
     output = model(**layout.inputs, output_hidden_states=bool(poolings))
     if not poolings:

@@ -26,7 +26,7 @@ def write_features(path: Path, values: Tensor) -> None:
 
 
 def read_features(path: Path) -> Tensor | None:
-    """The stored features, memory-mapped, or None if they are absent or damaged: they can always be computed again."""
+    """Return the features, memory-mapped, or None if they are absent or damaged. They can be computed again."""
     try:
         return load_file(path)["values"]
     except (OSError, SafetensorError, KeyError):
@@ -34,7 +34,7 @@ def read_features(path: Path) -> Tensor | None:
 
 
 class CachedEncoder:
-    """An encoder that is never trained, with its features kept under a key of all that shapes them."""
+    """Wraps an encoder that is never trained. Its features are kept on disk, under a hash of all that affects them."""
 
     def __init__(self, encoder: HuggingFaceEncoder) -> None:
         self.encoder = encoder

@@ -20,7 +20,7 @@ class OutOfMemory(UserError, torch.OutOfMemoryError):
 
 @contextmanager
 def if_out_of_memory(remedy: str) -> Iterator[None]:
-    """Add `remedy` to such a failure, unless it has one already."""
+    """If the block runs out of memory, raise `OutOfMemory` with `remedy`, unless an inner block has given one."""
     try:
         yield
     except OutOfMemory:
@@ -33,7 +33,7 @@ def if_out_of_memory(remedy: str) -> Iterator[None]:
 
 
 def find_device(name: str | torch.device | None) -> torch.device:
-    """The named device, or else an accelerator if there is one. It is tried before it is returned."""
+    """Return the named device, or else an accelerator if there is one, after checking that it works."""
     name = name or torch.accelerator.current_accelerator(check_available=True) or "cpu"
     try:
         with if_out_of_memory(FREE_THE_GPU):
@@ -58,18 +58,18 @@ def _advice(device: str | torch.device) -> str:
 
 
 def on_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """A copy that does not wait for the work queued on a CUDA device. On Apple's GPUs such a copy is not safe."""
+    """Copy without waiting for the work that is queued on a CUDA device. On Apple's GPUs that would not be safe."""
     return tensor.to(device, non_blocking=device.type == "cuda")
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
-    """Also on a device that has no autocast to turn off, such as `meta`."""
+    """Turn autocast off. This also works on a device that has none, such as `meta`."""
     return torch.autocast(device.type, enabled=False) if torch.amp.is_autocast_available(device.type) else nullcontext()
 
 
 @contextmanager
 def without_cudnn_attention() -> Iterator[None]:
-    """Recent torch prefers it on an H100. It builds a plan for each new shape, so for nearly every batch."""
+    """Turn off cuDNN's attention, which torch prefers on an H100. It plans anew for each shape of batch."""
     enabled = torch.backends.cuda.cudnn_sdp_enabled()
     torch.backends.cuda.enable_cudnn_sdp(False)
     try:

@@ -34,7 +34,7 @@ def cpu_multiplies(dtype: torch.dtype) -> bool:
 class EmulatedProducts(TorchFunctionMode):
     """Under autocast, round a product's inputs and its result to 16 bits, and multiply in float32.
 
-    Hardware does the same, since it adds up in float32. Features so keep the rounding that a guard was calibrated with.
+    Hardware does the same, since it adds up in float32. So features are rounded as they were in a guard's calibration.
 
     Args:
         weights: Where each weight is kept once it is rounded. The weights must not change while that is in use.

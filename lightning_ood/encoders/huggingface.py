@@ -77,7 +77,7 @@ class HuggingFaceEncoder(Pretrained, ExportableEncoder):
 
     @classmethod
     def of_classifier(cls, name: str, max_length: int) -> Self:
-        """A model that is fine-tuned already, with its own head."""
+        """Load a model that is fine-tuned already, with its own head."""
         encoder = cls(name, None, max_length)
         encoder.max_length = min(encoder.max_length, int(encoder.tokenizer.model_max_length))  # As its pipeline cuts.
         config = encoder.model.config
@@ -145,14 +145,14 @@ class HuggingFaceEncoder(Pretrained, ExportableEncoder):
             )
 
     def forward(self, tokens: Tokens, outputs: Collection[str]) -> Values:
-        """Each of `outputs` (`logits`, `LENGTH` or a pooling) for one batch, with gradients."""
+        """Return each of `outputs` (`logits`, `LENGTH` or a pooling) for one batch, with gradients."""
         if not self.packs:
             return self.of_padded(*padded(tokens, self.model.config.pad_token_id, self.model.device), outputs)
         batch = BlockwiseBatch(self.model, tokens, self.poolings(outputs))
         return self._chosen(batch.values, torch.tensor(list(map(len, tokens))), outputs)
 
     def of_padded(self, ids: Tensor, mask: Tensor, outputs: Collection[str]) -> Values:
-        """As `forward`, through the model's ordinary call."""
+        """Do what `forward` does for a padded batch, through the model's ordinary call."""
         values = ordinary_values(self.model, ids, mask, sorted(self.poolings(outputs)))
         return self._chosen(values, mask.sum(1), outputs)
 
@@ -171,18 +171,18 @@ class HuggingFaceEncoder(Pretrained, ExportableEncoder):
             block.compile(dynamic=True)
 
     def poolings(self, outputs: Collection[str]) -> set[str]:
-        """Those that `outputs` take."""
+        """Return the poolings that must be computed to give `outputs`."""
         read_by_head = {HEAD_POOLING} if "logits" in outputs and self.linear is not None else set()
         return {*outputs, *read_by_head} - {"logits", LENGTH}
 
     def linear_logits(self, values: Values) -> Tensor:
-        """Without autocast, so that cached and fresh features give the same logits."""
+        """Apply the linear head without autocast, so that cached and fresh features give the same logits."""
         assert self.linear is not None
         with without_autocast(values[HEAD_POOLING].device):
             return self.linear(values[HEAD_POOLING])
 
     def head(self, last_cls: Tensor) -> Tensor:
-        """Logits from `last_cls` features, for the architectures that pack."""
+        """Turn `last_cls` features into logits. Only the architectures in `HEADS` can do this."""
         return HEADS[self.model.config.model_type](self.model, last_cls[:, None])
 
     def values(self, texts: Sequence[str], outputs: Collection[str], placement: Placement, label: str = "") -> Values:
@@ -234,7 +234,7 @@ class DropoutPasses:
 
     @contextmanager
     def _unfused_attention(self, device: torch.device) -> Iterator[None]:
-        """For padded batches, since the fused attention of Apple's GPUs refuses dropout when no gradient is kept."""
+        """Use plain attention for padded batches. On Apple's GPUs the fused one refuses dropout without gradients."""
         if self.encoder.packs and layouts.suits_packing(device):
             yield
             return

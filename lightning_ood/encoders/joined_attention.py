@@ -1,6 +1,6 @@
 """BERT-like self-attention with one matrix product for queries, keys and values, where transformers has three.
 
-That saves a sixth of the operations of a padded training step. On short texts a GPU waits for those to be issued.
+That saves a sixth of the operations of a padded training step. On short texts, issuing them limits a GPU's speed.
 """
 
 from typing import Any
@@ -14,7 +14,7 @@ from transformers.models.xlm_roberta.modeling_xlm_roberta import XLMRobertaSelfA
 
 
 class _Joining(nn.Module):
-    """Without the keyword `joined`, or if a projection has been wrapped, it is transformers' own."""
+    """Falls back on transformers' own attention unless `joined` is passed and all three projections are plain."""
 
     def forward(self: Any, states: Tensor, attention_mask: Any = None, joined: bool = False, **options: Any) -> Any:
         layers = self.query, self.key, self.value
@@ -43,5 +43,5 @@ class _XLMRoberta(_Joining, XLMRobertaSelfAttention):
 
 
 def allow_joining(attention: nn.Module) -> None:
-    """Its weights keep their names and shapes."""
+    """Give an attention layer the joined forward pass. Its weights keep their names and shapes."""
     attention.__class__ = next(kind for kind in (_Bert, _Roberta, _XLMRoberta) if issubclass(kind, type(attention)))

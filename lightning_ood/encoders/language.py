@@ -31,17 +31,17 @@ class CausalModel(Pretrained):
         return [[*row, self.tokenizer.eos_token_id][: self.max_length] for row in super().tokenize(texts)]
 
     def forward(self, tokens: Tokens) -> tuple[Tensor, Tensor]:
-        """Each text's summed loss, with gradients, and its number of predictions."""
+        """Return each text's summed loss, with gradients, and its number of predictions."""
         ids, mask = padded(tokens, self.tokenizer.eos_token_id, self.model.device)
         logits = self.model(input_ids=ids, attention_mask=mask, use_cache=False).logits
-        # Padding is told by the mask, since by id it would take the real end-of-text token with it.
+        # Padding has the id of the end-of-text token, so only the mask tells the two apart.
         targets = ids.masked_fill(mask == 0, -100).roll(-1, dims=1)
         targets[:, -1] = -100
         losses = cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none")
         return losses.view_as(ids).sum(1), mask.sum(1) - 1
 
     def values(self, texts: Sequence[str], outputs: Collection[str], placement: Placement, label: str = "") -> Values:
-        """`loss`: the mean loss a token, which is the log of the perplexity, in a single column.
+        """Return the output `loss`: each text's mean loss per token, which is the log of its perplexity.
 
         An empty text predicts nothing, and gets the loss of a uniform guess: the log of the vocabulary size.
         """

@@ -18,7 +18,7 @@ def suits_packing(device: torch.device) -> bool:
 
 
 def real_tokens(tokens: Tokens) -> np.ndarray:
-    """The mask of a padded batch, on the host.
+    """Return which places of a padded batch hold a token.
 
     >>> real_tokens([[7], [8, 9]]).tolist()
     [[True, False], [True, True]]
@@ -28,7 +28,7 @@ def real_tokens(tokens: Tokens) -> np.ndarray:
 
 
 def padded(tokens: Tokens, pad_id: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Ids padded on the right, and the mask of real tokens."""
+    """Return the ids, padded on the right, and the mask of real tokens."""
     mask = real_tokens(tokens)
     ids = np.full(mask.shape, pad_id, dtype=np.int64)
     ids[mask] = np.fromiter(chain.from_iterable(tokens), np.int64)
@@ -48,7 +48,7 @@ class Padded:
         self.inputs: dict[str, Any] = {"input_ids": ids, "attention_mask": mask if has_padding else None}
 
     def first_tokens(self, states: Tensor) -> Tensor:
-        """The states without any text's later tokens, in the same layout."""
+        """Keep only the first token of each text, in the same layout."""
         return states[:, :1]
 
     def first(self, states: Tensor) -> Tensor:
@@ -100,5 +100,5 @@ class Packed:
         return torch.cat([batch.float().mean(1) for batch in self._packing.split(states[0])])
 
     def in_order(self, rows: Tensor) -> Tensor:
-        """A row for each text, back in the order in which the texts were given."""
+        """Put the texts' rows back into the order in which the texts were given."""
         return rows[self._places]

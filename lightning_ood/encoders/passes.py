@@ -16,7 +16,7 @@ from lightning_ood.tensors import allocate_large_tensor
 Tokens = Sequence[Sequence[int]]
 Values = dict[str, Tensor]
 
-_ROUND_TEXTS = 16384  # How many a process computes before their values go to their place.
+_ROUND_TEXTS = 16384  # How many texts a process encodes before the processes exchange their results.
 
 log = logging.getLogger(__name__)
 
@@ -25,12 +25,12 @@ class FeatureSource(Protocol):
     """Anything that gives named values for each text: an encoder, its passes with dropout, a language model."""
 
     def values(self, texts: Sequence[str], outputs: Collection[str], placement: Placement, label: str = "") -> Values:
-        """A float32 CPU tensor for each of `outputs`, a row a text, in order. `label` names the progress bar."""
+        """Return a float32 CPU tensor for each of `outputs`, with a row for each text. `label` titles the bar."""
         ...
 
 
 def token_budget(placement: Placement) -> int:
-    """Tokens a batch: about what stays in a processor's cache, or what keeps an accelerator busy."""
+    """Return the tokens per batch: about what stays in a processor's cache, or what keeps an accelerator busy."""
     return 1024 if placement.device.type == "cpu" else 16384
 
 
@@ -90,7 +90,7 @@ def run_pass(
 def _computed(
     rows: list[int], tokens: Tokens, compute: Callable[[Tokens], Values], budget: int, advance: Callable[[int], object]
 ) -> Values:
-    """The values stay on the device until the end, so that the next batch is prepared while it works.
+    """Compute `rows` in batches. The values stay on the device until the end, so that it never waits for a copy.
 
     A batch that does not fit into the device's memory is tried again at half the size, which the later ones keep.
     """

@@ -54,7 +54,7 @@ class Placement:
         return torch.random.fork_rng(devices, device_type=self.device.type)
 
     def gather(self, value: T) -> list[T]:
-        """Every process's `value`, in the order of ranks. All processes must call this together.
+        """Return every process's `value`, in the order of ranks. All processes must call this together.
 
         The values are pickled, so this is not for each step of training, nor for features.
         """
@@ -64,7 +64,7 @@ class Placement:
         return values
 
     def gather_rows(self, rows: Tensor, counts: Sequence[int]) -> list[Tensor]:
-        """Every process's `rows`, without gradient. `counts` says how many each has, so no GPU has to be waited for."""
+        """Return every process's `rows`, without gradient. `counts` gives their numbers, so no GPU is waited for."""
         if self.world_size == 1:
             return [rows.detach()]
         mine = rows.new_zeros(max(counts), *rows.shape[1:])
@@ -74,7 +74,7 @@ class Placement:
         return [part[:count] for part, count in zip(parts, counts, strict=True)]
 
     def on_any_rank(self, flags: Sequence[bool]) -> list[bool]:
-        """For each flag, whether any process has it set."""
+        """Return for each flag whether any process has it set."""
         if self.world_size == 1:
             return list(flags)
         counts = torch.tensor(flags, dtype=torch.int32)
@@ -82,7 +82,7 @@ class Placement:
         return [count > 0 for count in counts.tolist()]
 
     def wait(self) -> None:
-        """Until every process is here, however long rank 0 takes over work of its own."""
+        """Wait until every process is here, however long rank 0 takes over work of its own."""
         self.gather(None)
 
 
@@ -92,7 +92,7 @@ def _host_group() -> Any:
 
 @cache
 def _long_timeout_group(world: object) -> Any:
-    """The processes of `world` again, without its limit of half an hour. That limit still guards the gradients.
+    """Return a second group of the processes of `world`, without the half-hour timeout that the gradients keep.
 
     Unlike NCCL, Gloo notices at once that a process has died, and takes no GPU memory for what is gathered.
     """

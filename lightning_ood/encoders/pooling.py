@@ -1,4 +1,4 @@
-"""One vector a text from its token states."""
+"""Pooling turns the states of a text's tokens into one vector."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ class Pooling:
     first_token: bool = False
 
 
-# The embeddings are no block, and `last_cls` is never the output of a model's pooler.
+# The embedding layer does not count as a block. `last_cls` is taken before a model's own pooler.
 POOLINGS = {
     "last_cls": Pooling(lambda blocks: blocks[-1:], first_token=True),
     "last_avg": Pooling(lambda blocks: blocks[-1:]),

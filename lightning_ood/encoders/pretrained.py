@@ -27,7 +27,7 @@ _MOST_CHARACTERS_A_TOKEN = 128
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Without transformers' bars for reading and writing weights, or its report that a head is new."""
+    """Hide transformers' progress bars for reading and writing weights, and its report that a head is new."""
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
     hook = logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
@@ -58,7 +58,7 @@ def load_config(backbone: str) -> Any:
 
 
 def location(backbone: str) -> str:
-    """`backbone` in a form that finds it from any folder."""
+    """Return `backbone` as an absolute path if it is a folder, so that it is found from anywhere."""
     return str(Path(backbone).resolve()) if Path(backbone).is_dir() else backbone
 
 
@@ -112,7 +112,10 @@ class Pretrained(nn.Module):
             self.tokenizer.save_pretrained(folder)
 
     def check_as_saved(self, folder: Path, tokenizer: str, unused: str | None = None) -> None:
-        """`tokenizer` is the hash that was saved. Weights whose name holds `unused` need not have been."""
+        """Check that loading gave back the saved model.
+
+        `tokenizer` is the saved tokenizer's hash. Weights whose name contains `unused` may be missing.
+        """
         if any(not unused or unused not in key for key in self.new_weights) or self.content["tokenizer"] != tokenizer:
             raise UserError(
                 f"This version of transformers does not read {folder} as it was saved. Install the version that its "
@@ -123,7 +126,7 @@ class Pretrained(nn.Module):
         return self._ids([self._kept_part(text) for text in texts], self.max_length)
 
     def lengths(self, texts: Sequence[str]) -> list[int]:
-        """Each text's number of tokens, special ones included, counted up to one more than is kept."""
+        """Count each text's tokens, special ones included, up to `max_length` + 1."""
         return [len(row) for row in self._ids([self._kept_part(text) for text in texts], self.max_length + 1)]
 
     def _ids(self, texts: Sequence[str], length: int) -> list[list[int]]:
@@ -134,7 +137,7 @@ class Pretrained(nn.Module):
         return tokens
 
     def _kept_part(self, text: str) -> str:
-        """Enough of `text` to give the same tokens. A tokenizer would split all of it before it truncates."""
+        """Return enough of `text` to give the same tokens. A tokenizer would split all of it before it truncates."""
         enough = self.max_length + _SPARE_TOKENS
         size = enough * _CHARACTERS_A_TOKEN
 
@@ -149,7 +152,7 @@ class Pretrained(nn.Module):
 
     @property
     def max_characters(self) -> int:
-        """The most that is read of a text with few tokens, such as one endless word."""
+        """The most characters that are read. It limits a long text with few tokens, such as one endless word."""
         return _MOST_CHARACTERS_A_TOKEN * max(self.max_length, 512)
 
     def _longest_input(self) -> int:

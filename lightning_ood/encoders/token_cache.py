@@ -19,7 +19,7 @@ class TokenCache:
         self._tokens: dict[Hashable, array[int]] = {}
 
     def fill(self, inputs: Sequence[Hashable], tokenize: Tokenize, label: str) -> None:
-        """`label` names the progress bar."""
+        """Tokenise and keep all `inputs`. `label` is the title of the progress bar."""
         distinct = list(dict.fromkeys(inputs))
         with progress(label, "rows", len(distinct)) as bar:
             for start in range(0, len(distinct), _CHUNK):
@@ -28,7 +28,7 @@ class TokenCache:
                 bar.update(len(chunk))
 
     def of(self, inputs: Sequence[Hashable], tokenize: Tokenize) -> Tokens:
-        """A batch with anything that was not foreseen is tokenised now."""
+        """Return the tokens of a batch. If any of its inputs is not in the cache, the batch is tokenised now."""
         try:
             return [self._tokens[each].tolist() for each in inputs]
         except KeyError:

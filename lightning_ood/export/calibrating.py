@@ -15,7 +15,7 @@ from lightning_ood.runs.directory import Run
 def calibration_texts(
     guard: GuardState, folder: Path, int8: bool, given: Sequence[str] | None
 ) -> tuple[list[str] | None, Guarantee]:
-    """None if the graph computes as the guard in `folder` does, so that its calibration holds."""
+    """Return the texts and their guarantee. No texts are needed if the export keeps the guard's precision."""
     if given is not None:
         return recalibrate(guard, given)[1], "exact"
     own, new = guard.scorer.placement.precision, "int8" if int8 else "float32"
@@ -33,6 +33,6 @@ def calibration_texts(
 
 
 def _is_the_runs_own(guard: GuardState, run: Run) -> bool:
-    """Not if another, such as a recalibrated one, has been saved in its place."""
+    """Return whether this is the guard that the run wrote. Another may have been saved in its place."""
     scored = run.read_scores("test")
     return "p_value" in scored and guard.calibration.p_values(scored["ood_score"]).tolist() == scored["p_value"]

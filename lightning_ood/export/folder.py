@@ -27,7 +27,7 @@ from lightning_ood.guard.scorer import Scorer
 from lightning_ood.progress import progress
 from lightning_ood.texts import MAX_CHARACTERS
 
-# Of several lengths, one beyond every model's, since a traced graph can hold on to the shape that it was traced with.
+# A traced graph can get stuck on the shape that it was traced with. So these differ in length, and one is too long.
 _TRIALS = ["Hi", "Isn't  Café 42 open?", "Where is the order that I placed on Monday?", "Is it 注文, or not? " * 200]
 _COMPARED = 300
 
@@ -39,7 +39,8 @@ def write(
 ) -> Calibration:
     """Write `guard` into an empty folder, and return the calibration that its graph holds.
 
-    With `texts`, that is calibrated on them as it will run, with `guarantee`. Without, it keeps the guard's own.
+    If `texts` are given, the exported graph scores them for a new calibration, which has `guarantee`. Otherwise the
+    export keeps the guard's own calibration.
     """
     scorer, calibration = replace(guard.scorer, placement=Placement()), guard.calibration
     manifest: dict[str, Any] = {
@@ -81,7 +82,7 @@ def write(
 
 
 def _write_tokenizer(encoder: ExportableEncoder, prefix: str, folder: Path) -> dict[str, Any]:
-    """With the guard's truncation and padding, so that the file is right in any language."""
+    """Write the tokenizer with the guard's truncation and padding, so that any programming language can use it."""
     tokenizer = encoder.standalone_tokenizer()
     (folder / (name := f"{prefix}tokenizer.json")).write_text(tokenizer.to_str(), encoding="utf-8")
     return {

@@ -65,7 +65,7 @@ class _Scoring(nn.Module):
 
 
 def scoring_graph(scorer: Scorer) -> ir.Model:
-    """From padded ids to every output but the p-value, in float32 and float64."""
+    """Trace the graph that goes from padded token ids to every output except the p-value."""
     for name, part in zip(scorer.plan.part_names, scorer.detector_set.parts, strict=True):
         if "." in part["class_path"]:
             trial = encode(["one text", "and another"], scorer.plan.views(), scorer.encoders, scorer.placement)
@@ -83,10 +83,10 @@ def scoring_graph(scorer: Scorer) -> ir.Model:
 
 
 def _check(name: str, detector: Detector, features: Tensor) -> None:
-    """A user's class goes first and alone, so that a failure has its name."""
+    """Export a user's detector by itself first, so that a failure can name it."""
     remedy = "Write its `compute` with torch operations alone and no branch on values, or choose another detector."
     with refusing(f"The detector {name} ({type(detector).__name__})", remedy), tempfile.TemporaryDirectory() as folder:
-        torch.export.export(detector, (features,), strict=False)  # Alone it could pass by a route that models cannot.
+        torch.export.export(detector, (features,), strict=False)  # The ONNX exporter would hide a fault.
         ir.save(_traced(detector, {"features": features}, ({0: "texts"},), ["score"]), path := Path(folder, "a.onnx"))
         session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
         session.run(None, {"features": features[[0, 1, 0]].numpy()})
@@ -111,7 +111,7 @@ def _traced(module: nn.Module, inputs: Mapping[str, Tensor], axes: tuple, output
 
 @contextmanager
 def refusing(what: str, remedy: str) -> Iterator[None]:
-    """Without the converters' chatter, and with their many kinds of failure as one that names `what`."""
+    """Silence the converters, and turn any of their failures into a `UserError` that names `what`."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:

@@ -20,7 +20,7 @@ _LEVEL = 0.05
 def audit(
     guard: GuardState, corpus: Corpus, features: Mapping[str, Features], alpha: float
 ) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
-    """The report on the test split and the OOD sets in `features`, and for each of them the guard's per-text columns.
+    """Return the report on the test split and the OOD sets in `features`, and the guard's per-text columns for each.
 
     An `alpha` that the calibration split is too small for is raised to the least that it allows.
     """
@@ -56,13 +56,13 @@ def audit(
 
 
 def guard_columns(detector_set: DetectorSet, calibration: Calibration, features: Features) -> dict[str, Any]:
-    """What a guard adds to a run's table of per-text scores."""
+    """Return the columns that a guard adds to a run's table of per-text scores."""
     [scores] = detector_set.score(features).values()
     return {"ood_score": scores.numpy(), "p_value": calibration.p_values(scores.numpy())}
 
 
 def _length_bands(texts: Sequence[str]) -> list[str]:
-    """Each text's quarter by length in characters, which unlike words exist in every script.
+    """Name each text's quartile by length. It counts characters, since not every script separates words.
 
     >>> _length_bands(["a", "bb", "ccc", "dddd", "eeeee", "ffffff", "g" * 7, "h" * 80])[::2]
     ['1-2 characters', '3-4 characters', '5-6 characters', '7-80 characters']
@@ -76,13 +76,16 @@ def _length_bands(texts: Sequence[str]) -> list[str]:
 def _rates(
     keys: Sequence[str], rejected: NDArray[np.bool_], calibration: Calibration, alpha: float
 ) -> dict[str, dict[str, Any]]:
-    """Each group's rate, highest first. `high` marks one that chance does not explain, allowing for their number."""
+    """Return each group's rejection rate, highest first.
+
+    `high` marks a rate that chance does not explain, after correcting for the number of groups.
+    """
     from scipy.stats import betabinom
 
     numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
     groups = [numbers[key] for key in keys]
     sizes, counts = np.bincount(groups), np.bincount(groups, weights=rejected)
-    ranks = calibration.rejected_ranks(alpha)  # Chance also drew the calibration texts.
+    ranks = calibration.rejected_ranks(alpha)  # The test is beta-binomial, since the threshold is random too.
     high = betabinom.sf(counts - 1, sizes, ranks, len(calibration) + 1 - ranks) <= _LEVEL / len(numbers)
     rates = {
         key: {"texts": int(sizes[row]), "rejected": float(counts[row] / sizes[row]), "high": bool(high[row])}

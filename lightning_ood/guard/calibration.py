@@ -32,7 +32,7 @@ def check_share(name: str, value: object) -> None:
 
 
 def rows_needed(alpha: float) -> int:
-    """The fewest calibration texts whose smallest p-value, 1 / (n + 1), is at most `alpha`.
+    """Return the fewest calibration texts whose smallest p-value, 1 / (n + 1), is at most `alpha`.
 
     >>> [rows_needed(alpha) for alpha in (0.1, 0.05, 0.03, 0.001)]
     [9, 19, 33, 999]
@@ -56,7 +56,7 @@ class Calibration:
         return len(self.scores)
 
     def at_least(self, alpha: float) -> float:
-        """`alpha`, or else the least one, rounded up to two digits, at which a text can be rejected."""
+        """Return `alpha`, or if it could reject no text, the least rate that can, rounded up to two digits."""
         unit = 10 ** (math.ceil(math.log10(len(self) + 1)) + 1)
         return alpha if 1 / (len(self) + 1) <= alpha else -(-unit // (len(self) + 1)) / unit
 
@@ -70,7 +70,7 @@ class Calibration:
             )
 
     def ranks(self, scores: ArrayLike) -> NDArray[np.int64]:
-        """How many calibration scores lie below each score. A tie counts for the text."""
+        """Count the calibration scores that lie below each score. A tie makes a text count as more familiar."""
         return np.searchsorted(self.scores, np.asarray(scores, dtype=np.float64), side="left")
 
     def p_values(self, scores: ArrayLike) -> NDArray[np.float64]:
@@ -78,7 +78,7 @@ class Calibration:
         return (1 + len(self) - self.ranks(scores)) / (len(self) + 1)
 
     def rejected_ranks(self, alpha: float) -> int:
-        """⌊α (n + 1)⌋, as `p_values` rounds."""
+        """Return ⌊α (n + 1)⌋, computed so that it rounds exactly as `p_values` does."""
         return int((np.arange(1, len(self) + 1) / (len(self) + 1) <= alpha).sum())
 
     def interval(self, alpha: float, level: float = 0.95) -> tuple[float, float]:

@@ -26,7 +26,7 @@ from lightning_ood.runs.directory import FORMAT, check_format
 from lightning_ood.scoring.views import View
 
 _REDUCED = {"bf16": "bfloat16", "16": "float16"}
-_WORTH_COLLECTING = 10**7  # Weights. A collection takes some tenths of a second.
+_WORTH_COLLECTING = 10**7  # For fewer weights, a garbage collection is not worth its tenths of a second.
 _BAR_STEPS = 10  # How often the progress bar gets the loss.
 _VALIDATION_TEXTS = 512  # Validation batches are joined up to this size, and then cut as suits the device.
 
@@ -80,38 +80,38 @@ class BaseModule(LightningModule, ABC):
 
     @abstractmethod
     def inputs_of(self, batch: Batch) -> Sequence[Any]:
-        """The texts, or the pairs of them."""
+        """Return the batch's texts, or its pairs of texts."""
 
     @abstractmethod
     def tokenize(self, inputs: Sequence[Any]) -> Tokens:
-        """What the network takes."""
+        """Return the token ids that the network takes."""
 
     def training_inputs(self, data: BaseData) -> Sequence[Any]:
-        """All that `batch_loss` will need the tokens of."""
+        """Return every input whose tokens `batch_loss` will need."""
         return data.split("train").texts
 
     def training_tokens(self, inputs: Sequence[Any]) -> Tokens:
-        """As `tokenize`, from what was prepared before the first step."""
+        """Return what `tokenize` would, from the tokens that were prepared before the first step."""
         return self._training_tokens.of(inputs, self.tokenize)
 
     @abstractmethod
     def batch_loss(self, batch: Batch) -> Tensor:
-        """The loss of the global batch, whose gradient is right once DDP has averaged it over the ranks."""
+        """Return the loss of the global batch, whose gradient is right once DDP has averaged it over the ranks."""
 
     @abstractmethod
     def values(self, inputs: Sequence[Any], placement: Placement) -> Tensor:
-        """What `summarise` reads, for each text or pair, on the CPU."""
+        """Return the model's output for each text or pair, on the CPU. `summarise` reads it."""
 
     @abstractmethod
     def summarise(self, values: Tensor, labels: Tensor) -> dict[str, float]:
-        """Metrics of a whole split from those values."""
+        """Return the metrics of a whole split, from what `values` gave for it."""
 
     def origins(self) -> dict[str, dict[str, str]]:
-        """Where each loaded model is, and what it held, by the name of its option."""
+        """Return each loaded model's location and hashes, under the name of the option that chose it."""
         return {"backbone": {"location": location(self.backbone), **self.network.content}} if self.backbone else {}
 
     def recipe(self) -> dict[str, Any]:
-        """What shapes the result. The backbone goes by its content, since a name or path says little."""
+        """Return the settings that affect the result. The backbone is given by its hash, not by its name or path."""
         given = {key: value for key, value in self.hparams.items() if not key.startswith("_")}
         given |= {"backbone": self.network.fingerprint} if self.backbone else {}
         return describe_class(type(self)) | given | {"lr": self.lr}
@@ -135,7 +135,7 @@ class BaseModule(LightningModule, ABC):
             plugin.clip_grad_by_norm(optimizer, gradient_clip_val)
 
     def global_batch(self, batch: Batch, *shares: Tensor) -> list[Tensor]:
-        """Per-text tensors of all ranks, joined. Gradient flows to this rank's rows, scaled to undo DDP's mean."""
+        """Join the per-text tensors of all ranks. This rank's rows get gradient, scaled to undo DDP's mean."""
         placement = placement_of(self.trainer)
         if placement.world_size == 1:
             return list(shares)
@@ -210,7 +210,7 @@ class BaseModule(LightningModule, ABC):
 
     def _log_summary(self, stage: str) -> None:
         self._validate_waiting()
-        # Ranks meet once, here, and every rank gets the same figures.
+        # This is the only exchange between ranks in validation. Every rank gets the same figures.
         batches = [batch for share in placement_of(self.trainer).gather(self._seen) for batch in share]
         self._seen = []
         values, labels = (torch.cat(column) for column in zip(*batches, strict=True))
@@ -235,7 +235,7 @@ class TextModule(BaseModule):
 
     @abstractmethod
     def sources(self) -> dict[str, FeatureSource]:
-        """What this module can say about texts, with its weights as they are when a source is asked."""
+        """Return the sources of features, by name. Each uses the weights as they are at the moment when it is asked."""
 
     def inputs_of(self, batch: Batch) -> Sequence[str]:
         return batch["texts"]
@@ -259,7 +259,7 @@ class TextModule(BaseModule):
 
 
 def read_matching_checkpoint(module: BaseModule, path: Path) -> dict[str, Any]:
-    """The checkpoint at `path`, if it holds weights for `module`."""
+    """Read the checkpoint at `path`, and check that its weights fit `module`."""
     checkpoint = read_checkpoint(path)
     saved, own = (
         {key: value.shape for key, value in state.items()} for state in (checkpoint["state_dict"], module.state_dict())

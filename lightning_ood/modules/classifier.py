@@ -135,7 +135,7 @@ class Classifier(TextModule):
             self.variant = kind
 
     def forward(self, texts: str | Sequence[str], outputs: Collection[str] = ("logits",)) -> dict[str, Tensor]:
-        """`logits`, or any poolings, of one batch of texts."""
+        """Return the `logits` of one batch of texts, or any poolings that `outputs` names."""
         tokens = self.network.tokenize([texts] if isinstance(texts, str) else texts)
         if not tokens:
             raise UserError("There are no texts to classify. Give at least one.")
@@ -163,7 +163,7 @@ class Classifier(TextModule):
         return trained or bool(self.classifier)
 
     def sources(self) -> dict[str, FeatureSource]:
-        """An encoder that serves as both `pre` and `ft` is one object, so that it runs once."""
+        """Return the sources. An encoder that serves as both `pre` and `ft` is one object, so that it runs once."""
         pre: FeatureSource = self.pretrained
         ft: FeatureSource = self.network if self.fine_tunes or self.classifier else self.pretrained
         if self.classifier and self.pretrained.encoder.fingerprint == self.network.fingerprint:
@@ -242,7 +242,7 @@ class Classifier(TextModule):
         self.network.train()
 
     def _quality(self, logits: Tensor, labels: Tensor) -> float:
-        """What selects the best epoch, with higher as better."""
+        """Return the metric that selects the best epoch, with its sign such that higher is better."""
         key, mode = self.monitor
         return self.summarise(logits.float().cpu(), labels)[key.removeprefix("val/")] * (1 if mode == "max" else -1)
 
@@ -269,7 +269,7 @@ class Classifier(TextModule):
             )
 
     def _head_weights(self) -> list[nn.Parameter]:
-        """All that is not the encoder. BERT's pre-trained pooler counts as encoder."""
+        """Return all weights outside the encoder. BERT's pre-trained pooler counts as part of the encoder."""
         encoder = set(self.network.model.base_model.parameters())
         return [weights for weights in self.network.parameters() if weights not in encoder]
 

@@ -34,7 +34,7 @@ class DetectorSet:
         self._nodes: dict[str, tuple[Spec, Detector]] = {}  # Parts come before the fusions that read them.
         for spec in specs.values():
             self._add(spec)
-        # Its `state_dict` is all that was learnt. Stored guards depend on the order.
+        # The `state_dict` of this list holds all that was learnt. Stored guards depend on its order.
         self.detectors = nn.ModuleList(detector for _, detector in self._nodes.values())
         self.parts = [spec for spec, _ in self._nodes.values() if "view" in spec]
 
@@ -44,7 +44,7 @@ class DetectorSet:
         self._nodes.setdefault(_key(spec), (spec, build(spec)))
 
     def views(self, split: str) -> set[View]:
-        """The views that the detectors read on a split, which may be none."""
+        """Return the views that the detectors read on a split, which may be none."""
         specs: Iterable[Spec] = self.specs.values()
         if split == "train":
             specs = [spec for spec, detector in self._nodes.values() if "view" in spec and detector.learns]
@@ -63,7 +63,7 @@ class DetectorSet:
             detector.to(_place_of(detector, device))
 
     def fit(self, train: Features, labels: list[int] | None, validation: Features, device: torch.device = CPU) -> None:
-        """Neighbours are searched on `device`, the model's."""
+        """Fit every detector. Those that search for neighbours do so on `device`."""
         scores: dict[str, Tensor] = {}
         for spec, detector in self._nodes.values():
             if "fuse" in spec:
@@ -77,7 +77,7 @@ class DetectorSet:
         return {name: self._score(spec, features, scores) for name, spec in self.specs.items()}
 
     def explain(self, name: str, features: Features) -> tuple[Tensor, Tensor]:
-        """One detector's scores and, for each row, the position in `parts` of the one that raised it most."""
+        """Return one detector's scores and, for each row, the position in `parts` of the part that added the most."""
         scores: dict[str, Tensor] = {}
 
         def most_alarmed(spec: Spec) -> Tensor:
@@ -108,7 +108,7 @@ def training_classes(labels: list[int] | None, features: Features) -> list[int] 
 
 
 def read_views(part: Spec, features: Features) -> Tensor:
-    """What a detector on views is given."""
+    """Return the input of a detector: its view, or its several views combined."""
     views = [features[view] for view in views_of(part)]
     if len(views) == 1:
         return views[0]

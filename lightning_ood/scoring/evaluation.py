@@ -36,7 +36,7 @@ def score_splits(
 
 
 def measure(scores: Scores) -> OODMetrics:
-    """Each OOD set against the test split. The sets are never pooled."""
+    """Return the metrics of each OOD set against the test split. The sets are never pooled."""
     return {
         name: {
             detector: {metric: function(scores["test"][detector], values) for metric, function in OOD_METRICS.items()}
@@ -48,7 +48,7 @@ def measure(scores: Scores) -> OODMetrics:
 
 
 def log_keys(prefix: str, nested: Mapping[str, Any]) -> dict[str, float]:
-    """Nested metrics under their log keys. A metric that does not exist is left out.
+    """Flatten nested metrics to their log keys. A metric that does not exist is left out.
 
     >>> log_keys("ood", {"imdb": {"gnome": {"auroc": 0.9, "other": None}}})
     {'ood/imdb/gnome/auroc': 0.9}
@@ -65,7 +65,7 @@ def log_keys(prefix: str, nested: Mapping[str, Any]) -> dict[str, float]:
 def score_table(
     split: Split, classes: list[str], probabilities: Tensor | None, scores: Mapping[str, Tensor]
 ) -> dict[str, Any]:
-    """The columns of a split's file of per-text scores."""
+    """Return the columns of a split's file of per-text scores."""
     columns: dict[str, Any] = {"text": split.texts}
     if split.labels:
         columns["label"] = [classes[label] for label in split.labels]

@@ -67,7 +67,7 @@ def _weighted(weights: dict[str, int]) -> dict[str, Any]:
     return {"fuse": [(PRESETS | _PARTS)[name] for name in weights], "weights": list(weights.values())}
 
 
-# Users' configs from before these names may give them to detectors of their own, which then take precedence.
+# A user's config may give one of these names to a detector of its own, which then takes precedence.
 OVERRIDABLE_PRESETS = _PARTS | {
     "compass": _weighted(
         {

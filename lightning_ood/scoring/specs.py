@@ -39,7 +39,7 @@ _RESERVED = (
 def resolve(
     entries: Iterable[str | Mapping[str, Any]], known: Mapping[str, Spec] | None = None, views: Collection[View] = ()
 ) -> dict[str, Spec]:
-    """The full spec of each entry, by name. An entry is a name, or a spec with a `name`.
+    """Return the full spec of each entry, by name. An entry is a name, or a spec with a `name`.
 
     Entries may refer to presets, to `known` detectors and to earlier entries, but not give their names new meanings.
     They may read the views of a Hugging Face model, and those in `views`.
@@ -75,7 +75,7 @@ def resolve(
 
 
 def _as_stored(completed: Spec, stored: Spec) -> Spec:
-    """A stored spec with today's defaults for settings that it lacks, but with the hashes of the source that it had."""
+    """Return `completed` with the hashes of users' source code that `stored` has, so that a changed class shows."""
     if "fuse" in completed:
         parts = zip(completed["fuse"], stored["fuse"], strict=True)
         return completed | {"fuse": [_as_stored(new, old) if isinstance(old, dict) else new for new, old in parts]}
@@ -92,12 +92,12 @@ def auto_named(spec: Spec) -> str | None:
 
 
 def on_pretrained_views(specs: Mapping[str, Spec]) -> dict[str, Spec]:
-    """Those that need no training."""
+    """Return the detectors that read only the pre-trained encoder, and so need no training."""
     return {name: spec for name, spec in specs.items() if all(view.source == "pre" for view in views_of(spec))}
 
 
 def name_of(part: Spec, known: Mapping[str, Spec]) -> str:
-    """The name of a detector on views, or else one made of its class and views.
+    """Return the name that `part` has as a preset or among `known`, or else one made of its class and views.
 
     >>> name_of(resolve(["gnome"])["gnome"]["fuse"][1], {})
     'md_ft'
@@ -109,7 +109,7 @@ def name_of(part: Spec, known: Mapping[str, Spec]) -> str:
 
 
 def build(spec: Spec) -> Detector:
-    """The unfitted detector of a spec. That of a fusion reads its parts' scores."""
+    """Return the unfitted detector of a spec. For a fusion, that is the detector that reads the parts' scores."""
     if "fuse" in spec:
         return Fusion(**{key: value for key, value in spec.items() if key != "fuse"})
     return find_class(spec["class_path"], detectors, Detector)(**spec["init_args"])

@@ -56,7 +56,7 @@ def encode(
     label: str = "",
     finite: bool = True,
 ) -> Features:
-    """All `views` of `texts`, from one pass of each source, even of one that goes by several names.
+    """Return all `views` of `texts`. Each source runs once, even if it goes by several names.
 
     With `finite`, NaN or infinity is an error.
     """
