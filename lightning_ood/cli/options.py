@@ -22,7 +22,7 @@ def add_reading_options(parser: ArgumentParser, columns: Sequence[str] = ("text"
 
 def read_options(options: Namespace, column: str = "text") -> ReadOptions:
     name = getattr(options, f"{column}_column")
-    return ReadOptions(name, options.sheet, options.encoding, options.format, bare_texts=column == "text")
+    return ReadOptions(name, options.sheet, options.encoding, options.format, pairs=column != "text")
 
 
 def guard_parser(command: str, description: str, applies: bool = True) -> ArgumentParser:

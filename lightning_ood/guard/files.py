@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from lightning_ood.guard.guard import Guard
 from lightning_ood.guard.verdicts import Verdict
 from lightning_ood.tables import Row, Table
-from lightning_ood.tables.annotation import annotate, reporting_faults
+from lightning_ood.tables.output import annotate, reporting_faults
 from lightning_ood.tables.table import no_texts
 
 

@@ -12,8 +12,7 @@ from lightning_ood.corpus.sampling import cut
 from lightning_ood.corpus.splits import Pairs
 from lightning_ood.data.base import BaseData
 from lightning_ood.errors import UserError
-from lightning_ood.paraphrase.corpus import PairCorpus, prepared
-from lightning_ood.paraphrase.reading import PairReader, targets_for
+from lightning_ood.paraphrase.corpus import PairCorpus, PairReader, prepared, targets_for
 from lightning_ood.paraphrase.word_models import words
 from lightning_ood.tables import ReadOptions
 
@@ -75,7 +74,7 @@ class PairData(BaseData):
         self._files = {name: str(file) for name, file in files.items() if file}
         self._targets = targets_for(self.name, targets)
         self._reader = PairReader(
-            ReadOptions(text1_column, sheet, encoding, format, bare_texts=False), text2_column, label_column
+            ReadOptions(text1_column, sheet, encoding, format, pairs=True), text2_column, label_column
         )
 
     @cached_property

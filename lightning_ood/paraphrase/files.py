@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning_ood.paraphrase.predictor import Judgement, Predictor
 from lightning_ood.tables import Row, Table
-from lightning_ood.tables.annotation import annotate
+from lightning_ood.tables.output import annotate
 
 _FIELDS = {"score": float, "prediction": int, "unfamiliarity": float, "branch": str, "truncated": bool, "reason": str}
 

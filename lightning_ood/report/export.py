@@ -10,7 +10,7 @@ from lightning_ood.files import write_bytes, write_text
 from lightning_ood.report.document import Cell, Picture, Report, Share, Table, cell_text
 from lightning_ood.report.drawing import rendered
 from lightning_ood.report.words import shown
-from lightning_ood.tables.text_writers import inert
+from lightning_ood.tables.delimited import inert
 
 _LATEX = str.maketrans(
     {sign: f"\\{sign}" for sign in "&%$#_{}"}

@@ -1,4 +1,4 @@
-"""Rows of cells to named columns, for delimited files and workbooks alike."""
+"""Finds the header of a delimited file or a worksheet, and gives the cells below it their column names."""
 
 import logging
 from collections.abc import Iterable, Sequence
@@ -6,20 +6,21 @@ from dataclasses import dataclass
 from statistics import mode
 from typing import Any
 
-from lightning_ood.tables.table import RawRow, RawRows, is_blank, same_name
+from lightning_ood.tables.table import Records, is_blank, same_name
 
 NumberedCells = tuple[int, Sequence[Any]]
 CheckedCells = tuple[int, Sequence[Any], str | None]
 """A row's number, its cells or else its raw line, and its fault."""
 
-HEADER_ROWS = 30
-"""How far down a header is looked for."""
+HEADER_ROWS = 30  # How far down a header is looked for.
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Header:
+    """The row that names the columns. `titles` counts the rows above it that are not blank."""
+
     number: int
     cells: Sequence[Any]
     titles: int
@@ -31,27 +32,25 @@ class Header:
 
 
 def find_header(head: Sequence[NumberedCells], text_column: str) -> Header | None:
-    """The first row that names the text column, if what lies above it can be taken for titles."""
+    """Return the first row that names the text column, provided that the rows above it look like titles."""
     above: list[int] = []
     for number, cells in head:
         if any(same_name(cell, text_column) for cell in cells):
-            # Under a row as full as its own, "text" is a value (a channel, a label), unless a gap parts the two.
+            # Directly below a row with as many cells, "text" is a value, such as a channel or a label.
             narrow = [count < max(_filled(cells), 2) for count in above if count]
-            if all(narrow) or not above[-1]:
-                return Header(number, cells, titles=len(narrow))
-            return None
+            return Header(number, cells, titles=len(narrow)) if all(narrow) or not above[-1] else None
         above.append(_filled(cells))
     return None
 
 
 def likely_columns(head: Sequence[NumberedCells]) -> list[str]:
-    """For messages when no header is found: the first row of the usual width."""
+    """Guess the column names for a message when no header is found: the first row of the usual width."""
     rows = [[str(cell) for cell in cells if not is_blank(cell)] for _, cells in head if _filled(cells)]
     return next((row for row in rows if len(row) >= mode(map(len, rows))), [])
 
 
-def records(source: str, header: Header, rows: Iterable[CheckedCells]) -> RawRows:
-    """The rows below `header` by column name. A cell with no name above it is kept as `column N`."""
+def records(source: str, header: Header, rows: Iterable[CheckedCells]) -> Records:
+    """Yield the rows below `header` by column name. A cell with no name above it is kept as `column N`."""
     if header.titles:
         log.warning("%s: the header is in row %d; what is above it is skipped as a title.", source, header.number)
     names = header.names
@@ -61,10 +60,10 @@ def records(source: str, header: Header, rows: Iterable[CheckedCells]) -> RawRow
         else:
             skip = not _filled(cells) or cells == header.cells  # Joining files repeats the header.
         if isinstance(cells, str):
-            yield RawRow(number, cells, fault)
+            yield number, cells, fault
         elif number > header.number and (fault or not skip):
             kept = (index for index, cell in enumerate(cells) if index in names or not is_blank(cell))
-            yield RawRow(number, {names.get(index) or _unnamed(index, names): cells[index] for index in kept}, fault)
+            yield number, {names.get(index) or _unnamed(index, names): cells[index] for index in kept}, fault
 
 
 def _unnamed(index: int, names: dict[int, str]) -> str:

@@ -1,4 +1,4 @@
-"""Training data that may be a file, or a Hugging Face data set written `NAME[:CONFIG][#SPLIT]`."""
+"""Opens a source of training data, which is a file or a Hugging Face data set written `NAME[:CONFIG][#SPLIT]`."""
 
 import os
 import re
@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from lightning_ood.errors import UserError, unknown
-from lightning_ood.tables import ReadOptions, Table, open_table
-from lightning_ood.tables.reading import SUFFIXES
-from lightning_ood.tables.sources import expanded
-from lightning_ood.tables.table import Contents, RawRow, RawRows
+from lightning_ood.tables.formats import SUFFIXES, open_table
+from lightning_ood.tables.inputs import expanded
+from lightning_ood.tables.table import ReadOptions, Records, Table
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(?:/\w[\w.-]*)?", re.ASCII)
 _FILE_SUFFIXES = {*SUFFIXES, ".arrow", ".bz2", ".gz", ".log", ".ods", ".pq", ".xls", ".xlsm", ".xz", ".zip", ".zst"}
@@ -21,7 +20,7 @@ _LOADERS = {"arrow", "csv", "json", "pandas", "parquet", "text", "xml"}
 
 
 @dataclass(frozen=True)
-class _DataSet:
+class _DatasetName:
     name: str
     config: str | None
     split: str | None
@@ -32,7 +31,7 @@ class _DataSet:
 
 @contextmanager
 def open_source(source: str, options: ReadOptions, splits: Sequence[str]) -> Iterator[Table]:
-    """The rows of a file, or of one split of a data set: the one named, the first of `splits`, or the only one."""
+    """Open a file, or one split of a data set: the one that `source` names, the first of `splits`, or the only one."""
     data = _parse(source)
     if data is None:
         with open_table(source, options) as table:
@@ -40,19 +39,18 @@ def open_source(source: str, options: ReadOptions, splits: Sequence[str]) -> Ite
         return
     found = _load(data)
     split = _choose_split(data, list(found), splits)
-    contents = Contents(f"{data}#{split}", "row", found[split].column_names, _records(found[split]))
-    with closing(Table(contents, options.text_column)) as table:
-        yield table
+    with closing(_records(found[split])) as records:
+        yield Table(f"{data}#{split}", "row", found[split].column_names, records, options)
 
 
 def splits_of(source: str) -> list[str]:
-    """The names of a data set's splits. A file has none, and neither has a source that names its split."""
+    """Return the names of a data set's splits. A file has none, and neither has a source that names its split."""
     data = _parse(source)
     return [] if data is None or data.split else list(_load(data))
 
 
-def _parse(source: str) -> _DataSet | None:
-    """The data set that `source` names, or None if it names a file, present or missing."""
+def _parse(source: str) -> _DatasetName | None:
+    """Return the data set that `source` names, or None if it names a file, present or missing."""
     name, marked = source, {}
     for mark in "#:":
         # A path may itself hold these marks.
@@ -63,7 +61,7 @@ def _parse(source: str) -> _DataSet | None:
         name = str(path)
     elif not _is_hub_name(name):
         return None
-    return _DataSet(name, marked.get(":") or None, marked.get("#") or None)
+    return _DatasetName(name, marked.get(":") or None, marked.get("#") or None)
 
 
 def _is_hub_name(name: str) -> bool:
@@ -72,7 +70,7 @@ def _is_hub_name(name: str) -> bool:
     return not os.path.lexists(name.partition("/")[0])
 
 
-def _load(data: _DataSet) -> dict[str, Any]:
+def _load(data: _DatasetName) -> dict[str, Any]:
     import datasets
 
     folder = Path(data.name)
@@ -88,12 +86,14 @@ def _load(data: _DataSet) -> dict[str, Any]:
     return {str(name): split for name, split in loaded.items()} if isinstance(loaded, dict) else {"train": loaded}
 
 
-def _failure(data: _DataSet, error: Exception) -> UserError:
+def _failure(data: _DatasetName, error: Exception) -> UserError:
+    from datasets.exceptions import DatasetGenerationError
+
     # A failure to parse the files is wrapped in an error that says nothing.
-    told = error.__cause__ if type(error).__name__ == "DatasetGenerationError" and error.__cause__ else error
-    cause = " ".join(str(told).partition("Example of usage")[0].split())[:400].rstrip(".") or type(told).__name__
-    if re.search("Config name is missing|BuilderConfig .* not found", cause):
-        return UserError(f"{data.name}: {cause}. Name one as {data.name}:CONFIG.")
+    reported = (error.__cause__ or error) if isinstance(error, DatasetGenerationError) else error
+    cause = " ".join(str(reported).splitlines()[:2])[:400].rstrip(". ") or type(reported).__name__
+    if type(error) is ValueError:  # A missing or unknown configuration has no error class of its own.
+        return UserError(f"{data.name}: {cause}. Does it have several configurations? Name one as {data.name}:CONFIG.")
     if Path(data.name).is_dir():
         return UserError(
             f"{data.name} is a folder, but cannot be read as a Hugging Face data set ({cause}). "
@@ -106,7 +106,7 @@ def _failure(data: _DataSet, error: Exception) -> UserError:
     )
 
 
-def _choose_split(data: _DataSet, found: list[str], wanted: Sequence[str]) -> str:
+def _choose_split(data: _DatasetName, found: list[str], wanted: Sequence[str]) -> str:
     if data.split:
         if data.split not in found:
             raise UserError(f"{data}: {unknown('split', data.split, found)}")
@@ -117,18 +117,18 @@ def _choose_split(data: _DataSet, found: list[str], wanted: Sequence[str]) -> st
     return candidates[0]
 
 
-def _records(dataset: Any) -> RawRows:
+def _records(dataset: Any) -> Records:
     features = dataset.features
     # In Arrow form, images and sounds stay the bytes or paths that they are stored as.
     batches = dataset.with_format("arrow").iter(256)
     for number, values in enumerate((values for batch in batches for values in batch.to_pylist()), 1):
-        yield RawRow(number, {column: _named(value, features[column]) for column, value in values.items()})
+        yield number, {column: _with_label_names(value, features[column]) for column, value in values.items()}, None
 
 
-def _named(value: Any, feature: Any) -> Any:
-    """A ClassLabel's name for its number. -1 marks a row whose label is withheld."""
+def _with_label_names(value: Any, feature: Any) -> Any:
+    """Replace a ClassLabel's number by its name. -1 marks a row whose label is withheld."""
     if isinstance(value, list) and hasattr(feature, "feature"):
-        return [_named(item, feature.feature) for item in value]
+        return [_with_label_names(item, feature.feature) for item in value]
     if isinstance(value, int) and hasattr(feature, "names") and value < len(feature.names):
         return feature.int2str(value) if value >= 0 else None
     return value

@@ -1,50 +1,87 @@
-"""JSON and JSON Lines, told apart by their content."""
+"""Reads and writes JSON lists and JSON Lines. On reading, the content tells the two apart."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from itertools import islice
+from contextlib import closing, suppress
+from itertools import chain, islice
 from typing import Any
 
 from lightning_ood.errors import UserError
-from lightning_ood.tables.decoding import TextFile
-from lightning_ood.tables.json_syntax import BrokenError, Repeated, Scanner
-from lightning_ood.tables.table import Contents, RawRow, RawRows, ReadOptions, repeats, same_name
+from lightning_ood.tables.inputs import Input
+from lightning_ood.tables.table import ReadOptions, Record, Records, Table, repeats, same_name
+from lightning_ood.tables.writer import Writer, json_text
 
-COLUMN_ROWS = 1000
-"""How many objects are searched for column names, since each may leave keys out."""
-_SHAPES = "The file must hold one list of objects or strings, or one object a line."
+COLUMN_ROWS = 1000  # How many objects are searched for column names, since each may leave keys out.
+_SHAPES = "The file must hold one list of objects or strings, or one object per line."
+_LIST_END = {"[": re.compile(r"\s*\[\s*]"), ",": re.compile(r"\s*]")}  # Before the first item, and after any.
+_MARK = re.compile(r"\s*(\S?)\s*")
 
 
-def read(file: TextFile, options: ReadOptions, lenient: bool) -> Contents:
-    start = list(islice(filter(str.strip, file.ahead()), 3))
-    if _is_list(start):
-        unit, first, records = "row", _listed(file, options, ahead=True), _listed(file, options)
-    elif start and start[0].strip() == "{":
+class _RepeatedKeys(dict[str, Any]):
+    """An object that has a key twice. Its `pairs` are kept so that the row can be reported."""
+
+    pairs: list[tuple[str, Any]]
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(values := dict(pairs)) < len(pairs):
+        values = _RepeatedKeys(values)
+        values.pairs = pairs
+    return values
+
+
+class _Decoder(json.JSONDecoder):
+    def raw_decode(self, s: str, idx: int = 0) -> tuple[Any, int]:
+        try:
+            return super().raw_decode(s, idx)
+        except json.JSONDecodeError:
+            raise
+        except (ValueError, RecursionError):
+            raise json.JSONDecodeError("a number is too long or the nesting too deep", s, idx) from None
+
+
+DECODER = _Decoder(object_pairs_hook=_object)
+
+
+def broken_json(error: json.JSONDecodeError) -> str:
+    return f"broken JSON ({error.msg}: column {error.colno})"
+
+
+def read(file: Input, options: ReadOptions) -> Table:
+    start = list(islice(filter(str.strip, file.preview()), 3))
+    if start and start[0].strip() == "{":
         raise UserError(f"{file.name}, line 1: an object that runs over several lines. {_SHAPES}")
-    else:
-        unit, first, records = "line", _lines(file.ahead(), options), _lines(file, options)
+    unit, parse = ("row", _list_records) if _is_list(start) else ("line", _line_records)
+
+    def records(preview: bool) -> Records:
+        try:
+            yield from parse(file.preview() if preview else file.lines(), options.text_column)
+        except json.JSONDecodeError as error:
+            if not (preview and file.preview_is_partial()):  # A pipe's preview may end in the middle of the list.
+                raise UserError(f"{file.name}, line {error.lineno}: {broken_json(error)}. {_SHAPES}") from None
+
     columns: dict[str, None] = {}
-    for number, values, fault in islice(first, COLUMN_ROWS):
-        if fault and not lenient:
-            raise UserError(f"{file.name}, {unit} {number}: {fault}")
-        if isinstance(values, dict):
-            columns |= dict.fromkeys(values)
-    first.close()
-    return Contents(file.name, unit, list(columns) or [options.text_column] * lenient, records)
+    with closing(records(preview=True)) as first:
+        for number, values, fault in islice(first, COLUMN_ROWS):
+            if fault and not options.lenient:
+                raise UserError(f"{file.name}, {unit} {number}: {fault}")
+            if isinstance(values, dict):
+                columns |= dict.fromkeys(values)
+    if options.lenient and not columns:
+        columns = {options.text_column: None}
+    return Table(file.name, unit, list(columns), records(preview=False), options)
 
 
-def starts_as_json(file: TextFile, text_column: str) -> bool:
+def starts_as_json(file: Input, text_column: str) -> bool:
     """Tell JSON from lines that only begin like it: `[INFO] ready`, `"Hi" she said`, or a quoted CSV header."""
-    lines = list(islice(filter(str.strip, file.ahead()), COLUMN_ROWS))
-    with suppress(BrokenError):
-        if isinstance(next(Scanner(file.ahead()).items(), ""), dict | str):
+    lines = list(islice(filter(str.strip, file.preview()), COLUMN_ROWS))
+    opening = ["["] if lines and lines[0].strip() == "{" else []  # An indented object is parsed as a list's first item.
+    with suppress(json.JSONDecodeError):
+        if isinstance(next(_list_items(chain(opening, file.preview())), ""), dict | str):
             return True
-    with suppress(BrokenError):
-        if lines and lines[0].strip() == "{" and Scanner(file.ahead()).value():
-            return True
-    items = [_whole(line) for line in lines]
+    items = [_value_or_none(line) for line in lines]
     if items and all(isinstance(item, str) for item in items):
         return not same_name(items[0], text_column)
     objects = [isinstance(item, dict) for item in items]
@@ -52,52 +89,85 @@ def starts_as_json(file: TextFile, text_column: str) -> bool:
 
 
 def _is_list(start: list[str]) -> bool:
-    """Whether the first lines open one list, and are not a stray line above JSON Lines."""
+    """Return whether the first lines open one list, as opposed to being a stray line above JSON Lines."""
     if not start or not start[0].lstrip().startswith("["):
         return False
     first, *others = start
-    return first.strip() == "[" or not others or not all(isinstance(_whole(line), dict) for line in others)
+    return first.strip() == "[" or not others or not all(isinstance(_value_or_none(line), dict) for line in others)
 
 
-def _listed(file: TextFile, options: ReadOptions, ahead: bool = False) -> RawRows:
-    try:
-        for number, item in enumerate(Scanner(file.ahead() if ahead else file).items(), 1):
-            yield _record(number, item, options)
-    except BrokenError as error:
-        if not (ahead and error.early and file.is_cut()):
-            raise UserError(f"{file.name}, line {error.line}: {error}. Mend it there. {_SHAPES}") from None
+def _value_or_none(line: str) -> Any:
+    with suppress(json.JSONDecodeError):
+        return DECODER.decode(line.strip())
+    return None
 
 
-def _lines(lines: Iterable[str], options: ReadOptions) -> RawRows:
+def _list_items(lines: Iterator[str]) -> Iterator[Any]:
+    """Yield the items of a JSON list, holding little more of the text than the lines of the current item."""
+    text, position, lines_dropped, expected = "", 0, 0, "["
+    while True:
+        if expected in _LIST_END and (end := _LIST_END[expected].match(text, position)):
+            position, expected = end.end(), "nothing more"
+        try:
+            if not (mark := _MARK.match(text, position)) or mark[1] != expected:
+                cause = f"Expecting {expected!r}" if expected in _LIST_END else "Extra data"
+                raise json.JSONDecodeError(cause, text, mark.start(1) if mark else position)
+            item, position = DECODER.raw_decode(text, mark.end())
+        except json.JSONDecodeError as error:
+            # No token spans lines, so only an error at the very end calls for more. Doubling keeps retries few.
+            if error.pos == len(text) and (more := "".join(islice(lines, text.count("\n", position) + 1))):
+                done = text.rfind("\n", 0, position) + 1
+                lines_dropped += text.count("\n", 0, done)
+                text, position = text[done:] + more, position - done
+            elif error.pos == len(text) and expected not in _LIST_END:
+                return
+            else:
+                fault = json.JSONDecodeError(error.msg, text, min(error.pos, len(text.rstrip())))
+                fault.lineno += lines_dropped
+                raise fault from None
+        else:
+            expected = ","
+            yield item
+
+
+def _list_records(lines: Iterable[str], text_column: str) -> Iterator[Record]:
+    return (_record(number, item, text_column) for number, item in enumerate(_list_items(iter(lines)), 1))
+
+
+def _line_records(lines: Iterable[str], text_column: str) -> Iterator[Record]:
     for number, line in enumerate(lines, 1):
         if line.strip():
             try:
-                record = _record(number, Scanner([line.rstrip()]).whole(), options)
-            except BrokenError as error:
-                record = RawRow(number, line.rstrip("\n"), f"{error}. Mend it there. {_SHAPES}")
-            yield record
+                yield _record(number, DECODER.decode(line.strip()), text_column)
+            except json.JSONDecodeError as error:
+                yield number, line.rstrip("\n"), f"{broken_json(error)}. {_SHAPES}"
 
 
-def _record(number: int, item: Any, options: ReadOptions) -> RawRow:
-    if isinstance(item, Repeated):
-        key = repeats(key for key, _ in item.pairs)[0]
-        return RawRow(number, dict(_numbered(item)), f"the key {key!r} occurs twice. Keep one of them.")
+def _record(number: int, item: Any, text_column: str) -> Record:
+    if isinstance(item, _RepeatedKeys):
+        values, seen = {}, Counter[str]()
+        for key, value in item.pairs:
+            seen[key] += 1
+            values[key if seen[key] == 1 else f"{key} ({seen[key]})"] = value
+        return number, values, f"the key {repeats(seen.elements())[0]!r} occurs twice. Keep one of them."
     if isinstance(item, dict):
-        return RawRow(number, item)
+        return number, item, None
     if isinstance(item, str) or item is None:
-        return RawRow(number, {options.text_column: item})
-    return RawRow(number, json.dumps(item, ensure_ascii=False), f"neither an object nor a string. {_SHAPES}")
+        return number, {text_column: item}, None
+    return number, json.dumps(item, ensure_ascii=False), f"neither an object nor a string. {_SHAPES}"
 
 
-def _numbered(item: Repeated) -> Iterator[tuple[str, Any]]:
-    """Every value of the object, a repeated key's second one under `key (2)`."""
-    seen = Counter[str]()
-    for key, value in item.pairs:
-        seen[key] += 1
-        yield (key if seen[key] == 1 else f"{key} ({seen[key]})"), value
+class JsonLinesWriter(Writer):
+    def add(self, number: int, values: dict[str, Any]) -> None:
+        self.stream.write(f"{json_text(values)}\n".encode())
 
 
-def _whole(line: str) -> Any:
-    with suppress(BrokenError):
-        return Scanner([line]).whole()
-    return None
+class JsonListWriter(Writer):
+    _started = False
+
+    def add(self, number: int, values: dict[str, Any]) -> None:
+        self.stream.write(f"{',' if self._started else '['}\n{json_text(values)}".encode())
+        self._started = True
+
+    def finish(self) -> None:
+        self.stream.write(b"\n]\n" if self._started else b"[]\n")

@@ -12,45 +12,30 @@ from lightning_ood.errors import UserError, unknown
 from lightning_ood.progress import progress
 
 
-class RawRow(NamedTuple):
-    """A row as a format finds it. `values` is the raw line if it has no cells, and `fault` a cause and its remedy."""
-
-    number: int
-    values: dict[str, Any] | str
-    fault: str | None = None
-
-
-RawRows = Generator[RawRow, None, None]
-
-
-@dataclass(frozen=True)
-class Contents:
-    """What a format makes of a file. `schema` is Parquet's, and `typed` is false if every cell is a string."""
-
-    source: str
-    unit: str
-    columns: Sequence[str]
-    records: RawRows
-    schema: Any = None
-    typed: bool = True
-
-
 @dataclass(frozen=True)
 class ReadOptions:
     """How to read a file. A format ignores the options that it has no use for, so one set serves many files.
 
-    Without `bare_texts`, a file that has no header is never taken for one text a line.
+    Attributes:
+        pairs: The file holds sentence pairs, so it needs a header, and `text_column` holds the first sentences.
+        lenient: A faulty row is yielded with its `fault` instead of raising, if the later rows can still be found.
     """
 
     text_column: str = "text"
     sheet: str | None = None
     encoding: str | None = None
     format: str | None = None
-    bare_texts: bool = True
+    pairs: bool = False
+    lenient: bool = False
+
+    @property
+    def text_flag(self) -> str:
+        """The command-line option that sets `text_column`, for messages."""
+        return "--text1_column" if self.pairs else "--text_column"
 
 
 class Row(NamedTuple):
-    """`number` is the line on which the row starts in a text file, and otherwise the row, counted from 1.
+    """One row of a table. `number` is the line on which it starts in a text file, and otherwise its position from 1.
 
     A row with a `fault`, which only lenient reading yields, has no text. Its `values` are all that could be read.
     """
@@ -61,25 +46,38 @@ class Row(NamedTuple):
     fault: str | None = None
 
 
-class Table:
-    """The rows of one file, to be iterated once. Each row's `values` has every name in `columns`."""
+Record = tuple[int, dict[str, Any] | str, str | None]
+"""What a format parses for each row: its number, its cells by column (or its raw line), and its fault if it has one."""
+Records = Generator[Record, None, None]
 
-    def __init__(
-        self, contents: Contents, text_column: str, lenient: bool = False, stat: os.stat_result | None = None
-    ) -> None:
-        self.source = source = contents.source
-        self.columns = columns = tuple(contents.columns)
-        self.schema = contents.schema
-        self.typed = contents.typed
-        self.stat = stat
-        self._unit = contents.unit
-        self._records = contents.records
-        self._lenient = lenient
-        if repeated := repeats(columns):
-            raise UserError(f"{source}: more than one column is named {repeated[0]!r}. Give each its own name.")
-        if not any(same_name(column, text_column) for column in columns):
-            raise no_text_column(source, text_column, columns)
-        self.text_column = self.column(text_column)
+
+@dataclass
+class Table:
+    """The rows of one file, to be iterated once. Each row's `values` has every name in `columns`.
+
+    Attributes:
+        source: What messages call the file.
+        unit: What the rows' numbers count: `line` or `row`.
+        schema: The column types of a Parquet file.
+        typed: False if the format stores every cell as a string.
+        stat: Identifies the file, so that it is not overwritten with the output.
+    """
+
+    source: str
+    unit: str
+    columns: Sequence[str]
+    records: Records
+    options: ReadOptions
+    schema: Any = None
+    typed: bool = True
+    stat: os.stat_result | None = None
+
+    def __post_init__(self) -> None:
+        if repeated := repeats(self.columns):
+            raise UserError(f"{self.source}: more than one column is named {repeated[0]!r}. Give each its own name.")
+        if not self.has_column(self.options.text_column):
+            raise no_text_column(self.source, self.options, self.columns)
+        self.text_column = self.column(self.options.text_column)
 
     def has_column(self, name: str) -> bool:
         return any(same_name(column, name) for column in self.columns)
@@ -97,18 +95,17 @@ class Table:
         return found[0]
 
     def where(self, number: int) -> str:
-        """A row's place for the start of a message, such as `tickets.csv, line 7`."""
-        return f"{self.source}, {self._unit} {number}"
+        """Return a row's place for the start of a message, such as `tickets.csv, line 7`."""
+        return f"{self.source}, {self.unit} {number}"
 
     def __iter__(self) -> Iterator[Row]:
         absent = dict.fromkeys(self.columns)
-        for number, cells, fault in self._records:
+        for number, cells, fault in self.records:
             values = absent | (cells if isinstance(cells, dict) else {self.text_column: cells})
-            text, fault = (None, fault) if fault else self._text(values, self.text_column)
-            if fault:
-                fault = f"{self.where(number)}: {fault}"
-                if not self._lenient:
-                    raise UserError(fault)
+            text, fault = (None, fault) if fault else self._cell_text(values[self.text_column], self.text_column)
+            fault = fault and f"{self.where(number)}: {fault}"
+            if fault and not self.options.lenient:
+                raise UserError(fault)
             yield Row(number, text, values, fault)
 
     def filled_rows(self) -> Iterator[Row]:
@@ -123,21 +120,16 @@ class Table:
         if empty:
             raise no_texts(self.source)
 
-    def close(self) -> None:
-        self._records.close()
-
     def text_in(self, row: Row, column: str) -> tuple[str | None, str | None]:
-        """The text in a further column, or else its fault."""
-        text, fault = self._text(row.values, column)
+        """Return the text in any column of a row and None, or else None and the cell's fault."""
+        text, fault = self._cell_text(row.values[column], column)
         return text, fault and f"{self.where(row.number)}: {fault}"
 
-    def _text(self, values: dict[str, Any], column: str) -> tuple[str | None, str | None]:
-        """The text in a cell, or else what is wrong with it."""
-        cell = values[column]
+    def _cell_text(self, cell: Any, column: str) -> tuple[str | None, str | None]:
         if _is_null(cell):
             return None, None
         if isinstance(cell, list | dict):
-            other = ", or name another column with --text_column" * (column == self.text_column)
+            other = f", or name another column with {self.options.text_flag}" if column == self.text_column else ""
             return None, f"{column!r} holds a list or an object, not a text. Put one text there{other}."
         if isinstance(cell, datetime.datetime) and cell.time() == datetime.time():
             cell = cell.date()  # Workbooks store a date as its midnight.
@@ -145,7 +137,7 @@ class Table:
             # JSON can escape half of a surrogate pair, which no tokenizer takes.
             return (cell if isinstance(cell, bytes) else str(cell).encode()).decode(), None
         except UnicodeError:
-            return None, "the text is not valid Unicode. Mend or delete it."
+            return None, "the text is not valid Unicode. Correct or delete it."
 
 
 def same_name(cell: object, name: object) -> bool:
@@ -168,14 +160,15 @@ def repeats(names: Iterable[str]) -> list[str]:
     return [name for name, count in Counter(names).items() if count > 1]
 
 
-def no_text_column(source: str, name: str, columns: Sequence[str]) -> UserError:
+def no_text_column(source: str, options: ReadOptions, columns: Sequence[str]) -> UserError:
     if not columns:
         return no_texts(source)
+    name = options.text_column
     return UserError(
         f"{source}: {unknown('column', name, (column[:60] for column in columns))} "
-        f"Name the one that holds the texts with --text_column, or put a header with {name!r} in the first row."
+        f"Name the one that holds the texts with {options.text_flag}, or put a header with {name!r} in the first row."
     )
 
 
 def no_texts(source: str) -> UserError:
-    return UserError(f"{source} has no texts: it is empty. Add a text a row, or name another file.")
+    return UserError(f"{source} has no texts: it is empty. Add one text per row, or name another file.")

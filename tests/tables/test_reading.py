@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from lightning_ood.errors import UserError
-from lightning_ood.tables import ReadOptions, Row, decoding, delimited, open_table, read_texts
+from lightning_ood.tables import ReadOptions, Row, delimited, inputs, open_table, read_texts
 
 TEXTS = ["Où est ma carte, s'il vous plaît ?", 'He said "no"; twice', "two\nlines", "NA", "007", "1.0", "Größe: 5 €"]
 ROWS = [["text", "label"], *([text, "a"] for text in TEXTS)]
@@ -204,7 +204,7 @@ def test_large_files_are_not_sampled_inside_a_character(save, encoding, mark):
     # 上 and 😊 hold the byte of a line feed in UTF-16.
     texts = ["Größe 上海 😊 où ça " * 10] * 6000
     path = save("a.txt", mark + "\n".join(texts), encoding)
-    assert path.stat().st_size > decoding.SAMPLE_BYTES
+    assert path.stat().st_size > inputs.SAMPLE_BYTES
     assert read_texts(path) == texts
 
 
@@ -213,12 +213,12 @@ def test_the_sample_may_end_anywhere(save, monkeypatch, encoding):
     texts = ["Größe 上海 😊 où ça"] * 20
     path = save("a.txt", ("" if encoding == "utf-8" else "\ufeff") + "\n".join(texts), encoding)
     for size in range(4, 90):
-        monkeypatch.setattr(decoding, "SAMPLE_BYTES", size)
+        monkeypatch.setattr(inputs, "SAMPLE_BYTES", size)
         assert read_texts(path) == texts
 
 
 def test_a_change_of_encoding_after_the_sample(save, monkeypatch):
-    monkeypatch.setattr(decoding, "SAMPLE_BYTES", 100)
+    monkeypatch.setattr(inputs, "SAMPLE_BYTES", 100)
     content = "text\n" + "plain words\n" * 2000 + "café\n"
     assert read_texts(save("a.csv", content))[-1] == "café"
     path = save("a.csv", content, "cp1252")

@@ -13,7 +13,7 @@ import pytest
 
 from lightning_ood.chunks import chunks
 from lightning_ood.errors import UserError
-from lightning_ood.tables import ReadOptions, Row, decoding, open_table, read_texts
+from lightning_ood.tables import ReadOptions, Row, inputs, open_table, read_texts
 from tests.tables.test_reading import SAVED, TEXTS
 
 
@@ -116,7 +116,7 @@ def test_pipes_that_are_refused(pipe, content, format, message):
 
 @pytest.mark.parametrize("encoding", [None, "utf-8"])
 def test_a_line_that_never_ends(pipe, monkeypatch, encoding):
-    monkeypatch.setattr(decoding, "MAX_PIPED_LINE", 1000)
+    monkeypatch.setattr(inputs, "MAX_PIPED_LINE", 1000)
     with pytest.raises(UserError, match="line 1: too long for a pipe"):
         read_texts(pipe(itertools.repeat(b"y" * 999)), ReadOptions(encoding=encoding))
 
@@ -132,8 +132,8 @@ def test_a_line_that_never_ends(pipe, monkeypatch, encoding):
     ],
 )
 def test_an_endless_pipe_streams(pipe, monkeypatch, head, line):
-    monkeypatch.setattr(decoding, "SAMPLE_BYTES", 10_000)
-    monkeypatch.setattr(decoding, "HEAD_CHARACTERS", 10_000)
+    monkeypatch.setattr(inputs, "SAMPLE_BYTES", 10_000)
+    monkeypatch.setattr(inputs, "HEAD_CHARACTERS", 10_000)
     lines = (line % f"{number} {'word ' * 400}" for number in itertools.count())
     source = pipe(piece.encode() for piece in itertools.chain(filter(None, [head]), lines))
     tracemalloc.start()
@@ -147,12 +147,12 @@ def test_an_endless_pipe_streams(pipe, monkeypatch, head, line):
 
 def test_the_head_of_a_pipe_may_end_inside_a_cell(pipe, monkeypatch):
     for size in range(8, 40):
-        monkeypatch.setattr(decoding, "HEAD_CHARACTERS", size)
+        monkeypatch.setattr(inputs, "HEAD_CHARACTERS", size)
         assert read_texts(pipe('n\ttext\n1\tplain\n2\t"two\nlines"\n3\tend\n')) == ["plain", "two\nlines", "end"]
 
 
 def test_doubtful_quotes_after_the_head_do_not_join_rows(pipe, monkeypatch):
-    monkeypatch.setattr(decoding, "HEAD_CHARACTERS", 20)
+    monkeypatch.setattr(inputs, "HEAD_CHARACTERS", 20)
     with pytest.raises(UserError, match="line 12: a quote opens here and closes on a later line"):
         read_texts(pipe("text\tn\n" + "plain\t1\n" * 10 + '"open\t1\nshut"\t2\n'))
 
@@ -255,5 +255,5 @@ def test_chunks_hand_over_what_was_read_before_a_failure(pipe):
 
 
 def test_a_json_list_that_is_longer_than_the_head(pipe, monkeypatch):
-    monkeypatch.setattr(decoding, "HEAD_CHARACTERS", 100)
+    monkeypatch.setattr(inputs, "HEAD_CHARACTERS", 100)
     assert read_texts(pipe(json.dumps([{"text": text} for text in TEXTS * 9], indent=1))) == TEXTS * 9

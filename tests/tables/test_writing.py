@@ -18,7 +18,7 @@ import pytest
 
 from lightning_ood.chunks import chunks
 from lightning_ood.errors import UserError
-from lightning_ood.tables import annotating, open_table, parquet_writer, read_texts, workbook_writer
+from lightning_ood.tables import annotating, open_table, parquet, read_texts, workbook
 from tests.tables.test_reading import ROWS, TEXTS, delimit
 
 SUFFIXES = [".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx"]
@@ -158,7 +158,7 @@ def test_parquet_keeps_its_types(source, tmp_path):
 
 
 def test_parquet_types_fit_the_later_rows_too(source, tmp_path, monkeypatch):
-    monkeypatch.setattr(parquet_writer, "GROUP_ROWS", 1)
+    monkeypatch.setattr(parquet, "GROUP_ROWS", 1)
     columns = {
         "text": (["a", 7], ["a", "7"]),
         "late": ([None, 2**60 + 1], [None, 2**60 + 1]),
@@ -214,7 +214,7 @@ def test_text_that_looks_like_excels_escapes(source, tmp_path):
     ids=["long", "emoji", "control", "header", "rows", "columns"],
 )
 def test_the_limits_of_a_workbook(source, tmp_path, monkeypatch, rows, message):
-    monkeypatch.setattr(workbook_writer, "MAX_ROWS", 3)
+    monkeypatch.setattr(workbook, "MAX_ROWS", 3)
     with pytest.raises(UserError, match=message + r".*such as \.jsonl"):
         annotate(source(rows), tmp_path / "out.xlsx")
     assert [path.name for path in tmp_path.iterdir()] == ["in.jsonl"]
@@ -231,7 +231,7 @@ def test_places_that_are_refused_before_any_work(source, tmp_path, monkeypatch):
         "hard.csv": "it is the input file",
         "folder.csv": "is a folder",
         "new/": "is a folder",
-        "out.txt": r"End it in: \.jsonl",
+        "out.txt": r"End it in: .*\.jsonl",
         "in.csv/out.csv": "Cannot write to .* Not a directory",
     }
     for name, message in refusals.items():
@@ -313,8 +313,8 @@ def test_standard_output_is_flushed_utf8_and_may_break(source):
 @pytest.mark.parametrize("suffix", [".jsonl", ".json", ".csv", ".parquet", ".xlsx"])
 def test_writers_stream(source, tmp_path, monkeypatch, suffix):
     monkeypatch.setattr("lightning_ood.chunks.MAX_CHARACTERS", 100_000)
-    monkeypatch.setattr(parquet_writer, "GROUP_CHARACTERS", 100_000)
-    monkeypatch.setattr("lightning_ood.tables.decoding.SAMPLE_BYTES", 100_000)
+    monkeypatch.setattr(parquet, "GROUP_CHARACTERS", 100_000)
+    monkeypatch.setattr("lightning_ood.tables.inputs.SAMPLE_BYTES", 100_000)
     annotate(source(), tmp_path / f"imports{suffix}")
     path = source("text,n\n" + "".join(f"{'word ' * 4000}{number},1\n" for number in range(500)))
     tracemalloc.start()

@@ -48,8 +48,8 @@ def _changed(runs: list[Run], options: Namespace) -> list[dict[str, Any]]:
     from lightning_ood.encoders.devices import find_device
     from lightning_ood.libraries import quieten_libraries
     from lightning_ood.paraphrase.calibration import checked_c
+    from lightning_ood.paraphrase.corpus import PairReader, target_files
     from lightning_ood.paraphrase.extension import add_targets, c_for, with_c
-    from lightning_ood.paraphrase.reading import PairReader, target_files
 
     quieten_libraries()
     c = None if options.c is None else checked_c(options.c)

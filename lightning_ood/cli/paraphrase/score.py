@@ -5,7 +5,7 @@ from argparse import ArgumentParser
 from pathlib import Path
 
 from lightning_ood.cli.options import add_reading_options, read_options
-from lightning_ood.paraphrase.reading import naming_the_first, second_column
+from lightning_ood.paraphrase.corpus import second_column
 from lightning_ood.runs import saved
 from lightning_ood.tables import open_table
 
@@ -27,7 +27,7 @@ def run(args: list[str]) -> int:
     folder = saved.find(options.run, "predictor")
     if options.output:
         saved.check_outside(options.output, folder)
-    with naming_the_first(), open_table(options.file, read_options(options, "text1"), lenient=True) as table:
+    with open_table(options.file, read_options(options, "text1"), lenient=True) as table:
         second = second_column(table, options.text2_column)
         from lightning_ood.paraphrase import Predictor
         from lightning_ood.paraphrase.files import score_table

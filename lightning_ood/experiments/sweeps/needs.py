@@ -11,7 +11,7 @@ from transformers import AutoModel
 from lightning_ood.catalogue.locate import Need
 from lightning_ood.catalogue.registry import ALL_BENCHMARKS, PAIR_SETS, whole
 from lightning_ood.encoders.pretrained import load_config
-from lightning_ood.paraphrase.reading import targets_for
+from lightning_ood.paraphrase.corpus import targets_for
 from lightning_ood.tables import FORMATS
 
 _BYTES_A_TEXT = 1000  # Its copies in `texts/` and `scores/`, and its scores.

@@ -1,0 +1,80 @@
+"""The table of file formats, and the functions that open a file in any of them."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from typing import NamedTuple
+
+from lightning_ood.errors import UserError, unknown
+from lightning_ood.tables import delimited, json_files, parquet, workbook
+from lightning_ood.tables.inputs import Input, open_input
+from lightning_ood.tables.table import ReadOptions, Table
+from lightning_ood.tables.writer import Writer
+
+
+class Format(NamedTuple):
+    """How a format is read and written. `signature` is the first four bytes of a binary format."""
+
+    read: Callable[[Input, ReadOptions], Table]
+    writer: type[Writer] | None = None
+    signature: bytes | None = None
+
+
+# To add a format, write a module like `parquet.py` and list it here. Its name is also its suffix.
+FORMATS = {
+    "csv": Format(delimited.read, delimited.CsvWriter),
+    "tsv": Format(delimited.read, delimited.TsvWriter),
+    "txt": Format(delimited.read),
+    "json": Format(json_files.read, json_files.JsonListWriter),
+    "jsonl": Format(json_files.read, json_files.JsonLinesWriter),
+    "parquet": Format(parquet.read, parquet.ParquetWriter, b"PAR1"),
+    "xlsx": Format(workbook.read, workbook.WorkbookWriter, b"PK\x03\x04"),
+}
+SUFFIXES = {f".{name}": name for name in FORMATS} | {".ndjson": "jsonl"}
+_DEFAULTS = ReadOptions()
+
+
+@contextmanager
+def open_table(
+    path: str | os.PathLike[str], options: ReadOptions = _DEFAULTS, lenient: bool = False
+) -> Iterator[Table]:
+    """Stream the rows of a file or pipe; `-` is standard input.
+
+    A fault in a row raises `UserError`, at the latest when iteration reaches it. If `lenient`, it becomes the row's
+    `fault` instead, and the blank lines of a file with one text per line count as rows.
+    """
+    name = options.format and SUFFIXES.get("." + options.format.lower().removeprefix("."))
+    if options.format is not None and not name:
+        raise unknown("format", options.format, FORMATS)
+    with open_input(path, options.encoding) as file:
+        name = name or SUFFIXES.get(file.path.suffix.lower()) or _format_of_pipe(file, options)
+        table = FORMATS[name].read(file, replace(options, format=name, lenient=lenient or options.lenient))
+        table.stat = file.stat()
+        with closing(table.records):
+            yield table
+
+
+def read_texts(path: str | os.PathLike[str], options: ReadOptions = _DEFAULTS) -> list[str]:
+    """Return all texts of a file, in order. Blank rows are skipped; a row that lacks only its text is an error."""
+    texts = []
+    with open_table(path, options) as table:
+        for row in table.filled_rows():
+            if not row.text or not row.text.strip():
+                remedy = "Fill it in or delete the row."
+                raise UserError(f"{table.where(row.number)}: the row has no text in {table.text_column!r}. {remedy}")
+            texts.append(row.text)
+    return texts
+
+
+def _format_of_pipe(file: Input, options: ReadOptions) -> str:
+    """Tell a pipe's format from its content. A file must have a known suffix instead."""
+    if not file.pipe:
+        raise UserError(
+            f"Cannot tell the format of {file.name} from its suffix. Name it with --format (txt is one text a "
+            f"line), or save the file as one of: {', '.join(SUFFIXES)}."
+        )
+    with file.open() as stream:
+        start = stream.read(4)
+    binary = next((name for name, format in FORMATS.items() if format.signature == start), None)
+    return binary or ("json" if json_files.starts_as_json(file, options.text_column) else "txt")

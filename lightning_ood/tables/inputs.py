@@ -1,0 +1,156 @@
+"""The bytes and lines of a file or pipe. A file can be read many times, and a pipe only at its start."""
+
+import io
+import logging
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from charset_normalizer import from_bytes
+
+from lightning_ood.errors import UserError
+from lightning_ood.tables.table import no_texts
+
+SAMPLE_BYTES = 1 << 20  # The encoding is chosen from this much.
+HEAD_CHARACTERS = 1 << 20  # How far ahead one can look in a pipe.
+MAX_PIPED_LINE = 1 << 26
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # In order of preference: bytes are not valid UTF-8 by accident.
+_REMEDY = "Name its encoding with --encoding (such as cp1252, cp1251, shift_jis or utf-16-le), or save it as UTF-8."
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Input:
+    """A file at `path`, or an open `pipe`. What is read ahead from a pipe is kept in `head`, to be read again."""
+
+    name: str
+    path: Path
+    given_encoding: str | None
+    pipe: Any = None
+    head: bytearray = field(default_factory=bytearray)
+    ended: bool = False
+
+    def open(self, last: bool = False) -> io.BufferedReader:
+        """Open the bytes from their start. A pipe cannot be opened again after the `last` time."""
+        return io.BufferedReader(_PipeReader(self, keep=not last)) if self.pipe else self.path.open("rb")
+
+    def stat(self) -> os.stat_result | None:
+        with suppress(io.UnsupportedOperation):
+            return os.fstat(self.pipe.fileno()) if self.pipe else self.path.stat()
+        return None
+
+    def require_file(self, kind: str) -> Path:
+        """Return the path for a format that cannot be piped, because its index is at the end."""
+        if self.pipe:
+            remedy = "Save it as a file and name that, or send CSV or JSON Lines."
+            raise UserError(f"Cannot read {kind} from a pipe ({self.name}). {remedy}")
+        return self.path
+
+    @cached_property
+    def encoding(self) -> str:
+        if self.given_encoding:
+            return self.given_encoding
+        with self.open() as stream:
+            sample = stream.read(SAMPLE_BYTES)
+        # A full sample may end up to three bytes into a character.
+        samples = [sample[: len(sample) - cut] for cut in range(4 if len(sample) == SAMPLE_BYTES else 1)]
+        found = {match.encoding for each in samples for match in from_bytes(each, cp_isolation=_ENCODINGS)}
+        if not found:
+            raise UserError(f"{self.name} is damaged, or is not UTF-8, UTF-16 or Windows-1252 text. {_REMEDY}")
+        if found == {"cp1252"}:  # Nearly any bytes decode as this, so decoding cannot catch a wrong choice.
+            log.warning("%s is read as Windows-1252. If that is wrong, name its encoding with --encoding.", self.name)
+        return min(found, key=_ENCODINGS.index)
+
+    def preview(self) -> Iterator[str]:
+        """Yield lines without using them up: all of a file's, or the first of a pipe's."""
+        size = 0
+        for line in self.lines(last=False):
+            yield line
+            size += len(line)
+            if self.pipe and size >= HEAD_CHARACTERS:
+                return
+
+    def preview_is_partial(self) -> bool:
+        return bool(self.pipe) and sum(map(len, self.preview())) >= HEAD_CHARACTERS
+
+    def lines(self, last: bool = True) -> Iterator[str]:
+        """Yield all lines, with every kind of line break as a line feed. This uses a pipe up."""
+        number, limit, encoding = 0, MAX_PIPED_LINE if self.pipe else -1, self.encoding
+        try:
+            with self.open(last) as data, io.TextIOWrapper(data, encoding) as stream:
+                while line := stream.readline(limit):
+                    number += 1
+                    if len(line) == limit:
+                        raise UserError(
+                            f"{self.name}, line {number}: too long for a pipe ({limit:,} characters at most). "
+                            "Send one text per line, or save it as a file and name that."
+                        )
+                    # Binary data and unmarked UTF-16 often decode without error, but are full of NULs.
+                    if number == 1 and line.count("\0") > 1:
+                        raise UserError(f"{self.name} is damaged, or is not {encoding} text. {_REMEDY}")
+                    if number == 1 and re.fullmatch(r"\ufeff?```\w*\s*", line):
+                        raise UserError(f"{self.name}, line 1: a Markdown fence (```). Delete it and the closing one.")
+                    if line := line.removeprefix("\ufeff"):  # Joining files leaves byte-order marks on later lines too.
+                        yield line
+        except LookupError:
+            raise UserError(f"Cannot read {self.name}: there is no encoding {encoding!r}. {_REMEDY}") from None
+        except UnicodeError as error:
+            # The stream decodes a block ahead of the lines that it has handed out.
+            ahead = error.object[: error.start].count(b"\n") if isinstance(error, UnicodeDecodeError) else 0
+            raise UserError(f"{self.name}, line {number + ahead + 1}: not {encoding} text. {_REMEDY}") from None
+
+
+class _PipeReader(io.RawIOBase):
+    """Reads the bytes that were kept from a pipe, and then the pipe itself."""
+
+    def __init__(self, file: Input, keep: bool) -> None:
+        self._file, self._keep, self._position = file, keep, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        file = self._file
+        data = file.head[self._position : self._position + len(buffer)]
+        if not data and not file.ended:
+            data = file.pipe.read1(len(buffer))
+            file.ended = not data  # A terminal would wait for more after its end of input.
+            if self._keep:
+                file.head += data
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
+@contextmanager
+def open_input(name: str | os.PathLike[str], encoding: str | None) -> Iterator[Input]:
+    """Open the file or pipe of that name, which must not be empty. `-` is standard input."""
+    path = expanded(name)
+    with ExitStack() as stack:
+        try:
+            if os.fspath(name) in ("-", "/dev/stdin"):
+                file = Input("standard input", path, encoding, sys.stdin.buffer if sys.stdin else io.BytesIO())
+            elif not path.exists():
+                raise UserError(f"There is no file {path}. Check the path; a relative one starts from {Path.cwd()}.")
+            elif path.is_dir():
+                raise UserError(f"{path} is a folder. Name a file in it.")
+            else:
+                pipe = None if path.is_file() else stack.enter_context(path.open("rb"))
+                file = Input(str(path), path, encoding, pipe)
+            with file.open() as stream:
+                if not stream.read(1):
+                    raise no_texts(file.name)
+        except OSError as error:
+            raise UserError(f"Cannot read {path}: {error.strerror}. Check its path and permissions.") from None
+        yield file
+
+
+def expanded(name: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises on a name like `~$book.xlsx`)
