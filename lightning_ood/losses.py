@@ -12,20 +12,26 @@ __all__ = ["CrossEntropy", "Loss", "Margin", "SupervisedContrastive"]
 
 
 class Loss(nn.Module, ABC):
-    """The whole training loss of one global batch, however many devices share that batch."""
+    """The base class of training losses. A loss sees the whole batch, even when several devices share it."""
 
     @property
     def name(self) -> str:
-        """What `results.json` gives as the run's `variant`."""
+        """The name that `results.json` gives as the run's `variant`. By default it is the name of the class."""
         return type(self).__name__
 
     @abstractmethod
     def forward(self, logits: Tensor, features: Tensor, labels: Tensor) -> Tensor:
-        """A scalar, from `logits` (rows, classes), `last_cls` features (rows, width) and class numbers (rows)."""
+        """Return the whole loss of a batch, as a scalar to minimise.
+
+        Args:
+            logits: The classifier's outputs, of shape (rows, classes).
+            features: The features of each text's first token (`last_cls`), of shape (rows, width).
+            labels: The number of each row's class.
+        """
 
 
 class CrossEntropy(Loss):
-    """Mean cross-entropy."""
+    """The mean cross-entropy of the logits. This is the default loss, named `ce` in configs."""
 
     name = "ce"
 
@@ -45,13 +51,15 @@ def _row_means(values: Tensor, mask: Tensor) -> Tensor:
 
 
 class SupervisedContrastive(Loss):
-    """Cross-entropy plus `weight` times the supervised contrastive loss.
+    """Cross-entropy plus a supervised contrastive term (Zhou et al., 2021). It is named `scl` in configs.
 
-    With s the cosine similarity over `temperature`, row i adds logsumexp over a ≠ i of s_ia, minus the mean s_ij of
-    the other rows j with its label. A row without such a partner adds 0, and still counts in the mean over rows.
+    The term draws the features of one class together. Let s(i, j) be the cosine similarity of rows i and j, divided by
+    `temperature`. Row i contributes the logsumexp of s(i, a) over all other rows a, minus the mean of s(i, j) over the
+    other rows j with its label. The term is the mean over all rows. A row that is the only one with its label
+    contributes 0, and still counts in that mean.
 
     Args:
-        weight: λ, the weight of the contrastive term.
+        weight: The weight of the contrastive term, λ.
         temperature: Divides the similarities.
     """
 
@@ -75,13 +83,15 @@ class SupervisedContrastive(Loss):
 
 
 class Margin(Loss):
-    """Cross-entropy plus `weight` times the margin-based contrastive loss.
+    """Cross-entropy plus a margin-based contrastive term (Zhou et al., 2021). It is named `margin` in configs.
 
-    With D the squared distance over the width, and ξ the largest D between two rows of one label, row i adds its mean
-    D to rows of its label and its mean max(0, ξ − D) to the others. Gradient flows through ξ.
+    The term draws the features of one class together, and pushes other classes beyond a margin. Let D be the squared
+    distance between two rows, divided by the number of features. The margin ξ is the largest D between two rows with
+    the same label, and the gradient flows through it. Each row contributes its mean D to the other rows with its label,
+    plus its mean of max(0, ξ − D) to the rows with other labels. The term is the mean over all rows.
 
     Args:
-        weight: λ, the weight of the contrastive term.
+        weight: The weight of the contrastive term, λ.
     """
 
     name = "margin"

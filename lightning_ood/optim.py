@@ -10,12 +10,15 @@ import torch
 
 @dataclass(frozen=True)
 class Recall:
-    """RecAdam's settings, with the GNOME authors' defaults.
+    """The settings of RecAdam (Chen et al., 2020), for `Classifier(recadam=...)`. The defaults are the GNOME authors'.
+
+    RecAdam first pulls the encoder towards its pre-trained weights, and then gradually turns to the task. At optimiser
+    step t = 1, 2, ..., the task's share of the update is sigmoid(k·(t − t₀)). The pull has the rest.
 
     Args:
-        steepness: k in the task's share a_t = σ(k·(t − t₀)) at optimiser step t = 1, 2, ...
-        midpoint: t₀. The encoder hardly moves before this step.
-        strength: c, the pull towards the pre-trained weights.
+        steepness: k, which sets how quickly the task takes over.
+        midpoint: t₀, the step at which the task's share is one half. The encoder hardly moves before it.
+        strength: The strength c of the pull towards the pre-trained weights.
     """
 
     steepness: float = 0.2
@@ -27,10 +30,13 @@ class Recall:
 
 
 class RecAdam(torch.optim.Adam):
-    """With Δ Adam's step at rate η: θ ← θ − a_t·Δ, then θ ← θ − η·(1 − a_t)·c·(θ − θ₀).
+    """Adam with a pull towards the pre-trained weights θ₀, which fades as training goes on.
 
-    Only groups marked `"recall": True` are treated so; the others get plain Adam. θ₀ is the weights at construction.
-    It is saved with the group, so it is still the pre-trained weights after a resume.
+    Let Δ be Adam's step at the learning rate η, a the task's share from `Recall`, and c its strength. A step is
+    θ ← θ − a·Δ, and then θ ← θ − η·(1 − a)·c·(θ − θ₀).
+
+    This applies to the parameter groups marked `"recall": True`, and the others get plain Adam. θ₀ is the weights at
+    construction. It is saved with the group, so that it is still the pre-trained weights when a run is continued.
     """
 
     def __init__(self, groups: Iterable[dict[str, Any]], recall: Recall, **adam: Any) -> None:

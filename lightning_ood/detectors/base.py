@@ -14,10 +14,12 @@ CHUNK_ROWS = 2048
 
 
 class Detector(nn.Module, ABC):
-    """Fit on in-distribution features, then give each row one score, higher for more unfamiliar input.
+    """The base class of all detectors. Each gives a row of features one score, higher for more unfamiliar input.
 
-    A subclass writes `compute` and, if it learns from the training data, `learn`. What it keeps with
-    `register_buffer` travels in `state_dict()` and loads into a fresh instance.
+    Call `fit` on in-distribution features, and then `score`. Both take tensors, arrays or nested lists.
+
+    A subclass writes `compute` and, if it learns from the training data, `learn`. Whatever it keeps with
+    `register_buffer` is saved in `state_dict()`, and can be loaded into a fresh instance.
     """
 
     input_dimensions: ClassVar[int] = 2
@@ -35,11 +37,16 @@ class Detector(nn.Module, ABC):
         self.register_buffer("width", torch.tensor(0))  # Zero until fitted.
 
     def learn(self, features: Tensor, labels: Tensor) -> None:
-        """Learn from float64 `features` (rows, width). `labels` numbers the classes that occur, from zero."""
+        """Override this to learn from the training data. `fit` calls it, after checking the input.
+
+        Args:
+            features: The training rows in float64, of shape (rows, width).
+            labels: Each row's class. The classes that occur are numbered from zero.
+        """
 
     @abstractmethod
     def compute(self, features: Tensor) -> Tensor:
-        """One score for each row of a float64 chunk of features."""
+        """Override this to return a score for each row of `features`. `score` calls it on float64 chunks of rows."""
 
     @property
     def learns(self) -> bool:
@@ -48,7 +55,12 @@ class Detector(nn.Module, ABC):
 
     @torch.no_grad()
     def fit(self, features: Array, labels: Array | None = None) -> Self:
-        """Fit on in-distribution rows, with labels of any kind. Without labels all rows form one class."""
+        """Fit on in-distribution data, and return the detector.
+
+        Args:
+            features: One row for each text, of shape (rows, width).
+            labels: A string or number for each row. Without labels, all rows form one class.
+        """
         rows = finite_tensor(features, "features", self.input_dimensions)
         if not rows.numel():
             raise UserError(f"{type(self).__name__} cannot be fitted on empty features.")
@@ -63,7 +75,7 @@ class Detector(nn.Module, ABC):
 
     @torch.no_grad()
     def score(self, features: Array) -> Tensor:
-        """One float64 score a row, on the device of `features`."""
+        """Return a float64 score for each row, higher for more unfamiliar input, on the device of `features`."""
         if torch.compiler.is_exporting():  # A graph can hold neither checks nor a loop over chunks.
             return self.compute(torch.as_tensor(features).to(torch.float64, copy=True)).double()
         name = type(self).__name__

@@ -11,16 +11,18 @@ from lightning_ood.errors import UserError, unknown
 
 
 class Fusion(Detector):
-    """Put other detectors' scores, one a column, on a common scale and combine them.
+    """Puts the scores of several detectors on a common scale, and combines them. Higher is more unfamiliar.
 
-    Fit it on the scores of held-out in-distribution texts. With the defaults, over Mahalanobis distances on
-    pre-trained and on fine-tuned features, it is GNOME (Chen et al., 2023).
+    Its input has a row for each text and a column for each detector. Fit it on the scores of in-distribution texts
+    that those detectors were not fitted on. With the defaults, and the Mahalanobis distances on pre-trained and on
+    fine-tuned features as its two columns, it is GNOME (Chen et al., 2023).
 
     Args:
-        aggregate: The `mean` of the scaled scores, or their `max`, the most alarmed one.
-        normalise: `z_score` subtracts the mean and divides by the deviation (over n, not n − 1); `min_max` maps the
-            extremes to 0 and 1, without clipping; `none` leaves the scores alone.
-        weights: One for each column, scaled to sum to one. Only for `mean`.
+        aggregate: Take the `mean` of the scaled scores, or their `max`.
+        normalise: How each column is scaled. `z_score` subtracts its mean and divides by its standard deviation, which
+            is computed with n and not n − 1. `min_max` maps its lowest and highest fitted scores to 0 and 1, and does
+            not clip later ones. `none` leaves the scores as they are.
+        weights: A weight for each column, only for `mean`. They need not sum to one.
 
     >>> Fusion().fit([[0, 100], [2, 300]]).score([[4, 300]]).tolist()
     [2.0]
@@ -66,7 +68,7 @@ class Fusion(Detector):
         return terms.amax(1) if self.aggregate == "max" else terms.mean(1)
 
     def terms(self, scores: Tensor) -> Tensor:
-        """The scaled and weighted scores that are aggregated."""
+        """Return the scaled and weighted scores, whose mean or maximum is the fused score."""
         scaled = (scores - self.offset) / self.scale
         if self.weights is None:
             return scaled

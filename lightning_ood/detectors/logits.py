@@ -10,9 +10,13 @@ from lightning_ood.errors import UserError, unknown
 
 
 class MSP(Detector):
-    """Minus the maximum softmax probability of logits f: −max softmax(f / temperature).
+    """Minus the maximum softmax probability (Hendrycks and Gimpel, 2017).
 
-    Hendrycks and Gimpel (2017). With a temperature of 1000 it is the GNOME paper's "Scaling".
+    For a row of logits f, the score is −max softmax(f / temperature). It is higher when the classifier is less sure.
+    It needs no fitting.
+
+    Args:
+        temperature: Divides the logits. With 1000, this is the detector that the GNOME paper calls "Scaling".
 
     >>> MSP().score([[0.0, 0.0]]).tolist()
     [-0.5]
@@ -29,25 +33,39 @@ class MSP(Detector):
 
 
 class Energy(Detector):
-    """The free energy of logits f: −logsumexp(f). Liu et al. (2020); Eq. 8 of the GNOME paper misprints it."""
+    """The free energy of the logits (Liu et al., 2020).
+
+    For a row of logits f, the score is −logsumexp(f). It is higher when all logits are low, and needs no fitting.
+    Eq. 8 of the GNOME paper prints it without the logarithm; this follows the authors' code.
+
+    >>> Energy().score([[2.0]]).tolist()
+    [-2.0]
+    """
 
     def compute(self, features: Tensor) -> Tensor:
         return -features.logsumexp(-1)
 
 
 class D2U(Detector):
-    """Minus the distance to uniform of C logits f: −KL(U‖p) = mean(f) + log C − logsumexp(f). Wu et al. (2022)."""
+    """Minus the distance from the predicted probabilities to the uniform distribution (Wu et al., 2022).
+
+    For a row of C logits f, the score is −KL(uniform ‖ softmax(f)) = mean(f) + log C − logsumexp(f). Its highest value
+    is 0, when the classifier finds all classes equally likely. It needs no fitting.
+    """
 
     def compute(self, features: Tensor) -> Tensor:
         return features.log_softmax(-1).mean(-1) + math.log(features.shape[-1])
 
 
 class MCDropout(Detector):
-    """MSP over several passes with dropout on, from logits of shape (rows, passes, classes).
+    """`MSP`, averaged over several forward passes with dropout switched on (Monte Carlo dropout).
+
+    It takes logits of shape (rows, passes, classes). The score is higher when the classifier is less sure, and needs
+    no fitting.
 
     Args:
-        average: `maxima` averages each pass's maximum probability, as the GNOME authors' code does.
-            `probabilities` takes the maximum of the averaged probabilities, the other reading of their text.
+        average: `maxima` averages each pass's maximum probability, as the GNOME authors' code does. `probabilities`
+            averages the probabilities first and then takes the maximum, which is the other way to read their paper.
     """
 
     input_dimensions = 3
@@ -64,7 +82,10 @@ class MCDropout(Detector):
 
 
 class MeanValue(Detector):
-    """The mean of each row, for a view that is a score already, such as a language model's loss."""
+    """The mean of each row, for values that are already higher for more unfamiliar input.
+
+    The detector `ppl` is this class on a language model's loss. It needs no fitting.
+    """
 
     def compute(self, features: Tensor) -> Tensor:
         return features.mean(-1)

@@ -11,13 +11,17 @@ _STRIP = 192
 
 
 class Mahalanobis(Detector):
-    """min over classes c of (z − μ_c)ᵀ Σ⁻¹ (z − μ_c), with no square root. Lee et al. (2018).
+    """The squared Mahalanobis distance to the nearest class mean (Lee et al., 2018). Higher is more unfamiliar.
 
-    All classes share Σ = (1 − α)·S + α·(tr S / d)·I, where S is the scatter around the class means divided by the
-    number of rows. The GNOME paper prints α = 0; its code, and so its tables, use 0.1.
+    For a row z, the score is the minimum over classes c of (z − μ_c)ᵀ Σ⁻¹ (z − μ_c), where μ_c is the class's mean.
+
+    All classes share one covariance, Σ = (1 − α)·S + α·(tr S / d)·I. Here d is the number of features, and S is the
+    scatter of the training rows around their class means, divided by the number of rows. If no class has any spread,
+    Σ = I.
 
     Args:
-        shrinkage: α. At 0, S can be singular and its pseudo-inverse is used. Where no class has any spread, Σ = I.
+        shrinkage: α, from 0 to 1. The GNOME paper prints the formula with 0, but its code and tables use 0.1. At 0, S
+            can be singular, and its pseudo-inverse is used.
         unit_length: Scale each row to length one first.
 
     >>> Mahalanobis(shrinkage=0).fit([[-1], [1], [9], [11]], ["a", "a", "b", "b"]).score([[3], [10]]).tolist()
@@ -76,15 +80,19 @@ class Mahalanobis(Detector):
 
 
 class MahalanobisRatio(Mahalanobis):
-    """log(1 + d) − power · log(1 + r), for rows scaled to length one.
+    """Compares the distance to the nearest class with the distance to the middle of all classes.
 
-    d is `Mahalanobis`' score, and r the same squared distance to the mean of the class means. Where the classes lie
-    far apart, d / r is small for a familiar row, and near 1 for one between them. Where they overlap, d ≈ r for every
-    row, and what is left is plain distance. So one formula serves many fine classes and a few vague ones.
+    The score is log(1 + d) − power · log(1 + r), which is higher for more unfamiliar input. Rows are scaled to length
+    one first. d is the score of `Mahalanobis`, and r is the same squared distance to the mean of the class means. This
+    detector is the package's own, and comes from no paper.
+
+    Where the classes lie far apart, d / r is small for a familiar row, and near 1 for a row between the classes. Where
+    they overlap, d ≈ r for every row, so the score ranks by plain distance. One formula therefore suits both many
+    narrow classes and a few broad ones.
 
     Args:
-        power: From 0, which ranks as `Mahalanobis` does, to below 1.
-        shrinkage: Of the covariance.
+        power: At least 0 and below 1. At 0, rows are ranked as by `Mahalanobis(unit_length=True)`.
+        shrinkage: The shrinkage of the covariance, as in `Mahalanobis`.
     """
 
     def __init__(self, power: float = 0.8, shrinkage: float = 0.1) -> None:
@@ -99,13 +107,14 @@ class MahalanobisRatio(Mahalanobis):
 
 
 class RelativeMahalanobis(Detector):
-    """`Mahalanobis` with the classes, less `Mahalanobis` with all rows as one class. Ren et al. (2021).
+    """The relative Mahalanobis distance (Ren et al., 2021). Higher is more unfamiliar.
 
-    The directions in which the classes do not differ cancel, so their noise cannot hide a class that is close to the
-    known ones. With one class, everything cancels and every score is 0.
+    The score is that of `Mahalanobis` fitted with the classes, minus that of `Mahalanobis` fitted with all rows as one
+    class. Directions in which the classes do not differ cancel out, so noise in them cannot hide a new class that is
+    close to the known ones. It needs at least two classes: with one, every score is 0.
 
     Args:
-        shrinkage: Of both covariances. Ren et al. use none.
+        shrinkage: The shrinkage of both covariances, as in `Mahalanobis`. Ren et al. use none.
         unit_length: Scale each row to length one first.
 
     >>> RelativeMahalanobis().fit([[-4], [-2], [2], [4]], ["a", "a", "b", "b"]).score([[0]]).tolist()

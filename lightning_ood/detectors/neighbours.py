@@ -19,11 +19,13 @@ def _checked(k: int) -> int:
 
 
 class KNN(Detector):
-    """Euclidean distance to the `k` nearest training rows, all scaled to length one first. Sun et al. (2022).
+    """The distance to the `k` nearest training rows (Sun et al., 2022). Higher is more unfamiliar.
+
+    All rows are scaled to length one first, and distances are Euclidean. Labels are not used.
 
     Args:
-        k: How many neighbours. All training rows are used if there are fewer.
-        distance: `mean` of the k distances, as in the GNOME paper, or the `kth` alone, as in Sun et al.
+        k: The number of neighbours. If there are fewer training rows, all are used.
+        distance: Take the `mean` of the k distances, as the GNOME paper does, or only the `kth`, as Sun et al. do.
 
     >>> KNN(k=2).fit([[1, 0], [-5, 0]]).score([[3, 0]]).tolist()
     [1.0]
@@ -55,14 +57,17 @@ class KNN(Detector):
 
 
 class WhitenedKNN(KNN):
-    """`KNN` on Σ^(−1/2) (z − m): z is a row of length one, Σ the covariance of `Mahalanobis`, m the class means' mean.
+    """`KNN` on whitened features, which stretches the directions that tell classes apart. Higher is more unfamiliar.
 
-    Whitening stretches the directions that tell classes apart. The angle then says whether a row points to a known
-    class, and ignores how far out it lies, which for familiar texts goes with their length and wording.
+    Each row z is scaled to length one and mapped to Σ^(−1/2) (z − m). Σ is the shared covariance of `Mahalanobis`, and
+    m is the mean of the class means. The score is the mean distance to the `k` nearest training rows in that space.
+
+    `KNN` compares directions only. So the score says whether a row points towards a known class, and ignores how far
+    out it lies, which for familiar texts depends on their length and wording.
 
     Args:
-        k: How many neighbours. All training rows are used if there are fewer.
-        shrinkage: Of Σ.
+        k: The number of neighbours. If there are fewer training rows, all are used.
+        shrinkage: The shrinkage of Σ, as in `Mahalanobis`.
     """
 
     _takes_any_precision = True
@@ -80,12 +85,14 @@ class WhitenedKNN(KNN):
 
 
 class LOF(Detector):
-    """The local outlier factor of new rows: their neighbours' density over their own. Breunig et al. (2000).
+    """The local outlier factor (Breunig et al., 2000). Higher is more unfamiliar.
 
-    It is minus `score_samples` of scikit-learn's `LocalOutlierFactor(novelty=True)`, on unscaled features.
+    The score is the mean density around a row's `k` nearest training rows, divided by the density around the row
+    itself. It is about 1 for a familiar row. It equals minus `score_samples` of scikit-learn's
+    `LocalOutlierFactor(novelty=True)`. The features are not scaled, and labels are not used.
 
     Args:
-        k: How many neighbours. One fewer than the number of training rows is used if that is less.
+        k: The number of neighbours. It is lowered to the number of training rows minus one, if that is less.
     """
 
     _takes_any_precision = True

@@ -31,7 +31,10 @@ def _mirrored(id_scores: Array, ood_scores: Array) -> tuple[Tensor, Tensor]:
 
 
 def auroc(id_scores: Array, ood_scores: Array) -> float:
-    """The chance that an OOD text scores above an ID text, a tie counting one half.
+    """Return the area under the ROC curve: the chance that an OOD text scores above an in-distribution (ID) text.
+
+    A tie counts one half. Higher is better, and chance is 0.5. Like the other metrics, it expects scores that are
+    higher for more unfamiliar texts, and returns a fraction.
 
     >>> auroc([1, 2, 3, 4], [4, 5])
     0.9375
@@ -42,9 +45,10 @@ def auroc(id_scores: Array, ood_scores: Array) -> float:
 
 
 def far95(id_scores: Array, ood_scores: Array) -> float:
-    """The share of OOD texts accepted when 95% of ID texts are: the GNOME paper's measure.
+    """Return the share of OOD texts that are accepted when 95% of ID texts are accepted. Lower is better.
 
-    The threshold is the ⌈0.95n⌉-th smallest of the n ID scores. A tie is accepted, so a constant score gives 1.
+    This is the measure of the GNOME paper (Chen et al., 2023). The threshold is the ⌈0.95n⌉-th smallest of the n ID
+    scores. A score equal to the threshold is accepted, so a constant score gives 1.
 
     >>> far95(range(1, 21), [5, 19, 19.5, 30])
     0.5
@@ -55,12 +59,18 @@ def far95(id_scores: Array, ood_scores: Array) -> float:
 
 
 def frr95(id_scores: Array, ood_scores: Array) -> float:
-    """The share of ID texts rejected when 95% of OOD texts are: what OpenOOD calls FPR95. A tie is rejected."""
+    """Return the share of ID texts that are rejected when 95% of OOD texts are rejected. Lower is better.
+
+    OpenOOD calls this FPR95. A score equal to the threshold is rejected.
+    """
     return far95(*_mirrored(id_scores, ood_scores))
 
 
 def aupr_out(id_scores: Array, ood_scores: Array) -> float:
-    """Average precision with OOD as the positive class, without interpolation."""
+    """Return the area under the precision-recall curve, with OOD texts as the positive class. Higher is better.
+
+    It is the average precision, without interpolation. Chance is about the share of OOD texts among all texts.
+    """
     inside, outside = _sorted(id_scores, ood_scores)
     hits = (len(outside) - torch.searchsorted(outside, outside)).double()
     false_alarms = len(inside) - torch.searchsorted(inside, outside)
@@ -68,7 +78,11 @@ def aupr_out(id_scores: Array, ood_scores: Array) -> float:
 
 
 def aupr_in(id_scores: Array, ood_scores: Array) -> float:
-    """Average precision with ID as the positive class, without interpolation."""
+    """Return the area under the precision-recall curve, with ID texts as the positive class. Higher is better.
+
+    It is the average precision, without interpolation. Chance is about the share of ID texts among all texts. Give the
+    same scores as to the other metrics, higher for more unfamiliar texts: it reverses them itself.
+    """
     return aupr_out(*_mirrored(id_scores, ood_scores))
 
 

@@ -34,7 +34,7 @@ class _OODMetric(Metric):
         self.rows.append(torch.stack([part.to(self.device, torch.float64) for part in (values, flags)], 1).flatten())
 
     def compute(self) -> Tensor:
-        """The metric, or NaN until both kinds of text have been seen, as is usual for a single batch."""
+        """Return the metric. It is NaN until both ID and OOD texts have been seen, which one batch often lacks."""
         rows = dim_zero_cat(self.rows) if len(self.rows) else torch.empty(0)
         scores, flags = rows.view(-1, 2).unbind(1)
         inside, outside = scores[flags == 0], scores[flags == 1]
@@ -43,7 +43,9 @@ class _OODMetric(Metric):
 
 
 class AUROC(_OODMetric):
-    """See `auroc`.
+    """`auroc` as a torchmetrics metric, which collects scores over batches and processes. Higher is better.
+
+    The other metric classes have the same methods. Keyword arguments go to `torchmetrics.Metric`.
 
     >>> metric = AUROC()
     >>> metric.update([2001, 2002, 2003], is_ood=[0, 0, 1])
@@ -56,28 +58,28 @@ class AUROC(_OODMetric):
 
 
 class FAR95(_OODMetric):
-    """See `far95`."""
+    """`far95` as a torchmetrics metric, used like `AUROC`. Lower is better."""
 
     higher_is_better = False
     function = staticmethod(functional.far95)
 
 
 class FRR95(_OODMetric):
-    """See `frr95`."""
+    """`frr95` as a torchmetrics metric, used like `AUROC`. Lower is better."""
 
     higher_is_better = False
     function = staticmethod(functional.frr95)
 
 
 class AUPRIn(_OODMetric):
-    """See `aupr_in`."""
+    """`aupr_in` as a torchmetrics metric, used like `AUROC`. Higher is better."""
 
     higher_is_better = True
     function = staticmethod(functional.aupr_in)
 
 
 class AUPROut(_OODMetric):
-    """See `aupr_out`."""
+    """`aupr_out` as a torchmetrics metric, used like `AUROC`. Higher is better."""
 
     higher_is_better = True
     function = staticmethod(functional.aupr_out)
