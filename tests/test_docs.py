@@ -4,6 +4,7 @@ import re
 import runpy
 import shlex
 import subprocess
+import sys
 from dataclasses import asdict
 from pathlib import Path
 
@@ -17,7 +18,8 @@ from lightning_ood.cli import main
 from lightning_ood.guard import fitting
 from lightning_ood.scoring.presets import PRESETS
 from lightning_ood.scoring.specs import resolve
-from tests import tiny
+from scripts import api_reference
+from tests import surface, tiny
 from tests.tiny import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -27,21 +29,106 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-def test_the_readmes_python_runs(capsys, tmp_path, monkeypatch, backbone):
+@pytest.fixture
+def clone(tmp_path, monkeypatch):
+    """Work in an empty folder that has the package's files where a clone has them."""
+    (tmp_path / "lightning_ood").symlink_to(ROOT / "lightning_ood")
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])  # A command adds the current folder.
+
+
+def follow(page, options):
+    """Do what a tutorial says, in order: save its files, and run its commands and code.
+
+    `options` maps the name of a `lightning` command to further options for it.
+    """
+    names = {}
+    steps = re.findall(r"(?:as `(\S+)`:\n\n)?```(\w+)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    for file, language, code in steps:
+        if file:
+            Path(file).write_text(code)
+        elif language == "python":
+            exec(code, names)
+        elif language == "bash":
+            for line in code.replace("\\\n", "").splitlines():
+                program, *args = shlex.split(line, comments=True)
+                if program == "lightning":
+                    assert main([*args, *options.get(args[0], [])]) == 0
+                else:
+                    subprocess.run([program, *args], check=True)
+
+
+def test_the_readmes_python_runs(capsys, clone, monkeypatch, backbone):
     monkeypatch.setattr(fitting, "BACKBONE", backbone())
     guard, detector = blocks("README.md", "python")
-    exec(guard, {"texts": tiny.TEXTS, "labels": tiny.LABELS})
+    exec(guard, {})
     assert capsys.readouterr().out.split()[0] in tiny.LABELS
     exec(detector, {})
     assert float(capsys.readouterr().out) > 0.9
 
 
+@pytest.mark.slow
+def test_the_readmes_example_prints_what_the_readme_shows(capsys, clone):
+    exec(blocks("README.md", "python")[0], {})
+    assert [capsys.readouterr().out] == blocks("README.md", "text")
+
+
+@pytest.mark.slow
+def test_the_engineers_tutorial(capsys, clone, backbone):
+    follow("docs/tutorial-guard.md", {"fit": [f"--model.backbone={backbone()}", "--trainer.logger=false"]})
+    printed = capsys.readouterr().out
+    assert "ask a person (empty)" in printed
+    assert "Guard: detector auto (compass+frozen), 100 calibration texts, alpha 0.05" in printed
+    scored = pd.read_csv("scored.csv")
+    assert list(scored.accepted) == [each.accepted for each in Guard.load("my-guard").predict(scored.text)]
+
+
+@pytest.mark.slow
+def test_the_researchers_tutorial(clone, backbone):
+    small = [f"model.backbone={backbone()}", "data.caps={train: 100, validation: 30, test: 40, ood: 20}"]
+    follow(
+        "docs/tutorial-research.md",
+        {
+            "fit": [f"--{option}" for option in [*small, "trainer.max_epochs=1"]],
+            "sweep": [f"--set={option}" for option in [*small, "trainer.logger=false", "report.enabled=false"]],
+        },
+    )
+    run = Path("runs/quickstart/seed-0")
+    assert {"gnome", "knn_ft", "cosine"} <= set(tiny.results(run)["ood"]["new_intents"])
+    assert any("track/new_intents/md_ft/auroc" in row for row in tiny.wandb_history(run))
+    assert len(list(Path("runs/losses").glob("*/seed-*/results.json"))) == 4
+    for name in ("figures/dynamics.pdf", "figures/detectors.tex", "losses.html", "tables/detectors_quickstart.tex"):
+        assert Path(name).is_file()
+
+
 def test_the_worked_examples_are_those_that_the_tests_run():
-    classes = [code for code in blocks("docs/extending.md", "python") if code.startswith("class ")]
-    assert len(classes) == 3
-    assert all(code in (ROOT / "docs/examples/my_ood.py").read_text() for code in classes)
+    detector, encoder, loss, benchmark = (
+        code for code in blocks("docs/extending.md", "python") if code.startswith("class ")
+    )
+    assert all(code in (ROOT / "docs/examples/my_ood.py").read_text() for code in (detector, loss, benchmark))
+    assert encoder in (ROOT / "docs/examples/my_encoder.py").read_text()
     assert all(part in (ROOT / "docs/examples/mine.yaml").read_text() for part in blocks("docs/extending.md", "yaml"))
+
+
+def test_the_example_encoder_fits_saves_and_loads(clone, monkeypatch, refused):
+    monkeypatch.syspath_prepend(ROOT / "docs/examples")
+    [code] = (code for code in blocks("docs/extending.md", "python") if "import Words" in code)
+    names = {"texts": tiny.TEXTS, "labels": tiny.LABELS}
+    exec(code, names)
+    assert (names["verdict"].prediction, names["verdict"].accepted) == ("track_order", True)
+    assert "my_encoder.Words" in refused(["export", "words-guard"])
+    assert "cannot be exported" in refused(["export", "words-guard", "--allow_user_classes"])
+
+
+def test_the_api_reference_is_up_to_date():
+    page = api_reference.PAGE.read_text(encoding="utf-8")
+    assert page == api_reference.render(), "Run: python -m scripts.api_reference"
+
+
+def test_the_api_reference_has_every_public_name():
+    headings = re.findall(r"^### `(\w+)`", api_reference.render(), re.MULTILINE)
+    public = {name.rpartition(".")[2] for name in surface.NAMES if not name.startswith("export.")}
+    assert public | {"Encoder"} == set(headings)
 
 
 def test_the_detectors_on_their_page_exist():
@@ -66,7 +153,7 @@ def test_from_a_csv_to_a_web_endpoint(tmp_path, monkeypatch, backbone):
     pd.DataFrame({"text": tiny.TEXTS, "label": tiny.LABELS}).to_csv("tickets.csv", index=False)
     script = "".join(blocks("docs/serving.md", "bash")[:2])
     for program, *args in (shlex.split(line, comments=True) for line in script.splitlines()):
-        quick = [f"--model.backbone={backbone()}", "--trainer.logger=false"] * (args[0] == "fit")
+        quick = [f"--model.backbone={backbone()}", "--trainer.logger=false"] if args[0] == "fit" else []
         assert (main([*args, *quick]) if program == "lightning" else subprocess.call([program, *args])) == 0
     [code] = blocks("docs/serving.md", "python")
     Path("app.py").write_text(code)
