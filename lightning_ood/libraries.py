@@ -1,11 +1,14 @@
-"""Adjustments to Lightning, jsonargparse and wandb. Every use of their private names is in this file."""
+"""Adjustments to Lightning, jsonargparse and torch, with the uses of their internals that have no public form."""
 
 import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from jsonargparse._deprecated import JsonargparseDeprecationWarning
+from pytorch_lightning import Trainer
+from pytorch_lightning.loggers import WandbLogger
 from pytorch_lightning.utilities.warnings import PossibleUserWarning
 
 # Advice from Lightning that does not apply: batches hold only strings, metrics are gathered before they are logged,
@@ -25,6 +28,7 @@ _SILENCED = (
 
 
 def quieten_libraries() -> None:
+    """Silence the warnings and tips that do not apply to our commands, for the rest of the process."""
     for message in _SILENCED:
         warnings.filterwarnings("ignore", message=message)
     warnings.filterwarnings("ignore", category=JsonargparseDeprecationWarning)
@@ -33,6 +37,7 @@ def quieten_libraries() -> None:
 
 @contextmanager
 def quiet_lightning() -> Iterator[None]:
+    """Hide Lightning's informational messages and advice within the block."""
     levels = {logger: logger.level for logger in map(logging.getLogger, ("pytorch_lightning", "lightning_fabric"))}
     for logger in levels:
         logger.setLevel(logging.WARNING)
@@ -43,3 +48,35 @@ def quiet_lightning() -> Iterator[None]:
     finally:
         for logger, level in levels.items():
             logger.setLevel(level)
+
+
+class IgnoresCheckpointSettings:
+    """Keeps a `LightningCLI` from letting a checkpoint's settings silently override the config and the command line."""
+
+    def _parse_ckpt_path(self) -> None:
+        pass
+
+
+def wandb_arguments(logger: WandbLogger) -> tuple[dict[str, Any], bool]:
+    """Return the logger's arguments for `wandb.init`, to be changed in place, and whether it has `offline=True`."""
+    return logger._wandb_init, logger._offline
+
+
+def skip_training(trainer: Trainer) -> None:
+    """Make `trainer.fit` go straight to its end. `Trainer.max_epochs` has no setter."""
+    trainer.fit_loop.max_epochs = 0
+
+
+def batches_done_in_epoch(trainer: Trainer) -> int:
+    return trainer.fit_loop.epoch_loop.batch_progress.current.processed  # type: ignore[attr-defined]
+
+
+def batches_started_in_run(trainer: Trainer) -> int:
+    return trainer.fit_loop.total_batch_idx + 1
+
+
+def compiler_failure(error: Exception) -> BaseException | None:
+    """Return the compiler's own exception if `error` is a failure of `torch.compile`, Triton's included."""
+    from torch._dynamo.exc import ShortenTraceback
+
+    return getattr(error, "inner_exception", error) if isinstance(error, ShortenTraceback) else None

@@ -9,12 +9,12 @@ log = logging.getLogger(__name__)
 
 
 def warning_signals() -> list[signal.Signals]:
-    """The one that Lightning also expects, inside a job. Outside there is none."""
+    """Return the signal with which SLURM warns of the time limit, or none outside a job."""
     return [signal.SIGUSR1] if "SLURM_JOB_ID" in os.environ else []
 
 
 def requeue() -> None:
-    """Every task carries on until SLURM ends it. One that left early would bring the others down with an error."""
+    """Ask SLURM to requeue this job. All tasks keep running, since one that left early would make the others fail."""
     if os.environ.get("SLURM_PROCID", "0") == "0":
         # One job of an array has the array's own number, which would requeue them all.
         in_array = [os.environ.get(f"SLURM_ARRAY_{part}_ID", "") for part in ("JOB", "TASK")]
@@ -24,6 +24,6 @@ def requeue() -> None:
 
 
 def requeue_on_warning() -> None:
-    """From now on. The signal would otherwise kill a job that is loading or evaluating."""
+    """Requeue the job whenever the warning comes. It would otherwise kill a job that is loading or evaluating."""
     for number in warning_signals():
         signal.signal(number, lambda *_: requeue())

@@ -23,7 +23,7 @@ from lightning_ood.cli import main as lightning
 from tests import tiny
 
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["lightning_ood.cli.fit_command", "tests.tiny"])
+PROCESSES.set_forkserver_preload(["lightning_ood.cli.lightning", "tests.tiny"])
 PLACES = ("run/checkpoints/.last", "cache/", "run/checkpoints/.best", "run/")
 SETTINGS = [
     "--model.lr=3e-3",

@@ -18,19 +18,19 @@ from lightning_ood.probing import CLASSIFIERS, chance
 from lightning_ood.scoring.views import View, encode
 
 _VIEW = View("ft", "last_cls")
-_SIZE, _SMALLEST, _FEWEST = 2000, 240, 60
-_SHARE = 0.2  # Of the training split's tokens, for a round of both tasks.
+_DEFAULT_SIZE, _SMALLEST_DEFAULT, _MIN_SIZE = 2000, 240, 60
+_TOKEN_SHARE = 0.2  # Probing both tasks once may cost this share of the training split's tokens.
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class ProbeSettings:
-    """The probes SentLen and BShift, before training and after each epoch.
+    """Settings of the probes SentLen and BShift, which run before training and after each epoch.
 
     Args:
-        size: Sentences a task, or `all`. If unset, 240 to 2000, so that a round has about a fifth of the training
-            split's tokens. 0 turns probing off.
+        size: Sentences for each task, or `all`. If unset, 240 to 2000, so that probing once reads about a fifth as
+            many tokens as the training split has. 0 turns probing off.
         source: `senteval` reads or downloads SentEval's files, and `derived` makes the tasks from the training texts.
             `auto` takes the first of these that works.
         classifier: `logistic` regression, or `senteval` for SentEval's grid of 36 networks.
@@ -41,8 +41,8 @@ class ProbeSettings:
     classifier: Literal["logistic", "senteval"] = "logistic"
 
     def __post_init__(self) -> None:
-        if isinstance(self.size, int) and self.size != 0 and self.size < _FEWEST:
-            raise UserError(f"probe.size is {self.size}. Give at least {_FEWEST}, or 0 to turn probing off.")
+        if isinstance(self.size, int) and self.size != 0 and self.size < _MIN_SIZE:
+            raise UserError(f"probe.size is {self.size}. Give at least {_MIN_SIZE}, or 0 to turn probing off.")
 
 
 class Prober(PeriodicEvaluation):
@@ -57,24 +57,22 @@ class Prober(PeriodicEvaluation):
         """Choose the sentences, and return what a run records about them. `source` overrides the setting."""
         if self.settings.size == 0:
             return None
-        whole = _senteval(source or self.settings.source, "--probe.size 0" if source else "--probe.source derived")
-        sentences = [] if whole else sentences_of(train.texts)
+        published = _senteval(source or self.settings.source, "--probe.size 0" if source else "--probe.source derived")
+        sentences = [] if published else sentences_of(train.texts)
 
         def tasks(size: int) -> dict[str, Task]:
-            return {name: task.sample(size) for name, task in whole.items()} or derive(sentences, size)
+            return {name: task.sample(size) for name, task in published.items()} or derive(sentences, size)
 
-        self.tasks = tasks(10**9 if self.settings.size == "all" else self.settings.size or _SIZE)
+        self.tasks = tasks(10**9 if self.settings.size == "all" else self.settings.size or _DEFAULT_SIZE)
         if not self.tasks:
             log.info("No probes: the training texts have too few short sentences with spaces between their words.")
             return None
         if self.settings.size is None:
             cost = sum(rough_tokens(split, max_length) for task in self.tasks.values() for split in task)
-            affordable = (
-                max(task.size for task in self.tasks.values()) * _SHARE * rough_tokens(train, max_length) / cost
-            )
-            self.tasks = tasks(min(max(int(affordable), _SMALLEST), _SIZE))
+            budget = max(task.size for task in self.tasks.values()) * _TOKEN_SHARE * rough_tokens(train, max_length)
+            self.tasks = tasks(min(max(int(budget / cost), _SMALLEST_DEFAULT), _DEFAULT_SIZE))
         return {
-            "source": "senteval" if whole else "derived",
+            "source": "senteval" if published else "derived",
             "classifier": self.settings.classifier,
             "sizes": {name: dict(zip(task._fields, map(len, task), strict=True)) for name, task in self.tasks.items()},
         }
@@ -96,7 +94,7 @@ class Prober(PeriodicEvaluation):
 
 
 def _senteval(source: str, remedy: str) -> dict[str, Task]:
-    """SentEval's tasks, or none if they are to be derived. A damaged file on disk is always an error."""
+    """Return SentEval's tasks, or none if they are to be derived. A damaged file on disk is always an error."""
     if source == "derived":
         return {}
     try:
@@ -104,8 +102,6 @@ def _senteval(source: str, remedy: str) -> dict[str, Task]:
     except UserError as error:
         if source == "senteval":
             raise UserError(f"{error} {remedy} does without it.") from error
-        log.info(
-            "SentEval's files are not on disk and did not download, so the probes are derived from the training texts."
-        )
+        log.info("SentEval's files could not be downloaded, so the probes are derived from the training texts.")
         return {}
     return {task: senteval.read(task, path) for task, path in paths.items()}

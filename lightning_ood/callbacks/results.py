@@ -7,19 +7,19 @@ from typing import Any, cast
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 
-from lightning_ood.callbacks.periodic import corpus_of, log_to_all_loggers
+from lightning_ood.callbacks.periodic import corpus_of
 from lightning_ood.guard import storage
 from lightning_ood.guard.audit import audit
 from lightning_ood.guard.building import build_guard
 from lightning_ood.guard.data import guard_data
 from lightning_ood.guard.plan import Plan
 from lightning_ood.loggers.wandb_media import upload
+from lightning_ood.loggers.wandb_runs import log_to_all_loggers
 from lightning_ood.modules import Classifier
 from lightning_ood.modules.base import BaseModule, TextModule, placement_of, read_checkpoint
 from lightning_ood.report import single
-from lightning_ood.report.page import write_own_report
-from lightning_ood.report.settings import ReportSettings
-from lightning_ood.report.table import results_table
+from lightning_ood.report.page import ReportSettings, write_own_report
+from lightning_ood.report.text import results_table
 from lightning_ood.runs.directory import Run, split_digest
 from lightning_ood.scoring.detector_set import DetectorSet
 from lightning_ood.scoring.evaluation import (

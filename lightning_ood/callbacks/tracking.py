@@ -19,15 +19,15 @@ from lightning_ood.scoring.presets import auto
 from lightning_ood.scoring.specs import Spec, on_pretrained_views, resolve, views_of
 from lightning_ood.scoring.views import LOGITS, Features, View, encode
 
-_TRAIN_SIZE, _SIZE, _SMALLEST = 1000, 200, 16
+_TRAIN_SIZE, _SIZE, _MIN_SIZE = 1000, 200, 16
 
 
 class OODTracker(PeriodicEvaluation):
     """Scores the detectors on a fixed, stratified sample before training and after each epoch.
 
     It logs `track/<set>/<detector>/<metric>` and, of the sampled test texts, `track/accuracy` and `cka/<pooling>`.
-    It has no effect on training. The sizes that you leave unset shrink until a round takes about as many tokens as one
-    forward pass over the training split, a third of an epoch's work.
+    It has no effect on training. The sizes that you leave unset shrink until one evaluation reads about as many tokens
+    as one forward pass over the training split, a third of an epoch's work.
 
     Args:
         detectors: A list of names or settings of detectors, or names joined by commas.
@@ -59,7 +59,7 @@ class OODTracker(PeriodicEvaluation):
         self._pretrained: dict[str, Features] = {}
 
     def usable(self, module: TextModule, corpus: Corpus, trains: bool) -> dict[str, Spec]:
-        """The detectors of this run. One that trains nothing has only those on pre-trained views."""
+        """Return the detectors that this run can score. Without training, those are the ones on pre-trained views."""
         specs = resolve(self._entries, auto(module.has_own_encoder(trains), len(corpus.classes)))
         for name, spec in specs.items():
             if not {view.source for view in views_of(spec)} <= set(module.source_names):
@@ -74,20 +74,20 @@ class OODTracker(PeriodicEvaluation):
         return usable
 
     def sample(self, corpus: Corpus, module: TextModule) -> dict[str, Split]:
-        """The tracked texts, which are the same for every seed."""
+        """Choose the texts to track, which are the same for every seed."""
         detector_set, length = DetectorSet(self.specs), module.network.max_length
         budget = rough_tokens(corpus.train, length)
         scale = 1.0
         while True:
-            size = self.track_size or max(round(_SIZE * scale), _SMALLEST)
-            train_size = self.track_train_size or max(round(_TRAIN_SIZE * scale), _SMALLEST, 2 * len(corpus.classes))
+            size = self.track_size or max(round(_SIZE * scale), _MIN_SIZE)
+            train_size = self.track_train_size or max(round(_TRAIN_SIZE * scale), _MIN_SIZE, 2 * len(corpus.classes))
             sample = {
                 name: stratified_sample(split, train_size if name == "train" else size)
                 for name, split in corpus.splits.items()
                 if corpus.ood or name == "test"
             }
             cost = sum(rough_tokens(split, length) * passes(detector_set, name) for name, split in sample.items())
-            if cost <= budget or _TRAIN_SIZE * scale <= _SMALLEST:
+            if cost <= budget or _TRAIN_SIZE * scale <= _MIN_SIZE:
                 return sample
             scale *= min(0.8, budget / cost)
 
@@ -102,27 +102,26 @@ class OODTracker(PeriodicEvaluation):
         if not self._sample:
             return {}
         detector_set, sources = DetectorSet(self.specs), module.sources()
-        poolings = []
+        poolings: list[str] = []
+        test_views: set[View] = set()
         if classifies := module.main_view == LOGITS:
             read = {view.output for view in detector_set.views("test") if view.source == "ft"}
             poolings = [name for name in POOLINGS if name in read or name == "last_cls"]
-            if not step:  # The two are still one encoder, so one pass serves both.
+            test_views = {LOGITS, *(View(source, name) for source in ("pre", "ft") for name in poolings)}
+            if not step:  # Fine-tuning has not changed the encoder yet, so one pass serves both.
                 sources["pre"] = sources["ft"]
-        own = {View(source, name) for source in ("pre", "ft") for name in poolings} | (
-            {LOGITS} if classifies else set()
-        )
-        detects = len(self._sample) > 1
+        has_ood_sets = len(self._sample) > 1
         features = {}
         for name, split in self._sample.items():
             known = self._pretrained.get(name, {})
-            views = (detector_set.views(name) if detects else set()) | (own if name == "test" else set())
+            views = (detector_set.views(name) if has_ood_sets else set()) | (test_views if name == "test" else set())
             features[name] = known | encode(split.texts, views - set(known), sources, placement, f"Tracking {name}")
             self._pretrained[name] = {view: values for view, values in features[name].items() if view.source == "pre"}
         if placement.rank:
             return {}
         test, labels = features["test"], self._sample["test"].labels
         tracked: dict[str, Any] = (
-            measure(score_splits(detector_set, self._sample, features, placement.device)) if detects else {}
+            measure(score_splits(detector_set, self._sample, features, placement.device)) if has_ood_sets else {}
         )
         metrics = log_keys("track", tracked)
         if classifies and labels:
@@ -133,7 +132,7 @@ class OODTracker(PeriodicEvaluation):
 
 
 def passes(detector_set: DetectorSet, split: str) -> int:
-    """How often the model in training must go over `split`. Pre-trained features are computed only once."""
+    """Count the passes over `split` that the model in training must make. Pre-trained features are computed once."""
     views = detector_set.views(split)
     dropout = [int(view.output.removeprefix("passes")) for view in views if view.source == "mc"]
     return max(dropout, default=0) + any(view.source in ("ft", "lm") for view in views)

@@ -1,4 +1,4 @@
-"""The command: `lightning`, `lightning-ood` and `python -m lightning_ood` are one program."""
+"""The command line. `lightning`, `lightning-ood` and `python -m lightning_ood` all start `main`."""
 
 import errno
 import io
@@ -9,30 +9,42 @@ from importlib import import_module
 from pathlib import Path
 from textwrap import fill
 
+from safetensors import SafetensorError
+
 from lightning_ood import __version__
 from lightning_ood.cli.configs import is_overlay, shipped_configs
 from lightning_ood.errors import UserError, unknown
 from lightning_ood.slurm import requeue_on_warning
 
-# Each command's module is imported only when it runs, since torch takes seconds to load.
+# Each command's function, which takes the arguments and returns the exit code, and its summary. A function is
+# imported only when its command runs, since torch takes seconds to load.
 _COMMANDS = {
-    "fit": "train, track OOD scores each epoch, evaluate the best checkpoint and write its guard",
-    "score": "give each row of a file a label, and say whether to trust it",
-    "drift": "test whether a batch of texts has moved away from a guard's calibration texts",
-    "recalibrate": "write a new guard, calibrated on fresh texts",
-    "export": "write a guard as ONNX, to serve it without torch",
-    "validate": "run a checkpoint over the validation split",
-    "test": "run a checkpoint over the test split",
-    "evaluate": "add detectors or OOD files to finished runs, or combine runs into an ensemble",
-    "report": "write an HTML report on one run, or on many as means over their seeds",
-    "sweep": "run a grid of configs and seeds, here or on a SLURM cluster, and report on it",
-    "paraphrase": "GAPX, for sentence pairs: fit, evaluate, score, rca",
-    "datasets": "list the benchmarks, what is on disk, and how to get the rest",
+    "fit": ("fit:fit", "train, track OOD scores each epoch, evaluate the best checkpoint and write its guard"),
+    "score": ("guards:score", "give each row of a file a label, and say whether to trust it"),
+    "drift": ("guards:drift", "test whether a batch of texts has moved away from a guard's calibration texts"),
+    "recalibrate": ("guards:recalibrate", "write a new guard, calibrated on fresh texts"),
+    "export": ("guards:export", "write a guard as ONNX, to serve it without torch"),
+    "validate": ("lightning:validate", "run a checkpoint over the validation split"),
+    "test": ("lightning:test", "run a checkpoint over the test split"),
+    "evaluate": ("results:evaluate", "add detectors or OOD files to finished runs, or combine runs into an ensemble"),
+    "report": ("results:report", "write an HTML report on one run, or on many as means over their seeds"),
+    "sweep": ("sweep:sweep", "run a grid of configs and seeds, here or on a SLURM cluster, and report on it"),
+    "paraphrase": ("", "GAPX, for sentence pairs: fit, evaluate, score, rca"),
+    "datasets": ("datasets:run", "list the benchmarks, what is on disk, and how to get the rest"),
+}
+_PARAPHRASE_COMMANDS = {
+    "fit": ("gapx:fit", "train GAPX's four models in turn, test them on each target and save one predictor"),
+    "evaluate": (
+        "paraphrase:evaluate",
+        "print finished runs as a table of sources against targets, or add targets to them",
+    ),
+    "score": ("paraphrase:score", "say for each row of a file whether its two sentences mean the same"),
+    "rca": ("gapx:rca", "measure how far each target is from the source"),
 }
 
 
 def _usage() -> str:
-    commands = "\n".join(f"  {name:13}{summary}" for name, summary in _COMMANDS.items())
+    commands = "\n".join(f"  {name:13}{summary}" for name, (_, summary) in _COMMANDS.items())
     configs, overlays = (
         ", ".join(name for name, path in shipped_configs().items() if is_overlay(path) == kind)
         for kind in (False, True)
@@ -61,29 +73,40 @@ def main(argv: list[str] | None = None) -> int:
     log.setLevel(logging.INFO)
     log.handlers = [logging.StreamHandler()]
     try:
-        if command not in _COMMANDS:
-            raise unknown("command", command, _COMMANDS)
-        if {"fit", "rca"} & {command, *args[:1]}:
-            requeue_on_warning()
-        return int(import_module(f"lightning_ood.cli.{command}").run(args))
+        return _paraphrase(args) if command == "paraphrase" else _run(_COMMANDS, "command", command, args)
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
-    except BrokenPipeError:  # The reader has seen enough, as `head` does. Python would complain again at exit.
+    except BrokenPipeError:  # A reader such as `head` has closed the pipe. Python would complain again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0 if "score" in (command, *args[:1]) else 141
     except KeyboardInterrupt:
         return 130
-    except Exception as error:
-        if not (cause := _lack_of_space(error)):
+    except SafetensorError as error:  # It is how safetensors reports a failed write, with no errno.
+        print(f"error: {error}. If the disk is full, free some space, then retry.", file=sys.stderr)
+        return 2
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
-        print(f"error: {cause}. What was written before is whole. Free some space, and go on.", file=sys.stderr)
+        print(
+            f"error: {error.strerror}. What was written before is intact. Free some space, then retry.", file=sys.stderr
+        )
         return 2
 
 
-def _lack_of_space(error: BaseException | None) -> str | None:
-    """torch, safetensors and Arrow each wrap the system's complaint in an exception of their own."""
-    if error is None:
-        return None
-    causes = (os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT))
-    return next((cause for cause in causes if cause in str(error)), None) or _lack_of_space(error.__context__)
+def _run(commands: dict[str, tuple[str, str]], kind: str, name: str, args: list[str]) -> int:
+    if name not in commands:
+        raise unknown(kind, name, commands)
+    if name in ("fit", "rca"):
+        requeue_on_warning()
+    module, function = commands[name][0].split(":")
+    return int(getattr(import_module(f"{__name__}.{module}"), function)(args))
+
+
+def _paraphrase(args: list[str]) -> int:
+    if args and args[0] not in ("-h", "--help"):
+        return _run(_PARAPHRASE_COMMANDS, "paraphrase command", args[0], args[1:])
+    commands = "\n".join(f"  {name:10}{summary}" for name, (_, summary) in _PARAPHRASE_COMMANDS.items())
+    print(f"usage: lightning paraphrase COMMAND [options]\n\ncommands:\n{commands}\n")
+    print("Start with `lightning paraphrase fit --config quickstart`.")
+    return 0

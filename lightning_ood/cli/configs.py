@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from lightning_ood.runs.directory import Run
 
 
-PAIRS = "paraphrase-"  # With it, `cpu`, `custom` and `quickstart` name the configs for sentence pairs.
+PAIRS = "paraphrase-"  # The prefix of the shipped configs for sentence pairs, which users may leave out.
 
 
 def shipped_configs(below: str = "") -> dict[str, Path]:
@@ -39,7 +39,7 @@ def find_suite(name: str) -> Path:
 
 
 def is_overlay(path: Path) -> bool:
-    """Whether `path` is a shipped config that only changes another."""
+    """Return whether `path` is a shipped config that only changes another config."""
     return path.resolve() in shipped_configs().values() and path.read_text(encoding="utf-8").startswith("# Overlay")
 
 
@@ -53,9 +53,9 @@ def read_yaml(path: Path) -> Any:
 
 
 def find_config(name: str, prefix: str = "") -> Path:
-    """An existing file, or else the shipped config that `sst2`, `sst2.yaml` or `configs/sst2.yaml` names.
+    """Return the file `name`, or else the shipped config that `sst2`, `sst2.yaml` or `configs/sst2.yaml` names.
 
-    A shipped config whose name also has `prefix` comes first.
+    If a shipped config is called `prefix` + `name`, that one is preferred.
     """
     path, shipped = Path(name).expanduser(), shipped_configs()
     if path.exists() and not path.is_dir():
@@ -71,7 +71,7 @@ def find_config(name: str, prefix: str = "") -> Path:
 
 
 def with_config_paths(args: list[str], prefix: str = "") -> tuple[list[str], list[Path]]:
-    """`args` with the value of each `--config` replaced by a path, and those paths."""
+    """Return `args` with the value of each `--config` replaced by its path, and the list of those paths."""
     found: list[Path] = []
     rewritten = []
     rest: Iterator[str] = iter(args)
@@ -85,7 +85,7 @@ def with_config_paths(args: list[str], prefix: str = "") -> tuple[list[str], lis
 
 
 def peek(args: list[str], flag: str) -> str | None:
-    """The value of one option, ahead of the real parser."""
+    """Return the value of one option, before the full parser has run."""
     parser = ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument(flag, dest="value", nargs="?")
     value: str | None = parser.parse_known_args(args)[0].value
@@ -93,7 +93,7 @@ def peek(args: list[str], flag: str) -> str | None:
 
 
 def named_run(args: list[str], configs: list[Path]) -> "Run | None":
-    """The run that `--run_dir` names, or else the one that holds the checkpoint or the first config."""
+    """Return the run that `--run_dir` names, or else the one that holds the checkpoint or the first config."""
     from lightning_ood.runs.directory import Run
 
     if run_dir := peek(args, "--run_dir"):
@@ -103,20 +103,20 @@ def named_run(args: list[str], configs: list[Path]) -> "Run | None":
 
 
 def with_continued_run(args: list[str], configs: list[Path]) -> list[str]:
-    """With `--ckpt_path`, `args` and the folder of the run that they continue."""
+    """If `--ckpt_path` is given, add the folder of the run to continue as `--run_dir`."""
     continued = named_run(args, configs) if peek(args, "--ckpt_path") else None
     return [*args, f"--run_dir={continued.path}"] if continued else args
 
 
 def run_name(configs: list[Path]) -> str | None:
-    """The first config's name with the shipped overlays', such as `sst2+cpu`. A run's `config.yaml` names nothing."""
+    """Name a run after its first config and the shipped overlays, as in `sst2+cpu`. A `config.yaml` gives None."""
     if not configs or configs[0].stem == "config":
         return None
     return "+".join([configs[0].stem, *(path.stem.removeprefix(PAIRS) for path in configs if is_overlay(path))])
 
 
 def with_data_prefix(args: list[str]) -> list[str]:
-    """The options for reading files also go by the names that they have in the other commands and in messages."""
+    """Rewrite `--text_column` and the like as `--data.text_column`, so that `fit` takes the same flags as `score`."""
     return [
         re.sub(r"^--(?=(text[12]?_column|label_column|sheet|encoding|format)(=|$))", "--data.", arg) for arg in args
     ]

@@ -1,4 +1,4 @@
-"""`lightning fit`."""
+"""`lightning fit`, up to the point where it needs the slow imports."""
 
 from pathlib import Path
 
@@ -6,21 +6,21 @@ from lightning_ood.cli.configs import is_overlay, read_yaml, with_config_paths, 
 from lightning_ood.errors import UserError
 
 
-def run(args: list[str]) -> int:
+def fit(args: list[str]) -> int:
     args, configs = checked_arguments(args)  # Before the slow imports, so that a misspelt name shows at once.
     args = with_continued_run(args, configs)
     if is_gapx(configs):
-        from lightning_ood.cli.paraphrase import fit
+        from lightning_ood.cli import gapx
 
-        return fit.run(args)
-    from lightning_ood.cli.fit_command import FitCommand, for_its_task
+        return gapx.fit(args)
+    from lightning_ood.cli.lightning import FitCommand, resolve_configs
 
-    FitCommand(*for_its_task(args, configs))
+    FitCommand(*resolve_configs(args, configs))
     return 0
 
 
 def checked_arguments(args: list[str]) -> tuple[list[str], list[Path]]:
-    """The arguments under their full names, and the configs that they name."""
+    """Refuse arguments that start from no config. Return them under their full names, and the configs' paths."""
     if not args or not args[0].startswith("-"):
         example = args[0] if args else "quickstart"
         raise UserError(f"Name a config, as in `lightning fit --config {example}`. `lightning --help` lists them.")
@@ -33,5 +33,5 @@ def checked_arguments(args: list[str]) -> tuple[list[str], list[Path]]:
 
 
 def is_gapx(configs: list[Path]) -> bool:
-    """Whether they are for `paraphrase fit`."""
+    """Return whether the configs are for `paraphrase fit`, which trains several models."""
     return bool(configs) and configs[0].is_file() and "generator" in read_yaml(configs[0])

@@ -1,14 +1,21 @@
 """Options that several commands share."""
 
+import sys
 from argparse import ArgumentParser, Namespace
+from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from lightning_ood.tables import FORMATS, ReadOptions
 
-if TYPE_CHECKING:
-    from lightning_ood.guard import Guard
+OUTPUT_HELP = ".jsonl, .json, .csv, .tsv, .parquet or .xlsx (default: print)"
+DEVICE_HELP = "cpu, cuda:1, ... (default: an accelerator, if there is one)"
+REPEATABLE: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+
+
+def new_parser(command: str, description: str, **settings: Any) -> ArgumentParser:
+    """Return a parser that takes no abbreviations, since a later release's options could make them ambiguous."""
+    return ArgumentParser(prog=f"lightning {command}", description=description, allow_abbrev=False, **settings)
 
 
 def add_reading_options(parser: ArgumentParser, columns: Sequence[str] = ("text",)) -> None:
@@ -25,21 +32,7 @@ def read_options(options: Namespace, column: str = "text") -> ReadOptions:
     return ReadOptions(name, options.sheet, options.encoding, options.format, pairs=column != "text")
 
 
-def guard_parser(command: str, description: str, applies: bool = True) -> ArgumentParser:
-    """For a command on a guard, which most of them apply to a file."""
-    parser = ArgumentParser(prog=f"lightning {command}", description=description, allow_abbrev=False)
-    parser.add_argument("run", type=Path, metavar="RUN", help="a finished run, or a guard's folder")
-    parser.add_argument(
-        "--allow_user_classes", action="store_true", help="import detector classes that the guard names"
-    )
-    if applies:
-        parser.add_argument("file", metavar="FILE", help="a file of texts, or - for standard input")
-        parser.add_argument("--device", help="cpu, cuda:1, ... (default: an accelerator, if there is one)")
-        add_reading_options(parser)
-    return parser
-
-
-def load_guard(options: Namespace) -> "Guard":
-    from lightning_ood.guard import Guard
-
-    return Guard.load(options.run, device=options.device, allow_user_classes=options.allow_user_classes)
+def print_counts(heading: str, counts: Counter[str], rows: int) -> None:
+    """Print how often each outcome occurred among the scored rows. Standard output is kept for the rows."""
+    lines = (f"{count:12,}  {count / rows:7.2%}  {name}" for name, count in counts.most_common() if count)
+    print(heading, *lines, sep="\n", file=sys.stderr)

@@ -1,10 +1,13 @@
 """`lightning sweep`."""
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace, RawDescriptionHelpFormatter
+from dataclasses import fields
 from pathlib import Path
 from textwrap import fill
+from typing import Any
 
 from lightning_ood.cli.configs import find_suite, read_yaml, shipped_suites
+from lightning_ood.cli.options import new_parser
 from lightning_ood.errors import UserError
 from lightning_ood.experiments.sweeps import steps
 from lightning_ood.experiments.sweeps.cluster import Request
@@ -21,7 +24,6 @@ stopped ones. A suite is a YAML file:
   set: {model.lr: [1e-5, 2e-5], trainer.max_epochs: 3}
 
 """
-_SLURM = ("partition", "cpu_partition", "account", "time", "nodes", "gpus", "tasks", "cpus", "mem", "sbatch")
 
 
 def _positive(text: str) -> int:
@@ -31,12 +33,11 @@ def _positive(text: str) -> int:
 
 
 def _parser() -> ArgumentParser:
-    parser = ArgumentParser(
-        prog="lightning sweep",
+    parser = new_parser(
+        "sweep",
+        _ABOUT + fill(f"Shipped suites: {', '.join(shipped_suites())}", 118, break_on_hyphens=False),
         usage="%(prog)s SUITE [options]",
-        description=_ABOUT + fill(f"Shipped suites: {', '.join(shipped_suites())}", 118, break_on_hyphens=False),
         formatter_class=RawDescriptionHelpFormatter,
-        allow_abbrev=False,
     )
     add = parser.add_argument
     add("suite", metavar="SUITE", help="a file, or the name of a shipped suite")
@@ -65,12 +66,13 @@ def _parser() -> ArgumentParser:
     return parser
 
 
-def _checked(args: list[str]) -> Namespace:
+def _parse(args: list[str]) -> Namespace:
     parser = _parser()
     options, rest = parser.parse_known_args(args)
     if rest:
         parser.error(f"unrecognised: {' '.join(rest)}. An option of fit is given as in --set trainer.max_epochs=1")
-    if not options.slurm and (given := [name for name in _SLURM if getattr(options, name) is not None]):
+    slurm_only = [field.name for field in fields(Request) if field.name != "jobs"]
+    if not options.slurm and (given := [name for name in slurm_only if getattr(options, name) is not None]):
         parser.error(f"--{given[0]} needs --slurm")
     if (options.gpus or 0) < 0 or (options.tasks and options.gpus not in (0, options.tasks)):
         parser.error("give --gpus N for one process a GPU, or --gpus 0 with --tasks N")
@@ -81,8 +83,8 @@ def _checked(args: list[str]) -> Namespace:
     return options
 
 
-def run(args: list[str]) -> int:
-    options = _checked(args)
+def sweep(args: list[str]) -> int:
+    options = _parse(args)
     path = find_suite(options.suite)
     suite = read_yaml(path)
     settings = dict(entry.removeprefix("--").split("=", 1) for entry in options.set)
@@ -93,30 +95,22 @@ def run(args: list[str]) -> int:
     jobs = jobs_of(experiments, root)
     if options.report_only and not options.slurm and not options.drop_checkpoints:
         print("Runs are taken as they are. --dry_run loads their data and models, and checks their recipes.")
-        return steps.close(jobs, root, drop_checkpoints=False)
+        return steps.conclude(jobs, root, drop_checkpoints=False)
 
-    from lightning_ood.cli.inspection import FitInspector
+    from lightning_ood.cli.inspection import recipe_of, settings_of
     from lightning_ood.experiments.sweeps.planning import plan
 
-    resolved = plan(jobs, root, FitInspector(), options.prepare)
+    resolved = plan(jobs, root, settings_of, recipe_of, options.prepare)
     if options.report_only:
-        return steps.close(jobs, root, options.drop_checkpoints)
-    only_looks = options.dry_run or (options.prepare and not options.slurm)
-    if only_looks or options.slurm:
-        steps.forecast(jobs, root, resolved, options.drop_checkpoints)
+        return steps.conclude(jobs, root, options.drop_checkpoints)
+    runs_nothing = options.dry_run or (options.prepare and not options.slurm)
+    if runs_nothing or options.slurm:
+        steps.print_plan(jobs, root, resolved, options.drop_checkpoints)
     if options.slurm:
+        given: dict[str, Any] = {field.name: getattr(options, field.name) for field in fields(Request)}
+        given |= {"nodes": options.nodes or 1, "sbatch": options.sbatch or []}
         closing = [*PROGRAM, "sweep", *(arg for arg in args if arg != "--prepare"), "--report_only"]
-        steps.send(jobs, root, _request(options), closing, options.drop_checkpoints, options.dry_run)
-    if only_looks or options.slurm:
+        steps.submit_to_slurm(jobs, root, Request(**given), closing, options.drop_checkpoints, options.dry_run)
+    if runs_nothing or options.slurm:
         return int(not options.dry_run and any(job.obstacle for job in jobs))
     return steps.run(jobs, root, options.jobs, options.drop_checkpoints)
-
-
-def _request(options: Namespace) -> Request:
-    same = {
-        name: getattr(options, name)
-        for name in ("partition", "cpu_partition", "account", "time", "gpus", "tasks", "cpus")
-    }
-    return Request(
-        nodes=options.nodes or 1, memory=options.mem, at_once=options.jobs, more=options.sbatch or [], **same
-    )

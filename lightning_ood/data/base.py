@@ -1,21 +1,69 @@
-"""What all our DataModules share: global batches in an order that a resumed run can take up."""
+"""The base of our DataModules, whose batches depend neither on the number of devices nor on a stop and restart."""
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypedDict
 
 import numpy as np
 import torch
 from pytorch_lightning import LightningDataModule
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from lightning_ood.corpus.splits import Pairs, Split
-from lightning_ood.data.sampler import GlobalBatchSampler, Share
 from lightning_ood.errors import UserError
+from lightning_ood.libraries import batches_done_in_epoch
 from lightning_ood.runs.directory import split_digest
 from lightning_ood.texts import Pair
+
+FILLER = -1
+
+
+class Share(list[int]):
+    """One rank's rows of a global batch, or `[FILLER]` if it has none.
+
+    Attributes:
+        counts: How many rows each rank has.
+    """
+
+    def __init__(self, batch: Sequence[int], rank: int, world_size: int) -> None:
+        super().__init__(batch[rank::world_size] or [FILLER])
+        self.counts = [len(batch[other::world_size]) for other in range(world_size)]
+
+
+class GlobalBatchSampler(DistributedSampler):
+    """Cuts the rows into global batches, keeps the last short one, and yields this rank's share of each.
+
+    A rank that a short batch leaves empty gets `[FILLER]`, so that all ranks take the same number of steps and no
+    row is repeated. It is a `DistributedSampler` so that Lightning sets its epoch and does not shard it again.
+
+    >>> [list(GlobalBatchSampler(5, batch_size=4, rank=rank, world_size=2)) for rank in (0, 1)]
+    [[[0, 2], [4]], [[1, 3], [-1]]]
+    """
+
+    def __init__(self, size: int, batch_size: int, rank: int = 0, world_size: int = 1, seed: int | None = None) -> None:
+        """With a `seed`, each epoch is shuffled differently. Without one, the rows keep their order."""
+        super().__init__(range(size), world_size, rank, shuffle=seed is not None, seed=seed or 0)  # type: ignore[arg-type]
+        self.size = size
+        self.batch_size = batch_size
+        self._consumed: dict[int, int] = {}
+
+    def skip(self, epoch: int, batches: int) -> None:
+        """Leave out the first `batches` of `epoch`, which a resumed run has been trained on."""
+        self._consumed = {epoch: batches}
+
+    def __len__(self) -> int:
+        """Count a whole epoch's batches even after `skip`, since Lightning counts on from where it stopped."""
+        return -(-self.size // self.batch_size)
+
+    def __iter__(self) -> Iterator[Share]:
+        # A generator, because Lightning asks for the first iterator before it sets the epoch.
+        order = (
+            np.random.default_rng([self.seed, self.epoch]).permutation(self.size) if self.shuffle else range(self.size)
+        )
+        for start in range(self._consumed.get(self.epoch, 0) * self.batch_size, self.size, self.batch_size):
+            yield Share([int(row) for row in order[start : start + self.batch_size]], self.rank, self.num_replicas)
 
 
 class Batch(TypedDict):
@@ -52,7 +100,7 @@ class _Corpus(Protocol):
 
 
 class BaseData(LightningDataModule, ABC):
-    """Loaders for the splits of a subclass's `corpus`.
+    """A DataModule with loaders for the splits of a subclass's `corpus`.
 
     Attributes:
         name: What `results.json` calls the benchmark.
@@ -79,15 +127,15 @@ class BaseData(LightningDataModule, ABC):
     def corpus(self) -> _Corpus: ...
 
     def split(self, name: str) -> Split:
-        """What the loader of `train`, `validation` or `test` goes over."""
+        """Return the rows that the loader of `train`, `validation` or `test` goes over."""
         return getattr(self.corpus, name)
 
     def default_epochs(self) -> int | None:
-        """How long to train if the Trainer does not say. None leaves it to the module."""
+        """Return the epochs to train for if the Trainer sets none, or None to use the module's default."""
         return None
 
     def recipe(self) -> dict[str, Any]:
-        """What shapes a result. The texts themselves stand for the code and files that they came from."""
+        """Return the data's part of the recipe. A hash of the texts stands in for the files that they came from."""
         splits = {name: f"{len(split)} texts, {split_digest(split)}" for name, split in self.corpus.splits.items()}
         return {"benchmark": self.name, "batch_size": self.batch_size, "splits": splits}
 
@@ -106,8 +154,7 @@ class BaseData(LightningDataModule, ABC):
     def state_dict(self) -> dict[str, Any]:
         if self.trainer is None or self._sampler is None:
             return self._position
-        consumed = self.trainer.fit_loop.epoch_loop.batch_progress.current.processed  # type: ignore[attr-defined]
-        return {"epoch": self._sampler.epoch, "batches": consumed}
+        return {"epoch": self._sampler.epoch, "batches": batches_done_in_epoch(self.trainer)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._position = state_dict

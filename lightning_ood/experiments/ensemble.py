@@ -58,7 +58,7 @@ def combine(runs: Sequence[Run], detectors: Sequence[str], out: Path) -> dict[st
         "data": first["data"],
         "members": [{key: member[key] for key in ("recipe", "seed")} for member in members],
     }
-    begun = out / ".combining"  # What a killed call left there is ours to write over.
+    begun = out / ".combining"  # Marks an interrupted ensemble, which may be overwritten.
     with lock_run(Run(out)) if begun.exists() and not Run(out).finished else lock_new_run(out) as run:
         begun.touch()
         for name, split in splits.items():
@@ -78,6 +78,7 @@ def _probabilities(run: Run, split: str) -> torch.Tensor:
 
 
 def _check(runs: Sequence[Run], members: Sequence[dict[str, Any]], detectors: Sequence[str]) -> None:
+    """Refuse runs that are not distinct classifiers with the same data and the same detectors."""
     if len(runs) < 2:
         raise UserError("An ensemble needs at least two runs. Train more with other values of --seed_everything.")
     first = members[0]

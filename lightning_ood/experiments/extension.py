@@ -1,20 +1,26 @@
 """Adding detectors or OOD sets to a finished run, without training."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
-import torch
-
 from lightning_ood.corpus.splits import Split, check_ood_name
-from lightning_ood.encoders.cache import read_features
+from lightning_ood.encoders.cache import CachedEncoder, read_features
+from lightning_ood.encoders.devices import find_device
+from lightning_ood.encoders.huggingface import DropoutPasses, HuggingFaceEncoder
+from lightning_ood.encoders.language import CausalModel
+from lightning_ood.encoders.passes import FeatureSource
 from lightning_ood.encoders.placement import Placement
 from lightning_ood.errors import UserError
-from lightning_ood.experiments.sources import RunSources
 from lightning_ood.guard.audit import guard_columns
 from lightning_ood.guard.calibration import Calibration
 from lightning_ood.guard.storage import read_detector
+from lightning_ood.heads import LinearHead
+from lightning_ood.libraries import quieten_libraries
+from lightning_ood.modules import Classifier, LanguageModel
+from lightning_ood.modules.base import read_checkpoint
 from lightning_ood.report import single
-from lightning_ood.report.page import write_own_report
+from lightning_ood.report.page import rewrite_results
 from lightning_ood.runs.claims import lock_run
 from lightning_ood.runs.directory import Run, split_digest
 from lightning_ood.scoring.detector_set import DetectorSet
@@ -26,8 +32,73 @@ from lightning_ood.scoring.evaluation import (
     score_table,
     store_features,
 )
+from lightning_ood.scoring.presets import auto
 from lightning_ood.scoring.specs import Spec, resolve, views_of
 from lightning_ood.scoring.views import LM_LOSS, LOGITS, Features, View, encode
+
+
+class RunSources(Mapping[str, FeatureSource]):
+    """A finished run's feature sources by name. Each model is loaded on first use, from the run's own files."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.results = run.read_results()
+        if "members" in self.results:
+            raise UserError(f"{run.path} is an ensemble and has no model. Add to its members, then combine them again.")
+        self.is_language_model = self.results["variant"] == LanguageModel.variant
+
+    def __iter__(self) -> Iterator[str]:
+        if not self.results["epoch"] and self.results["variant"] not in ("frozen", "given"):
+            return iter(["pre"])
+        return iter((LanguageModel if self.is_language_model else Classifier).source_names)
+
+    def __len__(self) -> int:
+        return len(list(iter(self)))
+
+    def __getitem__(self, name: str) -> FeatureSource:
+        if name == "pre":
+            return self._pretrained
+        if name == "mc" and isinstance(self._trained, HuggingFaceEncoder):
+            return DropoutPasses(self._trained)
+        return self._trained
+
+    @cached_property
+    def _pretrained(self) -> CachedEncoder:
+        encoder = self._model("backbone")
+        assert isinstance(encoder, HuggingFaceEncoder)
+        return CachedEncoder(encoder)
+
+    @cached_property
+    def _trained(self) -> HuggingFaceEncoder | CausalModel:
+        state = read_checkpoint(self.run.checkpoint("best"))["state_dict"]
+        network = self._model("classifier" if self.results["variant"] == "given" else "backbone")
+        prefix = "network."
+        if (head := state.get(f"{prefix}linear.weight")) is not None:
+            network.linear = LinearHead.empty(*reversed(head.shape))
+        network.load_state_dict({key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)})
+        return network
+
+    @property
+    def auto(self) -> dict[str, Spec]:
+        return auto(bool(self.results["epoch"]) or self.results["variant"] == "given", len(self.results["classes"]))
+
+    def _model(self, key: str) -> HuggingFaceEncoder | CausalModel:
+        """Load the run's `backbone` or given `classifier`, and check that it has not changed since."""
+        recipe = self.run.read_recipe()
+        location, length = recipe[key]["location"], recipe["model"]["max_length"]
+        head = None if key == "classifier" else len(self.results["classes"]) if self.results["epoch"] else 2
+        remedy = f"Put the model back, or set {key}.location in {self.run.path / 'recipe.json'} to where it is now."
+        try:
+            network = (
+                CausalModel(location, length) if self.is_language_model else HuggingFaceEncoder(location, head, length)
+            )
+        except UserError as error:
+            cause = str(error).partition("\n")[0]
+            raise UserError(f"{self.run.path} needs its {key}. {cause}\n{remedy}") from error
+        for part, found in network.content.items():
+            if found != recipe[key][part]:
+                raise UserError(f"The {part} of {location} changed after {self.run.path} was trained. {remedy}")
+        return network
 
 
 def extend(
@@ -35,14 +106,16 @@ def extend(
     detectors: Sequence[str | Mapping[str, Any]],
     ood: Mapping[str, Split],
     lm_run: Run | None,
-    device: torch.device,
+    device_name: str | None,
 ) -> dict[str, Any]:
-    """Have every detector scored on every OOD set, old and new, and return the results.
+    """Score every detector on every OOD set, old and new, and return the run's results.
 
     Only missing features are encoded, and figures that the run has already stay as they are. `results.json` is
     replaced last and lists what is valid, so whatever an interrupted call has left behind is never read.
     """
-    run.read_results()  # Before the lock creates a folder that was only misspelt.
+    quieten_libraries()
+    device = find_device(device_name)
+    run.read_results()  # Refuses a misspelt folder before the lock would create it.
     with lock_run(run):
         own = RunSources(run)
         results, known = own.results, own.results["detectors"]
@@ -63,20 +136,19 @@ def extend(
             views[name] |= {LOGITS} if "ft" in providers and needs_predictions(name, splits[name]) else set()
         guard = _guard_of(run, results, set(providers)) if new_sets else None
         views |= {name: views[name] | guard[0].views(name) for name in new_sets} if guard else {}
-        features = {name: _stored(run, results, name, views[name]) for name in splits}
-        lent = {name: _lent(providers.get("lm"), split, views[name]) for name, split in splits.items()}
-        missing = {name: views[name] - {*features[name], *lent[name]} for name in splits}
+        features = {name: _stored_features(run, results, name, views[name]) for name in splits}
+        lm_losses = {name: _stored_lm_losses(providers.get("lm"), split, views[name]) for name, split in splits.items()}
+        missing = {name: views[name] - {*features[name], *lm_losses[name]} for name in splits}
         needed = {view.source for views in missing.values() for view in views}
         _check_supplied(needed - set(providers), specs, run)
         sources = {name: providers[name][name] for name in needed}
         placement = Placement(device, results["precision"])
         for name, split in splits.items():
             encoded = encode(split.texts, missing[name], sources, placement, f"Encoding {name}")
-            encoded |= {view: values for view, values in lent[name].items() if view not in features[name]}
+            encoded |= {view: values for view, values in lm_losses[name].items() if view not in features[name]}
             features[name] |= encoded
-            results["features"][name] = sorted(
-                {*results["features"].get(name, []), *store_features(run, name, encoded)}
-            )
+            stored = store_features(run, name, encoded)
+            results["features"][name] = sorted({*results["features"].get(name, []), *stored})
 
         scores = score_splits(detector_set, splits, features, device)
         for name, columns in scores.items():
@@ -95,14 +167,12 @@ def extend(
             for detector, row in rows.items():
                 results["ood"].setdefault(name, {}).setdefault(detector, row)
         results["detectors"] = known | specs
-        if run.report.is_file():
-            write_own_report(run, results, single.report_on)
-        run.write_results(results)
+        rewrite_results(run, results, single.report_on)
         return results
 
 
 def _new_sets(results: Mapping[str, Any], ood: Mapping[str, Split]) -> dict[str, Split]:
-    """Those that the run does not have yet. A name that it has must come with the same texts."""
+    """Return the OOD sets that the run does not have yet. A name that it has must come with the same texts."""
     new: dict[str, Split] = {}
     for name, split in ood.items():
         if results["data"].get(name) != split_digest(split):
@@ -112,61 +182,59 @@ def _new_sets(results: Mapping[str, Any], ood: Mapping[str, Split]) -> dict[str,
 
 
 def _guard_of(run: Run, results: Mapping[str, Any], sources: set[str]) -> tuple[DetectorSet, Calibration] | None:
-    """The run's guard, to be read only, unless it was taken away. Its classes are trusted like the run's others."""
+    """Read the detector and calibration of the run's guard, if it is still there. Its classes are trusted."""
     if not results.get("guard") or not run.guard.is_dir():
         return None
     detector_set, calibration = read_detector(run.guard)
     return (detector_set, calibration) if {view.source for view in detector_set.views("test")} <= sources else None
 
 
-def _stored(run: Run, results: Mapping[str, Any], split: str, views: set[View]) -> Features:
+def _stored_features(run: Run, results: Mapping[str, Any], split: str, views: set[View]) -> Features:
     listed = [view for view in views if str(view) in results["features"].get(split, [])]
     return {view: values for view in listed if (values := read_features(run.features(split, view))) is not None}
 
 
-def _lent(language_model: RunSources | None, split: Split, views: set[View]) -> Features:
-    """The losses that the language model's own run has for the same texts."""
+def _stored_lm_losses(language_model: RunSources | None, split: Split, views: set[View]) -> Features:
+    """Return the losses that the language model's own run has stored for the same texts, if any."""
     if language_model is None or LM_LOSS not in views:
         return {}
     names = {content: name for name, content in language_model.results["data"].items()}
-    return _stored(language_model.run, language_model.results, names.get(split_digest(split), ""), {LM_LOSS})
+    return _stored_features(language_model.run, language_model.results, names.get(split_digest(split), ""), {LM_LOSS})
 
 
 def _check_supplied(lacking: set[str], specs: Mapping[str, Spec], run: Run) -> None:
     for name, spec in specs.items():
         for view in views_of(spec):
             if view.source in lacking:
-                remedy = (
-                    "Give a run of --config gpt2 as --lm_run"
-                    if view.source == "lm"
-                    else "Use a trained classifier's run"
-                )
-                raise UserError(f"The detector {name!r} reads {view}, which {run.path} cannot supply. {remedy}.")
+                needed = "a run of --config gpt2 as --lm_run" if view.source == "lm" else "a trained classifier's run"
+                raise UserError(f"The detector {name!r} reads {view}, which {run.path} cannot supply. Give {needed}.")
 
 
 def _adopt_language_model(run: Run, results: dict[str, Any], lm_run: Run) -> RunSources:
-    """Record which language model stands behind a run's `lm` views. It cannot be swapped for another."""
+    """Record which language model gives a run's `lm` views, and refuse to swap it for another."""
     sources = RunSources(lm_run)
-    theirs = sources.results
+    lm_results = sources.results
     if "lm" not in set(sources):
         raise UserError(
             f"{lm_run.path} holds no language model. Train one: fit --config {results['benchmark']} --config gpt2."
         )
-    identity = {key: theirs[key] for key in ("backbone", "recipe", "seed")}
-    held = {key: results[key] for key in identity} if results["variant"] == theirs["variant"] else results.get("lm")
-    if held is not None and held != identity:
+    identity = {key: lm_results[key] for key in ("backbone", "recipe", "seed")}
+    recorded = (
+        {key: results[key] for key in identity} if results["variant"] == lm_results["variant"] else results.get("lm")
+    )
+    if recorded is not None and recorded != identity:
         raise UserError(
-            f"The detector name 'ppl' already stands for another language model in this run ({held['backbone']}, "
-            f"seed {held['seed']}, recipe {held['recipe']}). Give that one as --lm_run."
+            f"The detector name 'ppl' already stands for another language model in this run ({recorded['backbone']}, "
+            f"seed {recorded['seed']}, recipe {recorded['recipe']}). Give that one as --lm_run."
         )
-    same_texts = theirs["data"]["train"] == results["data"]["train"]
+    same_texts = lm_results["data"]["train"] == results["data"]["train"]
     if not same_texts and not set(lm_run.read_split("train").texts) <= set(run.read_split("train").texts):
         raise UserError(
             f"{lm_run.path} was trained on texts outside the training split of {run.path}, which could be its test or "
             "OOD texts. Train the language model on the same benchmark, with the same cap on train or a lower one."
         )
-    if held is None:
-        notes = [note for note in theirs["departures"] if note not in results["departures"]]
+    if recorded is None:
+        notes = [note for note in lm_results["departures"] if note not in results["departures"]]
         notes += [] if same_texts else ["trained on a part of the training split"]
         results["departures"] += [f"language model: {note}" for note in notes]
         results["lm"] = identity

@@ -14,7 +14,7 @@ from lightning_ood.guard.plan import plan_guard
 from lightning_ood.guard.settings import GuardSettings
 from lightning_ood.modules import Classifier
 from lightning_ood.modules.base import TextModule
-from lightning_ood.report.table import results_table
+from lightning_ood.report.text import results_table
 from lightning_ood.runs.directory import Run
 from lightning_ood.scoring.detector_set import DetectorSet
 from lightning_ood.training.forecast import cpu_rate, operations

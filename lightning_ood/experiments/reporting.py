@@ -14,7 +14,7 @@ from lightning_ood.runs.directory import Run
 
 
 def write_report(runs: Sequence[Run], output: Path, folder: Path | None, omissions: Sequence[str] = ()) -> Report:
-    """Unfinished runs are left out, and named, as long as one is finished."""
+    """Write the report on the runs. If any has finished, the unfinished ones are left out and named."""
     finished = [run for run in runs if run.finished] or runs
     records = [FinishedRun(run, run.read_results()) for run in finished]
     report = _report_on(records)

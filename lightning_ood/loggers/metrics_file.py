@@ -1,4 +1,4 @@
-"""Where a run's scalars go: always to `metrics.csv`, and by default to wandb."""
+"""`metrics.csv`, which gets every scalar that a run logs."""
 
 import csv
 import io
@@ -15,7 +15,7 @@ LoggedStep = tuple[int, dict[str, float]]  # A step, and what was logged for it.
 
 
 def read_rows(path: Path, before: int, without: tuple[str, ...] = ()) -> list[LoggedStep]:
-    """What training logged before a step, apart from the keys that begin with one of `without`."""
+    """Return what training logged before step `before`, leaving out the keys that start with one of `without`."""
     # A kill can cut the last line short.
     text = path.read_text(encoding="utf-8").rpartition("\n")[0] if path.is_file() else ""
     rows = []
@@ -40,7 +40,7 @@ class MetricsFile(Logger):
         self._rows: list[dict[str, Any]] = []
 
     def begin_with(self, history: Iterable[LoggedStep]) -> None:
-        """The file keeps what it has until the next row comes, and then holds these rows and that one."""
+        """Set the rows that the file starts with. It is rewritten only when the next row is logged."""
         self._rows = [_cells(metrics, step) for step, metrics in history]
 
     @rank_zero_only
@@ -59,7 +59,7 @@ class MetricsFile(Logger):
             write_text(self.path, text.getvalue())
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
-        """They are in `config.yaml`."""
+        """Do nothing, since `config.yaml` has them."""
 
 
 def _cells(metrics: Mapping[str, float], step: int | None) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A run's one wandb run: opened without a prompt, unbroken by a stop, and closed.
+"""Choosing a run's loggers, and opening, resuming and closing its wandb run without ever prompting.
 
 wandb is imported only for a run that logs to it.
 """
@@ -14,10 +14,12 @@ from inspect import signature
 from pathlib import Path
 from typing import Any
 
+from pytorch_lightning import Trainer
 from pytorch_lightning.loggers import Logger, WandbLogger
 from pytorch_lightning.utilities import rank_zero_info
 
 from lightning_ood.files import write_text
+from lightning_ood.libraries import wandb_arguments
 from lightning_ood.loggers.metrics_file import LoggedStep
 
 
@@ -25,7 +27,7 @@ from lightning_ood.loggers.metrics_file import LoggedStep
 def wandb_running(
     loggers: Iterable[Logger], folder: Path, name: str, config: Mapping[str, Any], history: Sequence[LoggedStep] = ()
 ) -> Iterator[None]:
-    """Open any wandb run, in the group of all seeds of this experiment, and close it, which Lightning does not.
+    """Open the wandb run, if any, in one group with the experiment's other seeds. Close it, as Lightning does not.
 
     `history` is what the run in `folder` had logged before it was stopped.
     """
@@ -50,34 +52,34 @@ def _close(failure: object, *_: object) -> None:
 def _start(
     logger: WandbLogger, folder: Path, group: str, config: Mapping[str, Any], history: Sequence[LoggedStep]
 ) -> None:
-    """Offline if it could otherwise only fail, or wait for a key at a prompt."""
+    """Start the wandb run. It is offline if going online would fail, or would prompt for a key."""
     import wandb
 
     os.environ.setdefault("WANDB_SILENT", "true")  # Its closing summary would push the results off the screen.
-    options = logger._wandb_init
+    options, made_offline = wandb_arguments(logger)
     if options.get("anonymous") is None:  # Lightning always passes it, and wandb then warns that it has no effect.
         options.pop("anonymous", None)
     options["group"] = options.get("group") or os.environ.get("WANDB_RUN_GROUP", group)
-    mode = options.get("mode") or ("offline" if logger._offline else wandb.Settings().mode)
+    mode = options.get("mode") or ("offline" if made_offline else wandb.Settings().mode)
     mode = os.environ.get("WANDB_MODE") or mode
     if mode == "disabled":
         return
-    offline = "as asked" if mode in ("offline", "dryrun") else _obstacle()
+    offline = "as asked" if mode in ("offline", "dryrun") else _why_not_online()
     named = options.get("id")
 
-    def opened(online: bool) -> tuple[Any, bool]:
+    def open_run(online: bool) -> tuple[Any, bool]:
         options.update({"id": named} | ({} if online else {"mode": "offline", "resume": None}))
         resumed = _identify(options, folder, Path(logger.save_dir or "."), online, continued=bool(history))
         return logger.experiment, resumed
 
     try:
-        run, resumed = opened(online=not offline)
+        run, resumed = open_run(online=not offline)
     except wandb.Error as error:  # A key can be valid, and still not be allowed to write to the project.
         if offline:
             raise
         offline = "the run could not start online: " + str(error).strip().partition("\n")[0]
         wandb.teardown()
-        run, resumed = opened(online=False)
+        run, resumed = open_run(online=False)
     run.config.update(dict(config), allow_val_change=True)
     plot_by_epoch(logger, ["val/accuracy", "val/macro_f1", "val/auroc", "val/loss"])
     for step, metrics in () if resumed else history:
@@ -88,25 +90,25 @@ def _start(
 
 
 def _identify(options: dict[str, Any], folder: Path, save_dir: Path, online: bool, continued: bool) -> bool:
-    """Give the run its id, and say whether the server has its history.
+    """Set the wandb run's id in `options`, and return whether the server already has its history.
 
-    wandb cannot join offline parts (its issue 3841). So an earlier one is put where `wandb sync` will not find it,
+    wandb cannot join the parts of an offline run. So an earlier part is moved to where `wandb sync` will not find it,
     and a new run takes its place.
     """
     record = folder / "wandb" / "id.json"
     before = json.loads(record.read_bytes()) if record.is_file() else {"id": None, "online": False}
     resumed = continued and online and before["online"]
     for part in save_dir.glob(f"wandb/offline-run-*-{before['id']}"):
-        (aside := save_dir / "wandb-stopped").mkdir(exist_ok=True)
-        part.rename(aside / part.name)
+        (stopped := save_dir / "wandb-stopped").mkdir(exist_ok=True)
+        part.rename(stopped / part.name)
     named = options.get("id") or os.environ.get("WANDB_RUN_ID")
     options["id"] = named or (before["id"] if resumed else secrets.token_hex(4))
     write_text(record, json.dumps({"id": options["id"], "online": online}))
     return bool(resumed and options["id"] == before["id"])
 
 
-def _obstacle() -> str | None:
-    """Why a run cannot be online, if that is known before it is tried."""
+def _why_not_online() -> str | None:
+    """Return why the run cannot be online, or None if nothing is known to prevent it."""
     import wandb
 
     try:
@@ -119,7 +121,7 @@ def _obstacle() -> str | None:
 
 
 def chosen_loggers(given: Any, folder: Path, name: str) -> list[Logger]:
-    """Those that `trainer.logger` names, or by default wandb, if it is installed."""
+    """Return the loggers that `trainer.logger` names. The default is wandb, if it is installed."""
     if given is None or given is True:
         if not find_spec("wandb"):
             return []
@@ -129,7 +131,15 @@ def chosen_loggers(given: Any, folder: Path, name: str) -> list[Logger]:
 
 
 def plot_by_epoch(logger: Logger, keys: Iterable[str]) -> None:
-    """Key by key: Lightning has put `*` on the step axis, and among patterns that match, wandb takes any."""
+    """Have wandb plot each key against the epoch. A pattern could lose to the `*` that Lightning plots by step."""
     if isinstance(logger, WandbLogger):
         for key in keys:
             logger.experiment.define_metric(key, step_metric="epoch")
+
+
+def log_to_all_loggers(trainer: Trainer, metrics: Mapping[str, float], epoch: float, steps: int) -> None:
+    """Log straight to the loggers, so that no checkpoint or early stop can depend on OOD or test data."""
+    for logger in trainer.loggers:
+        plot_by_epoch(logger, metrics)
+        logger.log_metrics({"epoch": epoch, **metrics}, step=max(steps - 1, 0))
+        logger.save()

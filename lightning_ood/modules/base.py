@@ -12,8 +12,7 @@ from pytorch_lightning import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_ood.data.base import BaseData, Batch
-from lightning_ood.data.sampler import FILLER
+from lightning_ood.data.base import FILLER, BaseData, Batch
 from lightning_ood.data.text import TextData
 from lightning_ood.encoders.devices import without_cudnn_attention
 from lightning_ood.encoders.passes import FeatureSource, Tokens

@@ -21,11 +21,9 @@ from lightning_ood.paraphrase.corpus import PairCorpus
 from lightning_ood.paraphrase.data import PairData
 from lightning_ood.paraphrase.models import PairModel
 from lightning_ood.paraphrase.modules import PairModule
-from lightning_ood.paraphrase.report import report_on
-from lightning_ood.paraphrase.transfer import transfer_text
-from lightning_ood.report.page import write_own_report
+from lightning_ood.paraphrase.report import report_on, transfer_text
+from lightning_ood.report.page import ReportSettings, write_own_report
 from lightning_ood.report.record import FinishedRun
-from lightning_ood.report.settings import ReportSettings
 from lightning_ood.runs.directory import Run, split_digest
 from lightning_ood.scoring.evaluation import log_keys
 
@@ -59,8 +57,8 @@ class TransferTracker(PeriodicEvaluation):
         return log_keys("track", metrics)
 
 
-def scored(name: str, split: Pairs, models: Mapping[str, PairModel], placement: Placement) -> dict[str, Any]:
-    """The table of a split, with a column of values for each model. They are in float32, as a predictor's are."""
+def score_pairs(name: str, split: Pairs, models: Mapping[str, PairModel], placement: Placement) -> dict[str, Any]:
+    """Return a split as a table, with a column of each model's values. They are computed in float32."""
     pairs, exact = split.pairs, replace(placement, precision="float32")
     columns: dict[str, Any] = {"text1": split.texts, "text2": split.seconds, "label": split.labels}
     columns["truncated"] = np.any([model.truncated(pairs) for model in models.values()], axis=0)
@@ -71,12 +69,12 @@ def scored(name: str, split: Pairs, models: Mapping[str, PairModel], placement: 
     return columns
 
 
-def summary(module: PairModule, columns: Mapping[str, Any]) -> dict[str, dict[str, float]]:
+def metrics_of(module: PairModule, columns: Mapping[str, Any]) -> dict[str, dict[str, float]]:
     return {module.variant: module.summarise(torch.tensor(columns[module.variant]), torch.tensor(columns["label"]))}
 
 
-def described(corpus: PairCorpus) -> dict[str, Any]:
-    """The keys of `results.json` that every run on pairs has, whatever it measures."""
+def corpus_results(corpus: PairCorpus) -> dict[str, Any]:
+    """Return the entries of `results.json` that describe the data, which every run on pairs has."""
     return {
         "sizes": {name: len(split) for name, split in corpus.splits.items()},
         "data": {name: split_digest(split) for name, split in corpus.splits.items()},
@@ -84,8 +82,10 @@ def described(corpus: PairCorpus) -> dict[str, Any]:
     }
 
 
-def finish(run: Run, results: dict[str, Any], loggers: Sequence[Logger], step: int, settings: ReportSettings) -> None:
-    """Log, report, write and print."""
+def finish_run(
+    run: Run, results: dict[str, Any], loggers: Sequence[Logger], step: int, settings: ReportSettings
+) -> None:
+    """Log the results, write them with the report, and print them."""
     for logger in loggers:
         logger.log_metrics({"epoch": results["epoch"], **log_keys("transfer", results["transfer"])}, step=step)
         logger.save()
@@ -101,14 +101,16 @@ class PairResultsWriter(ResultsWriter):
         module, data = cast(PairModule, pl_module), cast(PairData, trainer.datamodule)  # type: ignore[attr-defined]
         corpus, models = data.corpus, {module.variant: module.network}
         epoch = self.restore_best(trainer, module)
-        tables = {name: scored(name, split, models, placement_of(trainer)) for name, split in corpus.held_out.items()}
+        tables = {
+            name: score_pairs(name, split, models, placement_of(trainer)) for name, split in corpus.held_out.items()
+        }
         if not trainer.is_global_zero:
             return
         for name, columns in tables.items():
             self.run.write_scores(name, columns)
         self.run.write_split("train", corpus.train)
-        transfer = {name: summary(module, tables[name]) for name in corpus.targets}
-        results = self.header | described(corpus)
+        transfer = {name: metrics_of(module, tables[name]) for name in corpus.targets}
+        results = self.header | corpus_results(corpus)
         results |= {
             "departures": self.header["departures"] + self.shortfalls(trainer, module),
             "test": {"accuracy": None, "macro_f1": None} | next(iter(transfer.values()))[module.variant],
@@ -117,4 +119,4 @@ class PairResultsWriter(ResultsWriter):
             "epoch": epoch,
             "steps": self.steps,
         }
-        finish(self.run, results, trainer.loggers, max(trainer.global_step - 1, 0), self.reporting)
+        finish_run(self.run, results, trainer.loggers, max(trainer.global_step - 1, 0), self.reporting)

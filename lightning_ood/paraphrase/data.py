@@ -13,7 +13,7 @@ from lightning_ood.corpus.splits import Pairs
 from lightning_ood.data.base import BaseData
 from lightning_ood.errors import UserError
 from lightning_ood.paraphrase.corpus import PairCorpus, PairReader, prepared, targets_for
-from lightning_ood.paraphrase.word_models import words
+from lightning_ood.paraphrase.models import words
 from lightning_ood.tables import ReadOptions
 
 _MOST_WORDS = 50_000
@@ -110,7 +110,7 @@ class PairData(BaseData):
     def default_epochs(self) -> int:
         return 10 if self.name == "pit" else 5
 
-    def anew(self, corpus: PairCorpus | None = None) -> Self:
+    def fresh_copy(self, corpus: PairCorpus | None = None) -> Self:
         """Return a copy for training another model, without reading the data again. Call it before any training."""
         corpus = corpus or self.corpus
         other = copy(self)

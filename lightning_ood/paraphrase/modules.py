@@ -14,17 +14,24 @@ from lightning_ood.encoders.placement import Placement
 from lightning_ood.errors import UserError, unknown
 from lightning_ood.modules.base import BaseModule
 from lightning_ood.paraphrase.data import PairData
-from lightning_ood.paraphrase.evaluation import pair_metrics
-from lightning_ood.paraphrase.models import CrossEncoder, PairModel, unpacked
-from lightning_ood.paraphrase.seq2seq import Conditional, Joint, Seq2Seq
-from lightning_ood.paraphrase.word_models import CountsCosine, Recurrent
+from lightning_ood.paraphrase.formulas import pair_metrics
+from lightning_ood.paraphrase.models import (
+    Conditional,
+    CountsCosine,
+    CrossEncoder,
+    Joint,
+    PairModel,
+    Recurrent,
+    Seq2Seq,
+    unpacked,
+)
 from lightning_ood.texts import Pair
 
 PAPER: dict[str, tuple[Any, ...]] = {"batch_size": (32,), "gradient_clip_val": (None,)}
 
 
 class PairModule(BaseModule):
-    """Adam at a constant rate, and the final weights are kept. By default the network's number is a logit.
+    """Trains a pair model with Adam at a constant rate and keeps the final weights. By default it predicts a logit.
 
     Attributes:
         variant: Also names the column of this module's values.
@@ -99,27 +106,27 @@ class Generator(PairModule):
         if role not in _ROLE_LABELS:
             raise unknown("role", role, _ROLE_LABELS)
         self.save_hyperparameters()
-        self.hparams.pop("vocabulary", None)  # LightningCLI adds what it links, taken or not.
+        self.hparams.pop("vocabulary", None)  # LightningCLI adds this linked argument even if it is not taken.
         self.variant, self.label = role, _ROLE_LABELS[role]
         self.network = Joint(backbone, 2 * max_length) if self.label is None else Conditional(backbone, max_length)
         self.both_orders = both_orders and self.label is not None
 
     def training_inputs(self, data: BaseData) -> Sequence[Pair]:
-        return self._in_its_orders(super().training_inputs(data))
+        return self._with_reversed(super().training_inputs(data))
 
-    def _in_its_orders(self, pairs: Sequence[Pair]) -> list[Pair]:
+    def _with_reversed(self, pairs: Sequence[Pair]) -> list[Pair]:
         return [*pairs, *((b, a) for a, b in pairs if self.both_orders)]
 
     def batch_loss(self, batch: Batch) -> Tensor:
         pairs = batch["pairs"]
-        rows = self.training_tokens(self._in_its_orders(pairs))
+        rows = self.training_tokens(self._with_reversed(pairs))
         counts = on_device(torch.tensor(list(map(len, unpacked(rows)[1]))), self.device)
         by_pair = (values.view(-1, len(pairs)).sum(0) for values in (self.network(rows) * counts, counts))
         totals, counts = self.global_batch(batch, *by_pair)
         return totals.sum() / counts.sum()
 
     def summarise(self, values: Tensor, labels: Tensor) -> dict[str, float]:
-        """The mean of L or D over the pairs. The positive model's AUROC is that of OODP."""
+        """Return the mean loss and, for a model of one class, its AUROC. The positive model's is that of OODP."""
         ranking = {} if self.label is None else pair_metrics(values.numpy() * (-1) ** self.label, labels.tolist())
         return {"loss": float(values.mean())} | {key: ranking[key] for key in ranking.keys() & {"auroc"}}
 
@@ -145,11 +152,11 @@ class PairClassifier(PairModule):
     def __init__(self, backbone: str = "FacebookAI/roberta-base", lr: float = 2e-5, max_length: int = 80) -> None:
         super().__init__(backbone, lr)
         self.save_hyperparameters()
-        self.hparams.pop("vocabulary", None)  # LightningCLI adds what it links, taken or not.
+        self.hparams.pop("vocabulary", None)  # LightningCLI adds this linked argument even if it is not taken.
         self.network = CrossEncoder(backbone, max_length)
 
 
-class _FromWords(PairModule):
+class _WordBaseline(PairModule):
     def __init__(self, lr: float, **sizes: int) -> None:
         super().__init__("", lr)
         for name, size in sizes.items():
@@ -160,14 +167,14 @@ class _FromWords(PairModule):
         return super().recipe() | {"vocabulary": len(self.hparams["vocabulary"])}
 
 
-class BagOfWords(_FromWords):
+class BagOfWords(_WordBaseline):
     """The cosine of the two sentences' word counts, after one shared dense layer.
 
     Args:
         vocabulary: The known words. The command takes them from the data.
         lr: The learning rate.
         max_length: Words kept of a sentence.
-        width: The dense layer's.
+        width: The width of the dense layer.
     """
 
     __module__ = "lightning_ood.modules"  # Its public name, which configs and checkpoints store.
@@ -179,7 +186,7 @@ class BagOfWords(_FromWords):
         self.network = CountsCosine(vocabulary, max_length, width)
 
 
-class BiLSTM(_FromWords):
+class BiLSTM(_WordBaseline):
     """A dense network on the final states of one bidirectional LSTM for the two sentences.
 
     Args:

@@ -1,4 +1,4 @@
-"""What a report consists of, whatever it is written as."""
+"""The parts of a report, independent of the format that it is written in."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
-from lightning_ood.report.words import shown
+from lightning_ood.report.text import shown
 
 EXPERIMENT = "Experiment"
 
@@ -45,11 +45,11 @@ def cell_text(cell: Cell) -> str:
 
 @dataclass
 class Table:
-    """`name` is safe as a file's name. A column that is empty in every row is left out.
+    """A table whose `name` is safe as a file name. A column that is empty in every row is left out.
 
     Attributes:
         notes: What a reader needs beside the figures.
-        departures: Those of each experiment that the column `EXPERIMENT` names, or under None those of all rows.
+        departures: By the experiment's number in the column `EXPERIMENT`. Those under None apply to all rows.
     """
 
     name: str
@@ -69,7 +69,7 @@ class Table:
 
     @property
     def all_notes(self) -> list[str]:
-        """Departures that all its experiments have are given once."""
+        """The notes, and then the departures. Those that all experiments share are listed once."""
         groups = {f" of experiment {number}": own for number, own in sorted(self.departures.items()) if number}
         shared = [note for note in next(iter(groups.values()), ()) if all(note in own for own in groups.values())]
         shared = shared if len(groups) > 1 else []
@@ -83,7 +83,7 @@ class Table:
         return "; ".join(dict.fromkeys(note for number in numbers for note in self.departures.get(number, ())))
 
     def block_of(self, row: Mapping[str, Cell]) -> list[Cell]:
-        """Equal for neighbouring rows that belong together."""
+        """Return a key that is equal for neighbouring rows that belong together."""
         keys = [EXPERIMENT, "OOD set", "Metric"] if row.keys() & {"Detector", "Predictor"} else ["Set"]
         keys = ["Suite", "Has"] if "Suite" in row else keys
         return [row.get(key) for key in keys]

@@ -1,4 +1,4 @@
-"""The look that all pictures share."""
+"""The style that all pictures share."""
 
 import io
 import warnings
@@ -11,9 +11,9 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from lightning_ood.report.words import shown
+from lightning_ood.report.text import shown
 
-# Okabe and Ito's colours, which colour-blind readers can tell apart, less the yellow that white paper swallows.
+# Okabe and Ito's colours, which colour-blind readers can tell apart, without the yellow, which is too pale.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 GREY, PALE = "#555555", "#C8C8C8"
 MARKERS = ("o", "s", "^", "D", "v", "P", "X")
@@ -42,14 +42,14 @@ _STYLE: Any = {
 
 @contextmanager
 def style() -> Iterator[None]:
-    """For drawing and for saving, whatever the user's matplotlibrc says."""
+    """Apply our style, whatever the user's matplotlibrc says. Both drawing and saving need it."""
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="Glyph .* missing from|Matplotlib currently does not support")
         yield
 
 
 def line(number: int) -> dict[str, Any]:
-    """The look of a series. Colour is never all that tells two apart."""
+    """Return the style of the series with this number. Series never differ in colour alone."""
     return {"color": COLOURS[number % len(COLOURS)], "linestyle": _DASHES[number % len(_DASHES)]}
 
 
@@ -58,7 +58,7 @@ def dotted_line(number: int, points: int) -> dict[str, Any]:
 
 
 def facets(titles: Sequence[str], x: str, y: str, tall: float = 2.0, **sharing: Any) -> tuple[Figure, list[Axes]]:
-    """A small plot for each title, which stays readable with any number of detectors."""
+    """Return a figure with a small plot for each title, which stays readable with any number of detectors."""
     columns = len(titles) if len(titles) <= 5 else 3 if len(titles) in (6, 9) else 4 if len(titles) < 9 else 5
     rows = -(-len(titles) // columns)
     figure = Figure((min(WIDTH, 2 + 3.2 * columns), 0.8 + (tall if columns > 2 else 2.8) * rows))
@@ -75,7 +75,7 @@ def facets(titles: Sequence[str], x: str, y: str, tall: float = 2.0, **sharing: 
 
 
 def legend(figure: Figure, entries: Mapping[str, Artist], **options: Any) -> None:
-    """Above the plots. Labels are given outright, since matplotlib would skip one that starts with `_`."""
+    """Put a legend above the plots. Labels are passed explicitly, since matplotlib skips any that starts with `_`."""
     labels = [shown(label, 48) for label in entries]
     columns = max(1, int(figure.get_figwidth() * 12 / (max(map(len, labels)) + 8)))
     figure.set_figheight(figure.get_figheight() + 0.22 * (len(labels) // columns))
@@ -83,7 +83,7 @@ def legend(figure: Figure, entries: Mapping[str, Artist], **options: Any) -> Non
 
 
 def rendered(figure: Figure, form: str) -> bytes:
-    """As `svg`, `pdf` or `png`, without a date, so that the same run gives the same file."""
+    """Render the figure as `svg`, `pdf` or `png`, without a date, so that the same run gives the same file."""
     buffer = io.BytesIO()
     undated = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
     with style():

@@ -1,4 +1,4 @@
-"""Pictures of the course of training."""
+"""Pictures of how the metrics change during training."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +14,7 @@ from matplotlib.ticker import MaxNLocator
 from lightning_ood.report.document import Picture
 from lightning_ood.report.drawing import COLOURS, GREY, WIDTH, dotted_line, facets, legend
 from lightning_ood.report.record import Curve, FinishedRun
-from lightning_ood.report.words import counted
+from lightning_ood.report.text import counted
 
 _PROBES = {"sentlen": "SentLen", "bshift": "BShift"}
 _SAMPLED = "All come from fixed samples, and so are noisier than the final figures."
@@ -22,7 +22,7 @@ _SAMPLED = "All come from fixed samples, and so are noisier than the final figur
 
 def pictures(record: FinishedRun) -> Iterator[Picture]:
     if any(key.startswith(("track/", "probe/")) for key in record.history):
-        yield _course(record)
+        yield _training_picture(record)
     tracked = [name for name in record.detectors if _aurocs(record, name)]
     if tracked:
         figure, plots = facets(tracked, "epoch", "AUROC (%)", sharex=True, sharey=True)
@@ -36,16 +36,18 @@ def pictures(record: FinishedRun) -> Iterator[Picture]:
 
 
 def across_seeds(groups: Mapping[str, Sequence[FinishedRun]]) -> Iterator[Picture]:
-    """Figure 3 for each named group of runs."""
+    """Draw the paper's Figure 3 for each named group of runs."""
     groups = {
-        f"{name}, {counted(len(alike), 'seed')}": alike for name, runs in groups.items() if (alike := _alike(runs))
+        f"{name}, {counted(len(comparable), 'seed')}": comparable
+        for name, runs in groups.items()
+        if (comparable := _comparable_runs(runs))
     }
     if not groups:
         return
     figure, plots = facets(list(groups), "epoch", "%", sharey=True)
     entries: dict[str, Artist] = {}
     for runs, axes in zip(groups.values(), plots, strict=True):
-        entries |= _figure_3(axes, runs)
+        entries |= _plot_training_curves(axes, runs)
     legend(figure, entries)
     caption = (
         "Means over each experiment's seeds that tracked and probed alike, with a band of one standard deviation. "
@@ -54,8 +56,8 @@ def across_seeds(groups: Mapping[str, Sequence[FinishedRun]]) -> Iterator[Pictur
     yield Picture("dynamics", "The course of training", caption, figure)
 
 
-def _alike(runs: Sequence[FinishedRun]) -> list[FinishedRun]:
-    """The most runs that have samples and probes of one kind, which are no part of the recipe."""
+def _comparable_runs(runs: Sequence[FinishedRun]) -> list[FinishedRun]:
+    """Return the largest group of runs with the same tracking sample and probes, which the recipe does not fix."""
     kinds: dict[str, list[FinishedRun]] = defaultdict(list)
     for run in runs:
         if "track/accuracy" in run.history:
@@ -63,13 +65,13 @@ def _alike(runs: Sequence[FinishedRun]) -> list[FinishedRun]:
     return max(kinds.values(), key=len, default=[])
 
 
-def _course(record: FinishedRun) -> Picture:
+def _training_picture(record: FinishedRun) -> Picture:
     drifts = {key.removeprefix("cka/"): curve for key, curve in record.history.items() if key.startswith("cka/")}
     figure = Figure((WIDTH, 4.2))
     left, *right = figure.subfigures(1, 2, False, width_ratios=(3, 2)).flat if drifts else [figure]
     axes = left.subplots()
     axes.set(xlabel="epoch", ylabel="%")
-    entries = _figure_3(axes, [record])
+    entries = _plot_training_curves(axes, [record])
     if epoch := record.results.get("epoch"):
         entries["the selected epoch"] = axes.axvline(epoch, color=GREY, linewidth=0.8)
     left.legend(list(entries.values()), list(entries), loc="outside upper center", ncols=2, handlelength=3)
@@ -84,16 +86,15 @@ def _course(record: FinishedRun) -> Picture:
     for part in right:
         axes = part.subplots()
         handles = [_plot(axes, [curve], number, scale=1) for number, curve in enumerate(drifts.values())]
-        axes.set(
-            xlabel="epoch", ylabel="CKA with the pre-trained features", ylim=(min(axes.get_ylim()[0], -0.03), 1.03)
-        )
+        axes.set(xlabel="epoch", ylabel="CKA with the pre-trained features")
+        axes.set_ylim(min(axes.get_ylim()[0], -0.03), 1.03)
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
         part.legend(handles, list(drifts), loc="outside upper center", ncols=2, handlelength=3)
         caption += " CKA is 1 while the features of the test texts keep their pre-trained geometry."
     return Picture("dynamics", "The course of training", f"{caption} {_SAMPLED}", figure)
 
 
-def _figure_3(axes: Axes, runs: Sequence[FinishedRun]) -> dict[str, Artist]:
+def _plot_training_curves(axes: Axes, runs: Sequence[FinishedRun]) -> dict[str, Artist]:
     def curves(key: str) -> list[Curve]:
         return [run.history[key] for run in runs if key in run.history]
 
@@ -103,12 +104,15 @@ def _figure_3(axes: Axes, runs: Sequence[FinishedRun]) -> dict[str, Artist]:
     if detector := next((name for name in ("md_ft", *runs[0].detectors) if _aurocs(runs[0], name)), None):
         found = [list(sets.values()) for run in runs if (sets := _aurocs(run, detector))]
         means = [{epoch: fmean(curve[epoch] for curve in sets) for epoch in sets[0]} for sets in found]
-        entries[f"AUROC of {detector}" + " (mean of the OOD sets)" * (len(found[0]) > 1)] = _plot(axes, means, 1)
+        label = f"AUROC of {detector} (mean of the OOD sets)" if len(found[0]) > 1 else f"AUROC of {detector}"
+        entries[label] = _plot(axes, means, 1)
     chance: dict[str, Artist] = {}
     for number, (task, title) in enumerate(_PROBES.items(), start=2):
         if accuracies := curves(f"probe/{task}"):
             derived = (runs[0].results.get("probes") or {}).get("source") == "derived"
-            line = entries[f"{title} probe{' (derived)' * derived}"] = _plot(axes, accuracies, number)
+            line = entries[f"{title} probe (derived)" if derived else f"{title} probe"] = _plot(
+                axes, accuracies, number
+            )
             line.set(markerfacecolor="white" if derived else COLOURS[number], markersize=5)
             level = fmean(curves(f"probe/{task}_chance")[0].values())
             axes.axhline(100 * level, color=COLOURS[number], linewidth=1, linestyle=":")
@@ -123,7 +127,7 @@ def _aurocs(record: FinishedRun, detector: str) -> dict[str, Curve]:
 
 
 def _plot(axes: Axes, curves: Sequence[Curve], number: int, scale: int = 100) -> Artist:
-    """The mean of the curves, at the epochs that they all have."""
+    """Plot the mean of the curves, at the epochs that they all have."""
     epochs = sorted(set(curves[0]).intersection(*curves))
     values = scale * np.array([[curve[epoch] for epoch in epochs] for curve in curves])
     look = dotted_line(number, len(epochs))

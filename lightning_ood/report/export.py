@@ -9,7 +9,7 @@ from unicodedata import normalize
 from lightning_ood.files import write_bytes, write_text
 from lightning_ood.report.document import Cell, Picture, Report, Share, Table, cell_text
 from lightning_ood.report.drawing import rendered
-from lightning_ood.report.words import shown
+from lightning_ood.report.text import shown
 from lightning_ood.tables.delimited import inert
 
 _LATEX = str.maketrans(
@@ -41,9 +41,7 @@ def export(report: Report, folder: Path) -> None:
         else:
             write_text(folder / f"{part.name}.md", markdown(part))
             write_text(folder / f"{part.name}.tex", latex(part))
-            write_bytes(
-                folder / f"{part.name}.csv", comma_separated(part).encode("utf-8-sig")
-            )  # The mark is for Excel.
+            write_text(folder / f"{part.name}.csv", "\ufeff" + comma_separated(part))  # Excel needs the mark.
 
 
 def markdown(table: Table) -> str:
@@ -58,7 +56,7 @@ def markdown(table: Table) -> str:
 
 
 def latex(table: Table) -> str:
-    """A `tabular` that needs no package, with the notes as paragraphs below it.
+    """Return a `tabular` that needs no package, with the notes as paragraphs below it.
 
     To fit a page, a column of names that is the same in every row becomes a note.
     """
@@ -66,7 +64,9 @@ def latex(table: Table) -> str:
     same = [key for key in table.columns if others and not isinstance(first.get(key), Share)]
     same = [key for key in same if all(row.get(key) == first.get(key) for row in others)]
     columns = [key for key in table.columns if key not in same] or table.columns
-    notes = [f"{'; '.join(f'{key}: {cell_text(first[key])}' for key in same)}."] * bool(same) + table.all_notes
+    notes = table.all_notes
+    if same:
+        notes = ["; ".join(f"{key}: {cell_text(first[key])}" for key in same) + ".", *notes]
 
     def kind(key: str) -> str:
         wide = any(len(cell_text(row.get(key))) > 40 for row in table.rows)
@@ -83,7 +83,7 @@ def latex(table: Table) -> str:
 
 
 def _typeset(text: str) -> str:
-    r"""What plain pdfLaTeX has no glyph for becomes its code.
+    r"""Escape text for LaTeX. A character that plain pdfLaTeX has no glyph for becomes its code point.
 
     >>> print(_typeset("café_1 😀"))
     café\_1 (U+1F600)
@@ -95,7 +95,7 @@ def _typeset(text: str) -> str:
 
 
 def fields(table: Table) -> tuple[list[str], list[list[str | float | None]]]:
-    """The header and rows for a program to read: fractions, with columns for intervals, deviations and departures."""
+    """Return a header and rows for programs to read: fractions, with intervals, deviations and departures."""
 
     def parts(key: str, cell: Cell) -> dict[str, str | float | None]:
         if not isinstance(cell, Share):
@@ -108,7 +108,8 @@ def fields(table: Table) -> tuple[list[str], list[list[str | float | None]]]:
     rows = [{name: value for key in columns for name, value in parts(key, row.get(key)).items()} for row in table.rows]
     for row, original in zip(rows, table.rows, strict=True):
         row["Departures"] = table.departures_of(original)
-    header += ["Departures"] * any(row["Departures"] for row in rows)
+    if any(row["Departures"] for row in rows):
+        header.append("Departures")
     return header, [[row.get(name) for name in header] for row in rows]
 
 

@@ -5,14 +5,14 @@ on News Category.
 """
 
 import csv
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib.resources import files
 from typing import Any, NamedTuple
 
 from lightning_ood.catalogue.registry import BENCHMARKS
 from lightning_ood.report.document import Cell, share
-from lightning_ood.report.words import METRICS
+from lightning_ood.report.text import METRICS
 
 _NSS, _SS = ("sst2", "imdb", "twitter", "jigsaw"), ("agnews", "news_category", "rostd", "clinc")
 SUITES = {"nss": _NSS, "ss": _SS, "avg": _NSS + _SS, "cross_task": ("cross_task_sst2", "cross_task_20ng")}
@@ -27,7 +27,7 @@ class Method(NamedTuple):
     name: str
 
     def figure(self, benchmark: str, metric: str) -> float | None:
-        """As a fraction. `benchmark` may also be a key of `SUITES`."""
+        """Return the published figure as a fraction. `benchmark` may also be a key of `SUITES`."""
         return _figures().get((*self, benchmark, metric))
 
 
@@ -39,7 +39,10 @@ def _figures() -> dict[tuple[str, ...], float]:
 
 
 def method_of(results: Mapping[str, Any], detector: str | None) -> Method:
-    """The row that a run's detector meets, or with None its accuracy. Other backbones meet the paper's main one."""
+    """Return the paper's row to compare a detector with, or for None the classifier.
+
+    A backbone that the paper lacks is compared with its main one.
+    """
     if detector == "ppl":
         return Method("gpt2", detector)
     backbone, variant = results["backbone"].rpartition("/")[2], results["variant"]
@@ -48,21 +51,25 @@ def method_of(results: Mapping[str, Any], detector: str | None) -> Method:
 
 
 def cells(results: Mapping[str, Any], detector: str) -> dict[str, Cell]:
-    """A table's published columns, for a detector on its benchmark's own OOD sets."""
+    """Return the columns of published figures for a detector, measured on the paper's OOD sets."""
     method = method_of(results, detector)
     found = {f"Published {METRICS[key]}": share(method.figure(results["benchmark"], key)) for key in ("auroc", "far95")}
     return {**found, BACKBONE: method.backbone} if any(found.values()) else {}
 
 
-def own_sets(results: Mapping[str, Any]) -> list[str]:
-    """The OOD sets that the paper scores this run's benchmark on, if the run has them."""
+def paper_sets(results: Mapping[str, Any]) -> list[str]:
+    """Return the OOD sets that the paper uses for this run's benchmark, if the run has them all."""
     benchmark = BENCHMARKS.get(results["benchmark"])
-    return (
-        list(benchmark.ood) if benchmark and benchmark.published and set(benchmark.ood) <= set(results["ood"]) else []
-    )
+    has_all = benchmark and benchmark.published and set(benchmark.ood) <= set(results["ood"])
+    return list(benchmark.ood) if benchmark and has_all else []
 
 
 def sets_to_average(results: Mapping[str, Any]) -> list[list[str]]:
-    """The OOD sets whose mean deserves a row, if any do: the paper's, or else all of more than two."""
-    own, sets = own_sets(results), list(results["ood"])
+    """Return the OOD sets to show a mean of: the paper's, or else all of them if there are more than two."""
+    own, sets = paper_sets(results), list(results["ood"])
     return [own] if len(own) > 1 else [sets] if len(sets) > 2 else []
+
+
+def source_note(rows: Sequence[Mapping[str, Cell]]) -> list[str]:
+    """Return the note that credits the paper, if any row has a published figure."""
+    return [NOTE] if any(row.get(BACKBONE) for row in rows) else []

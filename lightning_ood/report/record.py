@@ -1,16 +1,19 @@
-"""A finished run, read for a report."""
+"""Finished runs as reports read them, and their grouping into experiments. Only runs of one recipe are averaged."""
 
 import csv
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from statistics import fmean
-from typing import Any
+from statistics import fmean, stdev
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lightning_ood.errors import UserError
+from lightning_ood.files import digest
+from lightning_ood.report.document import Share
 from lightning_ood.runs.directory import Run
 
 Values = NDArray[np.float64]
@@ -19,7 +22,7 @@ Curve = dict[float, float]  # by epoch
 
 @dataclass
 class FinishedRun:
-    """`results` are given apart from `run`, since `fit` writes its report before `results.json`."""
+    """A run with its results, which are passed in because `fit` writes its report before `results.json`."""
 
     run: Run
     results: Mapping[str, Any]
@@ -34,11 +37,11 @@ class FinishedRun:
 
     @property
     def departures(self) -> dict[None, list[str]]:
-        """As a table takes them."""
+        """The run's departures, in the form that a `Table` takes."""
         return {None: self.results["departures"]}
 
     def mean(self, detector: str, metric: str) -> float:
-        """Over the OOD sets."""
+        """Return a detector's metric, averaged over the OOD sets."""
         return fmean(rows[detector][metric] for rows in self.results["ood"].values())
 
     @cached_property
@@ -47,12 +50,12 @@ class FinishedRun:
         return {name: self.run.read_scores(name) for name in ("test", *self.ood_sets)}
 
     def scores(self, column: str) -> dict[str, Values]:
-        """One column, of each set that has it."""
+        """Return one per-text column, for each set that has it."""
         return {name: np.array(table[column]) for name, table in self.tables.items() if column in table}
 
     @cached_property
     def history(self) -> dict[str, Curve]:
-        """What was logged by epoch, by key."""
+        """The curve by epoch of each metric that was logged during training."""
         curves: dict[str, Curve] = {}
         if not self.run.metrics.is_file():
             return curves
@@ -67,3 +70,111 @@ class FinishedRun:
                 f"Cannot read {self.run.metrics}: {error}. Restore it, or remove it for a report without the curves."
             ) from error
         return curves
+
+
+def over_seeds(values: Sequence[float]) -> Share:
+    return Share(fmean(values), deviation=stdev(values) if len(values) > 1 else None)
+
+
+class Measured(NamedTuple):
+    """One detector on some OOD sets: a run for each seed, with its metrics averaged over those sets."""
+
+    runs: list[FinishedRun]
+    metrics: dict[str, Share]
+
+
+@dataclass
+class Experiment:
+    """The runs of one recipe, one for each seed.
+
+    Attributes:
+        number: Its number in the tables.
+        changes: The settings that tell it from other experiments with its benchmark, backbone and variant.
+    """
+
+    runs: list[FinishedRun]
+    number: int = 0
+    changes: list[str] = field(default_factory=list)
+
+    @property
+    def results(self) -> Mapping[str, Any]:
+        return self.runs[0].results
+
+    @property
+    def model(self) -> str:
+        return ", ".join(filter(None, [self.results["backbone"].rpartition("/")[2], self.results["variant"]]))
+
+    @property
+    def departures(self) -> list[str]:
+        return list(dict.fromkeys(note for run in self.runs for note in run.results["departures"]))
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """The recipe, flattened to dotted keys. It is empty for an ensemble."""
+        if not (run := self.runs[0].run).started:
+            return {}
+        recipe = run.read_recipe()
+        settings = _flat({key: recipe[key] for key in ("model", "trainer", "data")})
+        return settings | {"ood": ",".join(recipe.get("ood", []))}
+
+    @property
+    def training(self) -> str:
+        """A hash that is equal for experiments with the same training on different benchmarks."""
+        by_benchmark = ("model.classes", "model.select_by", "data.benchmark", "data.classes", "data.splits", "ood")
+        settings = {key: value for key, value in self.settings.items() if not key.startswith(by_benchmark)}
+        return digest([self.model, settings])
+
+    def measured(self, sets: Sequence[str]) -> list[tuple[str, Measured]]:
+        """Return each detector's metrics on `sets`. Detectors that share only a name are kept apart."""
+        groups: dict[tuple[str, str], list[FinishedRun]] = defaultdict(list)
+        for run in self.runs:
+            results = run.results
+            for name, spec in results["detectors"].items() if set(sets) <= set(results["ood"]) else ():
+                model = results.get("lm", {}).get("recipe") if "lm." in str(spec) else None
+                groups[name, digest([spec, model, [results["data"][each] for each in sets]])].append(run)
+        return [(name, Measured(runs, _metrics(runs, sets, name))) for (name, _), runs in groups.items()]
+
+
+def _metrics(runs: Sequence[FinishedRun], sets: Sequence[str], detector: str) -> dict[str, Share]:
+    rows = [[run.results["ood"][name][detector] for name in sets] for run in runs]
+    return {key: over_seeds([fmean(row[key] for row in seed) for seed in rows]) for key in rows[0][0]}
+
+
+def _flat(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in nested.items():
+        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
+
+
+def experiments_of(records: Iterable[FinishedRun]) -> tuple[list[Experiment], list[str]]:
+    """Group runs into experiments. Also return a remark on each run that is left out for repeating a seed."""
+    recipes: dict[str, list[FinishedRun]] = defaultdict(list)
+    counted: dict[str, FinishedRun] = {}
+    remarks = []
+    for record in records:
+        results = record.results
+        models = [each for each in results.get("members", [results]) if each["seed"] is not None]
+        identities = [digest([results["recipe"], each["recipe"], each["seed"]]) for each in models]
+        if first := next((counted[identity] for identity in identities if identity in counted), None):
+            shared = "shares a member with" if "members" in results else "has the recipe and seed of"
+            remarks.append(f"{record.run.path} is left out: it {shared} {first.run.path}.")
+        else:
+            counted |= dict.fromkeys(identities, record)
+            recipes[results["recipe"]].append(record)
+    experiments = [Experiment(runs) for runs in recipes.values()]
+    experiments.sort(key=lambda each: (each.results["benchmark"], each.model))
+    for number, experiment in enumerate(experiments, start=1):
+        experiment.number = number
+        kind = experiment.results["benchmark"], experiment.model
+        others = [each.settings for each in experiments if (each.results["benchmark"], each.model) == kind]
+        experiment.changes = [
+            f"{key} = {value}"
+            for key, value in experiment.settings.items()
+            if any(each.get(key) != value for each in others)
+        ]
+    return experiments, remarks
+
+
+def departures_of(experiments: Iterable[Experiment]) -> dict[int, list[str]]:
+    return {each.number: each.departures for each in experiments}

@@ -1,17 +1,23 @@
-"""Pictures of a run's per-text scores, with a small plot for each detector."""
+"""Pictures of a run's texts: each detector's scores, and a t-SNE of the features (the paper's Figure 2)."""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
+import torch
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from numpy.typing import NDArray
+from sklearn.manifold import TSNE
 from sklearn.metrics import roc_curve
 
+from lightning_ood.encoders.cache import read_features
+from lightning_ood.encoders.pooling import POOLINGS
 from lightning_ood.report.document import Picture
-from lightning_ood.report.drawing import GREY, PALE, facets, legend, line
+from lightning_ood.report.drawing import COLOURS, GREY, MARKERS, PALE, WIDTH, facets, legend, line
 from lightning_ood.report.record import FinishedRun, Values
-from lightning_ood.report.words import shown
+from lightning_ood.report.text import shown
 
 GUARD = "the guard"  # No detector's name has a space.
 _SCORE = "score (higher is more unfamiliar; the axis is squeezed far from the test texts' median)"
@@ -32,12 +38,12 @@ def pictures(record: FinishedRun) -> Iterator[Picture]:
 
 
 def threshold(inside: Values) -> float:
-    """The score up to which FAR95 accepts a text."""
+    """Return the highest score that FAR95 accepts."""
     return float(np.sort(inside)[-(-95 * len(inside) // 100) - 1])
 
 
 def coverage(scores: Values, right: NDArray[np.bool_]) -> tuple[Values, Values]:
-    """At each threshold, the share of texts accepted and the accuracy on them. Equal scores come in together.
+    """Return the share of texts accepted at each threshold, and the accuracy on them. Ties are accepted together.
 
     >>> [part.tolist() for part in coverage(np.array([3, 1, 1, 2]), np.array([False, True, False, True]))]
     [[0.5, 0.75, 1.0], [0.5, 0.6666666666666666, 0.5]]
@@ -93,7 +99,7 @@ def _roc_curves(record: FinishedRun, scores: Mapping[str, Mapping[str, Values]])
             if name in sets:
                 is_ood = np.repeat([False, True], [len(sets["test"]), len(sets[name])])
                 false, true, _ = roc_curve(is_ood, np.concatenate([sets["test"], sets[name]]))
-                [entries[name]] = axes.plot(*_thinned(false, true), **line(number))
+                [entries[name]] = axes.plot(*_thinned_percent(false, true), **line(number))
     legend(figure, entries | {"by chance": chance})
     return Picture("roc", "ROC curves", "Every threshold's trade. Nearer the top left is better.", figure)
 
@@ -106,7 +112,7 @@ def _coverage(record: FinishedRun, scores: Mapping[str, Mapping[str, Values]]) -
 
     def curve(values: Values) -> list[Values]:
         shares, accuracies = coverage(values, right)
-        return _thinned(shares[shares >= 0.05], accuracies[shares >= 0.05])  # Before that, one text sways it.
+        return _thinned_percent(shares[shares >= 0.05], accuracies[shares >= 0.05])  # Before that, one text sways it.
 
     confidence = curve(-np.array(test["confidence"]))
     for sets, axes in zip(scores.values(), plots, strict=True):
@@ -120,7 +126,84 @@ def _coverage(record: FinishedRun, scores: Mapping[str, Mapping[str, Values]]) -
     return Picture("coverage", "Accuracy against coverage", caption, figure)
 
 
-def _thinned(x: Values, y: Values) -> list[Values]:
-    """In percent, with no more points than a small plot can show."""
+def _thinned_percent(x: Values, y: Values) -> list[Values]:
+    """Return the curve in percent, with no more points than a small plot can show."""
     kept = np.unique(np.linspace(0, len(x) - 1, _POINTS).round().astype(int))
     return [100 * x[kept], 100 * y[kept]]
+
+
+_MOST_TEXTS, _FEWEST_TEXTS = 1000, 5  # For t-SNE.
+_SOURCES = {"pre": "pre-trained", "ft": "fine-tuned"}
+_OOD_MARKERS = ("x", "+", "1", "2", "3", "4", "|", "_")
+
+
+def tsne_pictures(record: FinishedRun) -> Iterator[Picture]:
+    random = np.random.default_rng(0)
+    sizes = {name: len(table["text"]) for name, table in record.tables.items()}
+    limits = {name: _MOST_TEXTS if name == "test" else max(_MOST_TEXTS // len(record.ood_sets), 1) for name in sizes}
+    rows = {name: np.sort(random.permutation(size)[: limits[name]]) for name, size in sizes.items()}
+    found = {source: _features(record, source, rows) for source in _SOURCES}
+    # Prefer a pooling that is stored for both encoders.
+    pooling = max(POOLINGS, key=lambda name: sum(name in each for each in found.values()))
+    features = {
+        source: each[pooling] for source, each in found.items() if pooling in each and each[pooling].std(0).any()
+    }
+    if not record.results.get("epoch") and record.results["variant"] != "given" and "pre" in features:
+        features.pop("ft", None)  # Nothing was fine-tuned.
+    if not features or sum(map(len, rows.values())) < _FEWEST_TEXTS:
+        return
+
+    figure = Figure((WIDTH if len(features) > 1 else 6.5, 5.2))
+    plots = figure.subplots(1, len(features), squeeze=False).flat
+    for axes, (source, values) in zip(plots, features.items(), strict=True):
+        points = TSNE(perplexity=min(30, (len(values) - 1) / 3), random_state=0).fit_transform(values)
+        ends = np.cumsum([len(each) for each in rows.values()])
+        entries = _scatter(axes, record, rows, dict(zip(rows, np.split(points, ends[:-1]), strict=True)))
+        detector = f"md_{source}"
+        measured = record.ood_sets and detector in record.detectors and pooling == "last_cls"
+        figures = f": FAR95 of {detector} {100 * record.mean(detector, 'far95'):.2f}" if measured else ""
+        axes.set(title=f"{_SOURCES[source]}{figures}", xticks=[], yticks=[])
+        axes.spines[:].set_visible(False)
+    legend(figure, entries, markerscale=1.6)
+    caption = f"t-SNE of the {pooling} features of {len(rows['test']):,} test texts"
+    if record.ood_sets:
+        mean = ", averaged over the OOD sets" if len(record.ood_sets) > 1 else ""
+        caption += f" and {ends[-1] - ends[0]:,} OOD texts (black). FAR95 is from all texts{mean}"
+    yield Picture("tsne", "The features", f"{caption}. Distances between clusters mean little.", figure)
+
+
+def _features(record: FinishedRun, source: str, rows: Mapping[str, Any]) -> dict[str, Values]:
+    """Return the features of the chosen rows of all sets, for each pooling that is stored."""
+    found = {}
+    stored = record.results.get("features", {})
+    for pooling in POOLINGS:
+        if all(f"{source}.{pooling}" in stored.get(name, []) for name in rows):
+            parts = [read_features(record.run.features(name, f"{source}.{pooling}")) for name in rows]
+            taken = [part[kept] for part, kept in zip(parts, rows.values(), strict=True) if part is not None]
+            if len(taken) == len(rows):
+                found[pooling] = torch.cat(taken).numpy()
+    return found
+
+
+def _scatter(
+    axes: Axes, record: FinishedRun, rows: Mapping[str, Any], points: Mapping[str, Values]
+) -> dict[str, Artist]:
+    classes, labels = record.results["classes"], record.tables["test"].get("label")
+    positions = {name: number for number, name in enumerate(classes)}
+    numbers = np.array([positions[labels[row]] if labels else 0 for row in rows["test"]])
+    # With more classes than styles, the styles repeat: the clusters still show, and the legend stays short.
+    styles = len(COLOURS) * 2
+    entries: dict[str, Artist] = {}
+    x, y = points["test"].T
+    for look in np.unique(numbers % styles):
+        marker = MARKERS[look % 5]  # The later markers resemble those of OOD texts.
+        chosen = numbers % styles == look
+        dots = axes.scatter(x[chosen], y[chosen], s=14, color=COLOURS[look % len(COLOURS)], marker=marker, linewidths=0)
+        label = f"test, {len(classes)} classes (colours repeat)" if len(classes) > styles else None
+        entries.setdefault((label or f"test: {classes[look]}") if labels else "test", dots)
+    for number, name in enumerate(record.ood_sets):
+        marker = _OOD_MARKERS[number % len(_OOD_MARKERS)]
+        entries[f"OOD: {name}"] = axes.scatter(
+            points[name][:, 0], points[name][:, 1], s=16, color="black", marker=marker, linewidths=0.6, alpha=0.7
+        )
+    return entries

@@ -8,12 +8,20 @@ import torch
 from lightning_ood.guard.calibration import CAVEATS
 from lightning_ood.metrics.bootstrap import RESAMPLES, intervals
 from lightning_ood.progress import progress
-from lightning_ood.report import dynamics, embedding, published, score_plots
+from lightning_ood.report import dynamics, published, score_plots
 from lightning_ood.report.document import Cell, Picture, Report, Share, Table, share
 from lightning_ood.report.drawing import style
-from lightning_ood.report.guard_table import detector_of
 from lightning_ood.report.record import FinishedRun
-from lightning_ood.report.words import LEGEND, METRICS, NO_OOD, counted, model_of
+from lightning_ood.report.text import (
+    ABOVE_CHANCE,
+    LEGEND,
+    METRICS,
+    NO_OOD,
+    counted,
+    detector_of,
+    most_rejected_groups,
+    run_title,
+)
 
 TEXT = "Text"  # The only column that holds texts of the data.
 _MISTAKES, _GROUPS = 15, 10
@@ -21,18 +29,18 @@ _MISTAKES, _GROUPS = 15, 10
 
 def report_on(record: FinishedRun) -> Report:
     results = record.results
-    steps = (_detectors, dynamics.pictures, score_plots.pictures, embedding.pictures, _guard, _mistakes)
+    steps = (_detectors, dynamics.pictures, score_plots.pictures, score_plots.tsne_pictures, _guard, _mistakes)
     parts: list[Table | Picture] = []
     with style(), progress("Drawing the report", "parts", len(steps)) as bar:
         for step in steps:
             parts += step(record)
             bar.update()
-    facts = [model_of(results), results["variant"]]
-    facts += [f"seed {results['seed']}"] * (results["seed"] is not None)
-    facts += [f"epoch {results.get('epoch')}"] * bool(results.get("epoch"))
     sizes = ", ".join(f"{name} {size:,}" for name, size in results["sizes"].items() if size)
-    remarks = [f"{', '.join(facts)}. Texts: {sizes}."] + [NO_OOD] * (not record.ood_sets)
-    remarks += [f"Departures: {'; '.join(results['departures'])}."] * bool(results["departures"])
+    remarks = [f"{run_title(results)}. Texts: {sizes}."]
+    if not record.ood_sets:
+        remarks.append(NO_OOD)
+    if results["departures"]:
+        remarks.append(f"Departures: {'; '.join(results['departures'])}.")
     return Report(results["benchmark"], _headline(record), parts, remarks)
 
 
@@ -42,11 +50,8 @@ def _headline(record: FinishedRun) -> str:
         clauses.append(f"the classifier is right on {accuracy:.1%} of the test texts")
     if sets:
         best = max(record.detectors, key=lambda name: record.mean(name, "auroc"))
-        who = (
-            f"{best}, the best of {len(record.detectors)} detectors on these very texts,"
-            if len(record.detectors) > 1
-            else best
-        )
+        count = len(record.detectors)
+        who = f"{best}, the best of {count} detectors on these very texts," if count > 1 else best
         clauses.append(
             f"{who} has AUROC {100 * record.mean(best, 'auroc'):.1f} "
             f"{f'against {sets[0]}' if len(sets) == 1 else f'on average over {len(sets)} OOD sets'} and lets "
@@ -67,7 +72,7 @@ def _detectors(record: FinishedRun) -> Iterator[Table]:
         return {key: torch.tensor(record.tables[name][key], dtype=torch.float64) for key in record.detectors}
 
     rows: list[dict[str, Cell]] = []
-    own = published.own_sets(results)
+    own = published.paper_sets(results)
     for name, detectors in results["ood"].items():
         bounds = intervals(columns("test"), columns(name))
         for detector, metrics in detectors.items():
@@ -85,8 +90,9 @@ def _detectors(record: FinishedRun) -> Iterator[Table]:
             f"In brackets are 95% intervals from {RESAMPLES:,} resamples of the test and OOD texts. "
             "They leave out how much another seed would change."
         )
-        sources = [published.NOTE] * any(published.BACKBONE in row for row in rows)
-        yield Table("detectors", "Detectors", rows, [" ".join(LEGEND), method, *sources], record.departures)
+        yield Table(
+            "detectors", "Detectors", rows, [" ".join(LEGEND), method, *published.source_note(rows)], record.departures
+        )
 
 
 def _guard(record: FinishedRun) -> Iterator[Table]:
@@ -96,22 +102,20 @@ def _guard(record: FinishedRun) -> Iterator[Table]:
         {"Set": name, "Group": None, "Texts": record.results["sizes"][name], "Rejected": Share(rate)}
         for name, rate in guard["rejected"].items()
     ]
-    for kind, groups in guard["by"].items():
-        title = f"test by {guard['column'] if kind == 'column' else kind}"
-        kept = [(key, rate) for place, (key, rate) in enumerate(groups.items()) if place < _GROUPS or rate["high"]]
-        title += f" (highest {len(kept)} of {len(groups)})" * (len(kept) < len(groups))
-        rows += [
-            {"Set": title, "Group": key, "Texts": rate["texts"], "Rejected": Share(rate["rejected"])}
-            | {"Remark": "more than chance explains" * rate["high"]}
-            for key, rate in kept
-        ]
+    for kind in guard["by"]:
+        note, groups = most_rejected_groups(guard, kind, _GROUPS)
+        title = f"test by {guard['column'] if kind == 'column' else kind}{note}"
+        for key, rate in groups.items():
+            row: dict[str, Cell] = {"Set": title, "Group": key, "Texts": rate["texts"]}
+            rows.append(row | {"Rejected": Share(rate["rejected"]), "Remark": ABOVE_CHANCE if rate["high"] else ""})
     low, high = guard["interval"]
     notes = [
         f"Percentages at α = {guard['alpha']:g}, with the detector {detector_of(guard)} and "
         f"{counted(guard['calibration_size'], 'calibration text')}. In the long run this guard rejects {low:.2%} to "
         f"{high:.2%} of familiar texts (95% interval)."
     ]
-    notes += [f"That is {guard['guarantee']}: {caveat}." for caveat in [CAVEATS[guard["guarantee"]]] if caveat]
+    if caveat := CAVEATS[guard["guarantee"]]:
+        notes.append(f"That is {guard['guarantee']}: {caveat}.")
     yield Table("guard", "What the guard rejects", rows, notes, record.departures)
 
 
@@ -120,9 +124,9 @@ def _mistakes(record: FinishedRun) -> Iterator[Table]:
 
     def row(name: str, number: int) -> dict[str, Cell]:
         found = {key: column[number] for key, column in record.tables[name].items()}
-        verdict = (
-            ("accepts" if found["p_value"] > guard["alpha"] else "rejects") if guard and "p_value" in found else None
-        )
+        verdict = None
+        if guard and "p_value" in found:
+            verdict = "accepts" if found["p_value"] > guard["alpha"] else "rejects"
         return {
             "OOD set": None if name == "test" else name,
             "Row": number + 1,
@@ -143,12 +147,8 @@ def _mistakes(record: FinishedRun) -> Iterator[Table]:
             rows = [row("test", number) for number in worst]
             yield Table("mistakes", "The most confident mistakes", rows, [f"{note} {where}"], record.departures)
     column, judge = ("ood_score", "the guard") if guard else (record.detectors[-1],) * 2
-    scored = [
-        (score, name, number)
-        for name, scores in record.scores(column).items()
-        if name != "test"
-        for number, score in enumerate(scores.tolist())
-    ]
+    ood_scores = {name: scores.tolist() for name, scores in record.scores(column).items() if name != "test"}
+    scored = [(score, name, number) for name, scores in ood_scores.items() for number, score in enumerate(scores)]
     if rows := [row(name, number) for _, name, number in sorted(scored)[:_MISTAKES]]:
         notes = [f"Those with the lowest scores from {judge}. {where}"]
         yield Table("missed", "The OOD texts that look most familiar", rows, notes, record.departures)

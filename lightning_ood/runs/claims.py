@@ -1,4 +1,4 @@
-"""Taking a run directory for writing, without ever writing over another run."""
+"""Locking a run directory for writing, without ever overwriting another run."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -19,7 +19,7 @@ class TakenError(UserError):
 
 @contextmanager
 def lock_run(run: Run) -> Iterator[Run]:
-    """Be the one writer of `run`. The lock is the operating system's, so it dies with the process."""
+    """Lock `run` against other writers. The operating system releases the lock if the process dies."""
     try:
         run.path.mkdir(parents=True, exist_ok=True)
         held = FileLock(run.path / ".lock").acquire(blocking=False)
@@ -38,7 +38,7 @@ def lock_run(run: Run) -> Iterator[Run]:
 
 @contextmanager
 def lock_new_run(path: Path) -> Iterator[Run]:
-    """Be the one writer of a folder that holds no run yet."""
+    """Lock a folder that holds no run yet, and refuse one that does."""
     with lock_run(Run(path)) as run:
         if existing_entries := run.existing_entries():
             other = f" To continue that run: {run.resume_command}" if run.started and not run.finished else ""
@@ -54,7 +54,7 @@ def default_path(name: str, seed: int | None) -> Path:
 
 
 def folder_for(recipe: Mapping[str, Any], default: Path, named: str | None) -> Run:
-    """For a command that takes up its own work when it is given again: a folder that is free or has this recipe.
+    """Return a folder that is free or holds a run of this recipe, so that repeating a command continues its run.
 
     It is the `named` one, or else the first such among `default`, `default-2`, ... Every process finds the same.
     """
@@ -65,9 +65,8 @@ def folder_for(recipe: Mapping[str, Any], default: Path, named: str | None) -> R
         if not changes or not run.existing_entries():
             break
         if named:
-            held = (
-                f"a run with another recipe: {'; '.join(changes)}" if before.keys() >= recipe.keys() else "other work"
-            )
+            same_kind = before.keys() >= recipe.keys()
+            held = f"a run with another recipe: {'; '.join(changes)}" if same_kind else "other work"
             raise TakenError(f"{run.path} holds {held}. Nothing there was changed. Choose another --run_dir.")
     return run
 
@@ -78,7 +77,7 @@ def _numbered(path: Path, number: int) -> Path:
 
 @contextmanager
 def lock_first_free_run(path: Path) -> Iterator[Run]:
-    """Start in `path` or, if that is taken, in the first free one of `path-2`, `path-3`, ..."""
+    """Lock `path` or, if that is taken, the first free one of `path-2`, `path-3`, ..."""
     with ExitStack() as stack:
         for number in count(1):
             try:
@@ -90,7 +89,7 @@ def lock_first_free_run(path: Path) -> Iterator[Run]:
 
 
 def find_unfinished_run(path: Path) -> Path:
-    """The folder that a command without `--run_dir` continues: the one unfinished run among `path`, `path-2`, ..."""
+    """Return the one unfinished run among `path`, `path-2`, ..., which a command without `--run_dir` continues."""
     runs = takewhile(lambda run: run.path.exists(), (Run(_numbered(path, number)) for number in count(1)))
     unfinished = [run.path for run in runs if run.started and not run.finished]
     if len(unfinished) > 1:
@@ -99,20 +98,17 @@ def find_unfinished_run(path: Path) -> Path:
 
 
 def recipe_changes(stored: Mapping[str, Any], recipe: Mapping[str, Any]) -> list[str]:
-    """Where `recipe` differs from a run's `recipe.json`, which also holds keys that shape no result."""
+    """Describe where `recipe` differs from a stored `recipe.json`, ignoring the keys that only the file has."""
     return differences({key: stored.get(key) for key in recipe}, recipe)
 
 
 def differences(old: Any, new: Any, key: str = "") -> list[str]:
-    """Where two recipes differ, in words.
+    """Describe in words where two recipes differ.
 
     >>> differences({"model": {"lr": 1, "loss": "ce"}}, {"model": {"lr": 2, "loss": "ce"}})
     ['model.lr was 1 and is now 2']
     """
     if isinstance(old, Mapping) and isinstance(new, Mapping):
-        return [
-            difference
-            for name in {**old, **new}
-            for difference in differences(old.get(name), new.get(name), f"{key}.{name}" if key else name)
-        ]
+        at = f"{key}." if key else ""
+        return [each for name in {**old, **new} for each in differences(old.get(name), new.get(name), f"{at}{name}")]
     return [] if old == new else [f"{key} was {old!r} and is now {new!r}"]

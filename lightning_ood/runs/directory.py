@@ -67,7 +67,7 @@ class Run:
         return self.path / "predictor"
 
     def model(self, role: str) -> "Run":
-        """One of the four runs within a run of `paraphrase fit`."""
+        """Return the run of one of the four models inside a run of `paraphrase fit`."""
         return Run(self.path / "models" / role)
 
     @property
@@ -90,13 +90,11 @@ class Run:
         if self.path.parent.name == "models" and (whole := Run(self.path.parents[1])).started:
             return whole.resume_command
         if self.started and "rca" in self.read_recipe():
-            return shlex.join(
-                ["lightning", "paraphrase", "rca", "--config", str(self.config), "--run_dir", str(self.path)]
-            )
+            return "lightning paraphrase rca " + shlex.join(["--config", str(self.config), "--run_dir", str(self.path)])
         return shlex.join(["lightning", "fit", "--config", str(self.config), "--ckpt_path", "last"])
 
     def scoring(self, alpha: float) -> str:
-        """The command that uses this run's guard."""
+        """Return the command that scores a file with this run's guard."""
         return shlex.join(["lightning", "score", str(self.path), "FILE", "--alpha", f"{alpha:g}"])
 
     @property
@@ -104,11 +102,11 @@ class Run:
         return (self.path / "results.json").is_file()
 
     def existing_entries(self) -> list[str]:
-        """What is here already that a new run would write over."""
+        """List the files and folders here that a new run would overwrite."""
         return [name for name in _ENTRIES if (self.path / name).exists()]
 
     def own_folders(self) -> list[Path]:
-        """Those below the run that only its one writer writes to."""
+        """List the subfolders that only the holder of the run's lock writes to."""
         return [*(self.path / name for name in ("checkpoints", "scores", "texts")), *self.path.glob("features/*/")]
 
     def read_results(self) -> dict[str, Any]:
@@ -170,16 +168,17 @@ class Run:
 
 
 def find_runs(paths: Iterable[Path]) -> list[Run]:
-    """The runs, finished or not, in and below these folders, each once."""
+    """Return each run, finished or not, in and below these folders."""
     found: dict[Path, Run] = {}
     for path in map(Path.expanduser, paths):
         runs = []
         for folder, below, _ in os.walk(path):
             run = Run(Path(folder))
-            runs += [run] * (is_run := run.started or run.finished)
+            if is_run := run.started or run.finished:
+                runs.append(run)
             below[:] = [] if is_run else sorted(name for name in below if not name.startswith("."))
         if not runs:
-            Run(path).read_results()  # Says that there is none.
+            Run(path).read_results()  # Raises the error for a folder with no run.
         found |= {run.path.resolve(): run for run in runs}
     return list(found.values())
 

@@ -1,4 +1,4 @@
-"""A rough idea of how long a run will take on a CPU, to be given before it starts."""
+"""A rough estimate of how long a run will take on a CPU."""
 
 import time
 
@@ -16,7 +16,7 @@ _EFFICIENCY = 0.7  # The share of the plain matrix-multiply rate that a transfor
 
 
 def operations(trainer: Trainer, module: TextModule, data: TextData, detector_set: DetectorSet) -> float:
-    """Floating-point operations with nothing cached: 2 a weight and token forwards, and 4 more backwards."""
+    """Estimate a run's floating-point operations with nothing cached: per weight and token, 2 forward, 4 backward."""
     corpus, model = data.corpus, module.network.model
     tokens = {name: rough_tokens(split, module.network.max_length) for name, split in corpus.splits.items()}
     tables = sum(layer.weight.numel() for layer in model.modules() if isinstance(layer, nn.Embedding))
@@ -36,7 +36,7 @@ def operations(trainer: Trainer, module: TextModule, data: TextData, detector_se
 
 
 def cpu_rate() -> float:
-    """The operations a second that this process can expect."""
+    """Measure how many operations per second this process can expect."""
     left, right = torch.ones(1024, 768), torch.ones(768, 768)
     times = []
     for _ in range(5):

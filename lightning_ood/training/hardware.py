@@ -1,6 +1,7 @@
-"""How many devices a Trainer takes, and what to say when one of them fails."""
+"""Building a Trainer on the right number of devices, and explaining to the user why one fails."""
 
 import os
+import signal
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -14,10 +15,11 @@ from pytorch_lightning.plugins.environments import (
     TorchElasticEnvironment,
 )
 from pytorch_lightning.utilities import rank_zero_info
-from pytorch_lightning.utilities.exceptions import MisconfigurationException
+from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from lightning_ood.encoders.devices import find_device, if_out_of_memory
 from lightning_ood.errors import UserError
+from lightning_ood.libraries import compiler_failure
 
 _SMALLER_BATCHES = (
     "Lower --data.batch_size, and raise --trainer.accumulate_grad_batches by the same factor to keep the size of a "
@@ -26,9 +28,10 @@ _SMALLER_BATCHES = (
 
 
 def device_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """`devices` and `num_nodes` for a Trainer. Left unset, they mean one device, where Lightning would take all.
+    """Return `devices` and `num_nodes` for a Trainer. If unset they mean one device, where Lightning takes all.
 
-    Processes that srun or torchrun has started get a device each. A strategy, several nodes or mpirun ask for all.
+    Processes that srun or torchrun started get one device each. With a strategy, several nodes or mpirun, all devices
+    are used.
     """
     defaults: dict[str, Any] = {"devices": 1, "num_nodes": 1}
     if TorchElasticEnvironment.detect():
@@ -50,14 +53,28 @@ def device_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value if settings[key] is None else settings[key] for key, value in defaults.items()}
 
 
-def make_trainer(settings: Mapping[str, Any]) -> Trainer:
-    """Lightning refuses a GPU that it cannot see without saying why. PyTorch knows."""
+@contextmanager
+def checking_settings() -> Iterator[None]:
+    """Wrap a call in which Lightning only checks settings, so that whatever it refuses is the user's mistake."""
     try:
-        return Trainer(**settings)
-    except MisconfigurationException:
-        if settings["accelerator"] in ("gpu", "cuda") and not torch.backends.mps.is_available():
-            find_device("cuda")
+        yield
+    except UserError:
         raise
+    except (MisconfigurationException, ValueError, RuntimeError, ImportError) as error:
+        raise UserError(f"Lightning refuses these settings: {error}") from error
+
+
+def make_trainer(settings: Mapping[str, Any]) -> Trainer:
+    """Build a Trainer. Lightning refuses a GPU that it cannot see without saying why, so this asks torch."""
+    with checking_settings():
+        try:
+            return Trainer(**settings)
+        except MisconfigurationException as error:
+            if settings["accelerator"] not in ("gpu", "cuda"):
+                raise
+            if not torch.backends.mps.is_available():
+                find_device("cuda")
+            raise MisconfigurationException(f"{error} Without a GPU, use --trainer.accelerator cpu.") from error
 
 
 def mention_idle_gpus(trainer: Trainer) -> None:
@@ -67,14 +84,49 @@ def mention_idle_gpus(trainer: Trainer) -> None:
 
 
 @contextmanager
-def explaining_device_failures(trainer: Trainer) -> Iterator[None]:
-    """Around `Trainer.fit`. Lightning chooses any GPU that the driver lists, even one that torch cannot use."""
+def explaining_fit_failures(trainer: Trainer) -> Iterator[None]:
+    """Wrap `Trainer.fit`, and turn a failure that the device or the Trainer's settings explain into a `UserError`."""
+    if cluster := getattr(trainer.strategy, "cluster_environment", None):
+        with checking_settings():
+            cluster.validate_settings(trainer.num_devices, trainer.num_nodes)
     try:
         with if_out_of_memory(_SMALLER_BATCHES):
             yield
     except UserError:
         raise
-    except Exception:  # A build of torch without CUDA fails with an AttributeError.
-        if not trainer.global_step:
-            find_device(trainer.strategy.root_device)  # It names the cause if the device is at fault.
+    except Exception as error:  # A build of torch without CUDA fails with an AttributeError.
+        if not trainer.global_step:  # Lightning chooses any GPU that the driver lists, even one that torch cannot use.
+            find_device(trainer.strategy.root_device)  # This names the cause if the device is at fault.
+        if isinstance(error, ValueError | RuntimeError) and _settings_cannot_work(trainer):
+            raise UserError(f"Lightning refuses these settings: {error}") from error
+        raise
+
+
+def _settings_cannot_work(trainer: Trainer) -> bool:
+    """Return whether `fit` has met one of the two faulty settings that Lightning has no exception type for."""
+    interval, logged = trainer.val_check_interval, trainer.callback_metrics
+    if trainer.check_val_every_n_epoch and isinstance(interval, int) and interval > trainer.num_training_batches:
+        return True
+    validated = any(key.startswith("val/") for key in logged)
+    return validated and any(each.strict and each.monitor not in logged for each in trainer.early_stopping_callbacks)
+
+
+@contextmanager
+def explaining_lightning_errors() -> Iterator[None]:
+    """Wrap a whole command that uses a Trainer, and translate the libraries' exceptions by their types."""
+    try:
+        yield
+    except UserError:
+        raise
+    except SIGTERMException as stop:  # It would end the process with 0, which a scheduler takes for success.
+        raise SystemExit(128 + signal.SIGTERM) from stop
+    except MisconfigurationException as error:
+        raise UserError(f"Lightning refuses these settings: {error}") from error
+    except (ValueError, RuntimeError, ImportError) as error:
+        if isinstance(error.__cause__, UserError):  # jsonargparse wraps what an optional class raises.
+            raise error.__cause__ from None
+        if failure := compiler_failure(error):
+            cause = str(failure).partition("\n")[0]
+            remedy = "Install a compiler, or leave out --model.compile."
+            raise UserError(f"torch.compile failed: {cause}\n{remedy}") from error
         raise

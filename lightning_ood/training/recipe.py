@@ -1,4 +1,4 @@
-"""What a run was asked to do, and how that differs from its paper."""
+"""A run's recipe, which is every setting that affects its results, and its departures from the paper's recipe."""
 
 import json
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ from lightning_ood.modules.base import BaseModule
 from lightning_ood.runs.claims import differences
 from lightning_ood.runs.directory import Run
 
-# The Trainer's settings that shape a result, each with the paper's value. `max_epochs` is the module's to say.
+# The Trainer's settings that affect a result, with the paper's values. The module gives that of `max_epochs`.
 RESULT_SETTINGS: dict[str, tuple[Any, ...]] = {
     "max_epochs": (),
     "max_steps": (-1,),
@@ -30,7 +30,7 @@ RESULT_SETTINGS: dict[str, tuple[Any, ...]] = {
     "check_val_every_n_epoch": (1,),
     "val_check_interval": (1.0,),
 }
-_ONLOOKERS = (
+_MONITORING_CALLBACKS = (
     callbacks.Checkpoint,
     callbacks.DeviceStatsMonitor,
     callbacks.LearningRateMonitor,
@@ -40,30 +40,31 @@ _ONLOOKERS = (
 )
 
 
-def trainer_settings(trainer: Trainer) -> dict[str, Any]:
+def _result_settings(trainer: Trainer) -> dict[str, Any]:
     settings = {name: getattr(trainer, name) for name in RESULT_SETTINGS}
     for name in ("limit_train_batches", "limit_val_batches", "val_check_interval"):
         if isinstance(settings[name], int):  # 1 batch, where 1.0 would be all of them
             settings[name] = f"{settings[name]} batch(es)"
-    acting = [
+    influential = [
         describe(callback)
         for callback in trainer.callbacks  # type: ignore[attr-defined]
-        if not isinstance(callback, _ONLOOKERS) and not type(callback).__module__.startswith("lightning_ood.")
+        if not isinstance(callback, _MONITORING_CALLBACKS)
+        and not type(callback).__module__.startswith("lightning_ood.")
     ]
-    return settings | {"callbacks": acting}
+    return settings | {"callbacks": influential}
 
 
 def recipe_of(trainer: Trainer, data: BaseData, **parts: Any) -> dict[str, Any]:
-    """All that shapes the measured figures except the seed: no paths, devices, logging or guard.
+    """Return every setting that affects the measured figures. The seed, paths, devices, logging and guard stay out.
 
     Stored runs are compared by its hash, so a setting that a later release adds must stay out while it has its default.
     """
-    recipe = {**parts, "data": data.recipe(), "trainer": trainer_settings(trainer)}
+    recipe = {**parts, "data": data.recipe(), "trainer": _result_settings(trainer)}
     return dict(json.loads(json.dumps(recipe, default=str)))
 
 
 def departures_of(recipe: dict[str, Any], module: BaseModule, data: BaseData) -> list[str]:
-    """The data's own departures and, on a benchmark of the paper, each setting that is not the paper's."""
+    """List the data's own departures and, on one of the paper's benchmarks, each setting that is not the paper's."""
     departures = list(data.corpus.departures)
     if not data.published:
         return departures
@@ -87,15 +88,15 @@ def departures_of(recipe: dict[str, Any], module: BaseModule, data: BaseData) ->
     ]
 
 
-def check_trained_alike(source: Run, recipe: Mapping[str, Any], seed: int | None) -> None:
-    """Only the detectors, the test split and the OOD sets may differ, since training sees none of them."""
+def check_same_training(source: Run, recipe: Mapping[str, Any], seed: int | None) -> None:
+    """Refuse to reuse the weights of `source` unless only its detectors, test split and OOD sets differ."""
     if not source.read_results().get("steps", {}).get("done") or not source.checkpoint("best").is_file():
         raise UserError(f"{source.path} has no fine-tuned weights to take. Leave --weights_from out.")
-    if changes := differences(_training(source.read_recipe()), _training({**recipe, "seed": seed})):
+    if changes := differences(_training_part(source.read_recipe()), _training_part({**recipe, "seed": seed})):
         raise UserError(f"{source.path} was trained otherwise: {'; '.join(changes)}. Leave --weights_from out.")
 
 
-def _training(recipe: Mapping[str, Any]) -> dict[str, Any]:
+def _training_part(recipe: Mapping[str, Any]) -> dict[str, Any]:
     data = {key: value for key, value in recipe["data"].items() if key not in ("benchmark", "splits")}
     data |= {name: recipe["data"]["splits"][name] for name in ("train", "validation")}
     return {key: recipe[key] for key in ("seed", "model", "trainer")} | {"data": data}

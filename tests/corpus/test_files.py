@@ -12,7 +12,7 @@ from lightning_ood import Guard
 from lightning_ood.cli import main
 from lightning_ood.data import CustomData
 from lightning_ood.errors import UserError
-from lightning_ood.report.guard_table import guard_lines
+from lightning_ood.report.text import guard_lines
 from tests import tiny
 from tests.tiny import FRESH, LABELS, TEXTS
 

@@ -8,7 +8,7 @@ import pytest
 from lightning_ood.catalogue import Split
 from lightning_ood.corpus.sampling import capped, stratified_sample
 from lightning_ood.corpus.splits import checked_corpus
-from lightning_ood.data.sampler import FILLER, GlobalBatchSampler
+from lightning_ood.data.base import FILLER, GlobalBatchSampler
 from lightning_ood.errors import UserError
 from tests.tiny import CORPUS
 

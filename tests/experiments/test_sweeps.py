@@ -195,7 +195,7 @@ def test_the_table_gives_the_latest_attempts_own_error():
 
 
 def test_the_disk_space_is_near_what_a_run_takes(finished):
-    from lightning_ood.experiments.sweeps.needs import disk_bytes
+    from lightning_ood.experiments.sweeps.planning import disk_bytes
 
     checkpoints, rest = disk_bytes(read_yaml(finished / "config.yaml"))
     taken = sum(path.stat().st_size for path in finished.glob("checkpoints/*"))

@@ -21,8 +21,7 @@ from lightning_ood.cli.configs import shipped_configs
 from lightning_ood.data import PairData
 from lightning_ood.errors import UserError
 from lightning_ood.paraphrase import Judgement, Predictor, rca
-from lightning_ood.paraphrase.calibration import calibrate, choose_c
-from lightning_ood.paraphrase.formulas import METHODS, ROLES
+from lightning_ood.paraphrase.formulas import METHODS, ROLES, calibrate, choose_c
 from lightning_ood.paraphrase.models import PairModel
 from lightning_ood.paraphrase.modules import PairModule
 from lightning_ood.runs.directory import Run

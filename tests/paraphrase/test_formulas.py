@@ -7,8 +7,7 @@ import pytest
 from scipy import stats
 from sklearn.metrics import f1_score
 
-from lightning_ood.paraphrase.calibration import calibrate, choose_c
-from lightning_ood.paraphrase.formulas import METHODS, needed_by, scores_of
+from lightning_ood.paraphrase.formulas import METHODS, calibrate, choose_c, needed_by, scores_of
 
 UNFAMILIARITY = np.array([0, 0.89, 0.9, 0.91, 1])
 VALUES = {"positive": np.full(5, 2.0), "negative": np.full(5, 5.0), "classifier": np.full(5, math.log(0.25 / 0.75))}

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from lightning_ood.cli import main
-from lightning_ood.data.sampler import FILLER
+from lightning_ood.data.base import FILLER
 from tests import tiny
 from tests.spies import SPY, spied
 

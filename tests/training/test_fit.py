@@ -12,7 +12,6 @@ from transformers import AutoModel, AutoModelForSequenceClassification, AutoToke
 
 from lightning_ood import Guard
 from lightning_ood.callbacks import OODTracker
-from lightning_ood.callbacks.checkpoints import ReplacingCheckpointIO
 from lightning_ood.cli import main
 from lightning_ood.data import BenchmarkData
 from lightning_ood.encoders.huggingface import HuggingFaceEncoder
@@ -23,6 +22,7 @@ from lightning_ood.modules import Classifier
 from lightning_ood.optim import Recall
 from lightning_ood.runs.directory import Run
 from lightning_ood.scoring.presets import PRESETS
+from lightning_ood.training.run import ReplacingCheckpointIO
 from tests import tiny
 from tests.spies import SPY, spied
 

@@ -1,1 +1,1 @@
-"""Grids of runs: what is to do, and doing it here or on a cluster."""
+"""Sweeps: planning a grid of runs, and running it on this machine or on a SLURM cluster."""

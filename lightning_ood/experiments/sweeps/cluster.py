@@ -29,13 +29,13 @@ class Request:
     gpus: int | None
     tasks: int | None
     cpus: int | None
-    memory: str | None
-    at_once: int | None
-    more: Sequence[str]
+    mem: str | None
+    jobs: int | None
+    sbatch: Sequence[str]
 
 
 @dataclass(frozen=True)
-class _Shape:
+class _Resources:
     nodes: int = 1
     gpus: int = 0
     tasks: int = 1
@@ -56,27 +56,30 @@ class Submission:
 def submissions(
     jobs: Sequence[Job], root: Path, request: Request, closing: Sequence[str], drop_checkpoints: bool
 ) -> list[Submission]:
-    """Arrays of like jobs, and then the command `closing`. Each waits for the one before, so the cap holds for all."""
-    groups: dict[tuple[int, _Shape], list[Job]] = defaultdict(list)
-    for job in (job for job in jobs if job.due):
-        groups[_depth(job), _shape(job, request)].append(job)
+    """Return job arrays, grouped by resources, and a last job that runs `closing`.
+
+    Each waits for the one before, so that the limit on simultaneous jobs holds for the whole sweep.
+    """
+    groups: dict[tuple[int, _Resources], list[Job]] = defaultdict(list)
+    for job in (job for job in jobs if job.pending):
+        groups[_stage(job), _resources(job, request)].append(job)
     found = []
-    for (_, shape), group in sorted(groups.items(), key=lambda item: item[0][0]):
+    for (_, resources), group in sorted(groups.items(), key=lambda item: item[0][0]):
         for start in range(0, len(group), _MOST_TASKS):
             part = group[start : start + _MOST_TASKS]
-            array = f"--array=0-{len(part) - 1}" + (f"%{request.at_once}" if request.at_once else "")
-            options = [*_options(root, request, shape, root / "logs/slurm-", "%A_%a.log"), array]
-            # Only `fit` knows what to do with the warning, which would kill any other command.
-            options += [f"--signal=USR1@{_WARNING_SECONDS}"] * bool(part[0].experiment)
-            text = _array_script(part, shape, drop_checkpoints)
-            found.append((text, [*options, *request.more], f"{len(part)} job(s)"))
-    options = [*_options(root, request, _Shape(), root / "logs/report", ".log"), *request.more]
+            array = f"--array=0-{len(part) - 1}" + (f"%{request.jobs}" if request.jobs else "")
+            options = [*_options(root, request, resources, root / "logs/slurm-", "%A_%a.log"), array]
+            if part[0].experiment:  # Only `fit` handles the warning signal, which would kill any other command.
+                options.append(f"--signal=USR1@{_WARNING_SECONDS}")
+            text = _array_script(part, resources, drop_checkpoints)
+            found.append((text, [*options, *request.sbatch], f"{len(part)} job(s)"))
+    options = [*_options(root, request, _Resources(), root / "logs/report", ".log"), *request.sbatch]
     found.append((f"#!/bin/bash\nexec {shlex.join(closing)}\n", options, "the status table and the report"))
     return [Submission(root.absolute() / f"slurm/step-{n}.sh", *each) for n, each in enumerate(found, start=1)]
 
 
 def submit(steps: Sequence[Submission], root: Path) -> list[str]:
-    """The job ids. If SLURM refuses a step, the earlier ones are withdrawn."""
+    """Submit the steps and return their job ids. If SLURM refuses one, the earlier ones are cancelled."""
     if queued := _call(["squeue", "--noheader", "--format=%F", f"--user={getpass.getuser()}", f"--name={_name(root)}"]):
         ids = " ".join(dict.fromkeys(queued.split()))
         raise UserError(f"A sweep into {root} is still in the queue. Wait for it, or end it with: scancel {ids}")
@@ -93,41 +96,43 @@ def submit(steps: Sequence[Submission], root: Path) -> list[str]:
     return submitted
 
 
-def _depth(job: Job) -> int:
-    return 1 + max((_depth(each) for each in job.after if each.due), default=-1) if job.experiment else 2
+def _stage(job: Job) -> int:
+    """Return a job's place in the order: after the jobs whose weights it reuses, and last for an ensemble."""
+    return 1 + max((_stage(each) for each in job.after if each.pending), default=-1) if job.experiment else 2
 
 
-def _shape(job: Job, request: Request) -> _Shape:
+def _resources(job: Job, request: Request) -> _Resources:
     if not job.experiment:
-        return _Shape()
+        return _Resources()
     gpus = job.gpus if request.gpus is None else request.gpus
-    return _Shape(request.nodes, gpus, request.tasks or max(gpus, 1))
+    return _Resources(request.nodes, gpus, request.tasks or max(gpus, 1))
 
 
 def _name(root: Path) -> str:
     return f"lightning_ood-{digest(str(root.resolve()))[:8]}"
 
 
-def _options(root: Path, request: Request, shape: _Shape, log: Path, pattern: str) -> list[str]:
+def _options(root: Path, request: Request, resources: _Resources, log: Path, pattern: str) -> list[str]:
     options = {
         "job-name": _name(root),
         "chdir": Path.cwd(),
         "output": str(log.absolute()).replace("%", "%%") + pattern,
-        "partition": (not shape.gpus and request.cpu_partition) or request.partition,
+        "partition": (not resources.gpus and request.cpu_partition) or request.partition,
         "account": request.account,
         "time": request.time,
-        "nodes": shape.nodes,
-        "ntasks-per-node": shape.tasks,
-        "gres": shape.gpus and f"gpu:{shape.gpus}",
+        "nodes": resources.nodes,
+        "ntasks-per-node": resources.tasks,
+        "gres": resources.gpus and f"gpu:{resources.gpus}",
         "cpus-per-task": request.cpus,
-        "mem": request.memory,
+        "mem": request.mem,
     }
     return [*(f"--{key}={value}" for key, value in options.items() if value), "--requeue", "--export=ALL"]
 
 
-def _array_script(jobs: Sequence[Job], shape: _Shape, drop_checkpoints: bool) -> str:
-    devices = [f"--trainer.devices={shape.tasks}", f"--trainer.num_nodes={shape.nodes}"]
-    devices += ["--trainer.accelerator=cpu"] * (not shape.gpus)
+def _array_script(jobs: Sequence[Job], resources: _Resources, drop_checkpoints: bool) -> str:
+    devices = [f"--trainer.devices={resources.tasks}", f"--trainer.num_nodes={resources.nodes}"]
+    if not resources.gpus:
+        devices.append("--trainer.accelerator=cpu")
     cases = []
     for number, job in enumerate(jobs):
         command = [*PROGRAM, *job.arguments, *(devices if job.experiment else [])]

@@ -1,4 +1,4 @@
-"""One command of a sweep, and how things stand with it."""
+"""The jobs of a sweep, each of which is one command, and their status."""
 
 import re
 import sys
@@ -12,17 +12,18 @@ from lightning_ood.experiments.sweeps.suite import Experiment
 from lightning_ood.runs.directory import Run
 
 PROGRAM = (sys.executable, "-m", "lightning_ood")
+ATTEMPT = "=== Starting: "  # Begins each attempt in a log.
 
 
 @dataclass(eq=False)
 class Job:
-    """Its command can be given again at any time: it takes up what is there.
+    """One command of a sweep. It is safe to repeat, since it continues whatever its folder holds.
 
     Attributes:
         experiment: None for an ensemble.
         after: The jobs whose runs it reads.
-        gpus: How many it asks for.
-        obstacle: Why it cannot run, or cannot be taken for finished.
+        gpus: The number of GPUs that it asks for.
+        obstacle: Why it cannot run, or why its folder does not count as its finished run.
         checkpoint_is_reused: Whether another job takes its best checkpoint.
     """
 
@@ -43,39 +44,36 @@ class Job:
         return self.run.finished and not self.obstacle
 
     @property
-    def due(self) -> bool:
+    def pending(self) -> bool:
         return not self.run.finished and not self.obstacle
 
     @property
     def command(self) -> list[str]:
-        """If the run that it takes its weights from has failed, it trains by itself."""
-        lent = (
-            [f"--weights_from={self.weights_source.path}"]
-            if self.weights_source and self.weights_source.finished
-            else []
-        )
-        return [*PROGRAM, *self.arguments, *lent]
+        """The command line. If the run whose weights it would reuse has failed, the job trains its own."""
+        if self.weights_source and self.weights_source.finished:
+            return [*PROGRAM, *self.arguments, f"--weights_from={self.weights_source.path}"]
+        return [*PROGRAM, *self.arguments]
 
     @property
-    def lacking(self) -> list[str]:
-        """The members that an ensemble cannot do without."""
+    def unfinished_members(self) -> list[str]:
+        """The names of the members that an ensemble is still waiting for."""
         return [] if self.experiment else [job.name for job in self.after if not job.finished]
 
     @property
     def checkpoints(self) -> list[Path]:
-        """Those that it can drop once it has finished."""
+        """The checkpoints that may be deleted once the job has finished."""
         from lightning_ood.paraphrase.formulas import ROLES
 
-        own = [self.run.checkpoint(name) for name in ("last", "best")[: 1 if self.checkpoint_is_reused else 2]]
+        own = [self.run.checkpoint(name) for name in (["last"] if self.checkpoint_is_reused else ["last", "best"])]
         return own + [self.run.model(role).checkpoint("best") for role in ROLES]
 
     def drop_checkpoints(self) -> None:
         for path in self.checkpoints if self.finished else ():
             path.unlink(missing_ok=True)
 
-    def prospect(self) -> tuple[str, str]:
-        """What a sweep would do with it, and a remark."""
-        if not self.due:
+    def planned_action(self) -> tuple[str, str]:
+        """Return what the sweep would do with this job, and a remark."""
+        if not self.pending:
             return self.outcome()
         if not self.experiment:
             return "combine", f"{len(self.after)} runs"
@@ -84,13 +82,13 @@ class Job:
         return "continue" if self.run.started else "train", ""
 
     def outcome(self) -> tuple[str, str]:
-        """Its state, and a remark."""
+        """Return the job's status, and a remark."""
         if self.obstacle:
             return "refused", self.obstacle
         if self.run.finished:
             return "finished", ""
-        if self.lacking:
-            return "waiting", f"for {', '.join(self.lacking)}"
+        if self.unfinished_members:
+            return "waiting", f"for {', '.join(self.unfinished_members)}"
         if self.log.is_file() and (error := self._error()):
             return "failed", f"{error} (see {self.log})"
         if self.log.is_file() or self.run.started:
@@ -98,15 +96,12 @@ class Job:
         return "not started", ""
 
     def _error(self) -> str:
-        """The latest attempt's message, or else the last line of its traceback. srun only says that a task failed."""
+        """Return the latest attempt's error from the log, since srun reports only that a task failed."""
         with self.log.open("rb") as file:
             file.seek(max(self.log.stat().st_size - 100_000, 0))
             text = file.read().decode(errors="replace").rpartition(ATTEMPT)[2]
         own = re.findall(r"(?<!: )\berror: (.+)", text) or re.findall(r"\b(\w+(?:Error|Exception): .+)", text)
         return shorten(own[-1], 300) if own else ""
-
-
-ATTEMPT = "=== Starting: "  # Begins each attempt in a log.
 
 
 def jobs_of(experiments: Sequence[Experiment], root: Path) -> list[Job]:
@@ -135,7 +130,7 @@ def _jobs(experiment: Experiment, root: Path) -> Iterator[Job]:
 
 
 def status_table(rows: Sequence[tuple[Job, tuple[str, str]]]) -> str:
-    """A line for each job with its state and remark, and a count of each state."""
+    """Format a line for each job with its status and remark, and then a count of each status."""
     width = max(len(job.name) for job, _ in rows)
     lines = [f"{job.name:{width}}  {state:11}  {remark}".rstrip() for job, (state, remark) in rows]
     counts = Counter(state for _, (state, _) in rows)

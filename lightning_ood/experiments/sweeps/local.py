@@ -28,20 +28,20 @@ class _Running:
 
 
 def visible_gpus() -> list[str]:
-    """As `CUDA_VISIBLE_DEVICES` names them."""
+    """Return the GPUs' names as `CUDA_VISIBLE_DEVICES` takes them."""
     count, named = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
     return [name.strip() for name in named.split(",")[:count]] if named else [str(index) for index in range(count)]
 
 
 def run_here(jobs: Sequence[Job], at_once: int | None, drop_checkpoints: bool) -> None:
-    """Every job that is due, after those whose runs it reads. Each GPU serves one job at a time."""
-    gpus, waiting = visible_gpus(), [job for job in jobs if job.due]
+    """Run each pending job after the jobs whose runs it reads. Each GPU serves one job at a time."""
+    gpus, waiting = visible_gpus(), [job for job in jobs if job.pending]
     at_once, total, ended = at_once or max(len(gpus), 1), len(waiting), 0
     running: list[_Running] = []
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         while True:
-            for job in [job for job in waiting if not job.lacking]:
+            for job in [job for job in waiting if not job.unfinished_members]:
                 free = [gpu for gpu in gpus if not any(gpu in each.gpus for each in running)]
                 wanted = min(job.gpus, len(gpus))  # With too few, `fit` says so itself.
                 busy = {*job.after} & {*waiting, *(each.job for each in running)}
@@ -65,10 +65,11 @@ def run_here(jobs: Sequence[Job], at_once: int | None, drop_checkpoints: bool) -
 
 def _start(job: Job, gpus: list[str], at_once: int) -> _Running:
     threads = str(max(torch.get_num_threads() // at_once, 1))
-    # By this name Lightning knows not to take a process for one task of the allocation that the sweep runs in.
+    # The job name keeps Lightning from mistaking the process for a task of a SLURM allocation around the sweep.
     own = {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "SLURM_JOB_NAME": "interactive", "PYTHONUNBUFFERED": "1"}
     environment = ({"OMP_NUM_THREADS": threads} if at_once > 1 else {}) | dict(os.environ) | own
-    log.info("Starting %s%s, with its output in %s", job.name, f" on GPU {','.join(gpus)}" * bool(gpus), job.log)
+    where = f" on GPU {','.join(gpus)}" if gpus else ""
+    log.info("Starting %s%s, with its output in %s", job.name, where, job.log)
     job.log.parent.mkdir(parents=True, exist_ok=True)
     with job.log.open("a", encoding="utf-8") as output:
         print(f"\n{ATTEMPT}{shlex.join(job.command)}", file=output, flush=True)
@@ -84,7 +85,7 @@ def _report(ended: _Running, count: str) -> None:
 
 def _stop(running: Sequence[_Running]) -> None:
     for each in running:
-        log.info("Stopping %s. The same command takes it up again.", each.job.name)
+        log.info("Stopping %s. The same command continues it.", each.job.name)
         each.process.terminate()
     for each in running:
         try:

@@ -11,17 +11,16 @@ from lightning_ood.experiments.sweeps.cluster import Request, submissions, submi
 from lightning_ood.experiments.sweeps.jobs import Job, status_table
 
 
-def forecast(jobs: Sequence[Job], root: Path, settings: Mapping[str, Any], drop_checkpoints: bool) -> None:
-    from lightning_ood.experiments.sweeps.needs import disk_bytes, downloads
+def print_plan(jobs: Sequence[Job], root: Path, settings: Mapping[str, Any], drop_checkpoints: bool) -> None:
+    from lightning_ood.experiments.sweeps.planning import disk_bytes, downloads
 
-    print(status_table([(job, job.prospect()) for job in jobs]))
-    due = [settings[job.experiment.name] for job in jobs if job.due and job.experiment]
-    if files := {url: size for each in due for url, size in downloads(each).items()}:
+    print(status_table([(job, job.planned_action()) for job in jobs]))
+    pending = {job: settings[job.experiment.name] for job in jobs if job.pending and job.experiment}
+    if files := {url: size for each in pending.values() for url, size in downloads(each).items()}:
         print(f"Data to download: {sum(files.values()):.0f} MB. --prepare fetches it, with the models.")
-    sizes = [disk_bytes(each) for each in due]
-    reuses_weights = [bool(job.weights_source) for job in jobs if job.due and job.experiment]
-    checkpoints = [0 if reuses else own for (own, _), reuses in zip(sizes, reuses_weights, strict=True)]
-    rest = sum(rest for _, rest in sizes)
+    sizes = {job: disk_bytes(each) for job, each in pending.items()}
+    checkpoints = [size for job, (size, _) in sizes.items() if not job.weights_source]
+    rest = sum(size for _, size in sizes.values())
     lean, full = rest + max(checkpoints, default=0), rest + sum(checkpoints)
     free = shutil.disk_usage(next(path for path in (root.absolute(), *root.absolute().parents) if path.exists())).free
     print(f"Disk space: about {_size(full)}, or {_size(lean)} with --drop_checkpoints. {_size(free)} are free.")
@@ -43,40 +42,35 @@ def run(jobs: Sequence[Job], root: Path, at_once: int | None, drop_checkpoints: 
     for job in jobs if drop_checkpoints else ():
         job.drop_checkpoints()
     run_here(jobs, at_once, drop_checkpoints)
-    return close(jobs, root, drop_checkpoints)
+    return conclude(jobs, root, drop_checkpoints)
 
 
-def send(
+def submit_to_slurm(
     jobs: Sequence[Job], root: Path, request: Request, closing: Sequence[str], drop_checkpoints: bool, dry: bool
 ) -> None:
     steps = submissions(jobs, root, request, closing, drop_checkpoints)
     if dry:
         for number, step in enumerate(steps):
-            print(f"\n# {step.about}\n{shlex.join(step.command([f'STEP{number}'] * bool(number)))}")
+            print(f"\n# {step.about}\n{shlex.join(step.command([f'STEP{number}'] if number else []))}")
         return
     for step, job_id in zip(steps, submit(steps, root), strict=True):
         print(f"Submitted {job_id}: {step.about}")
     print(f"Each run's output goes to {root / 'logs'}, the status table to report.log there, and the report to {root}.")
 
 
-def close(jobs: Sequence[Job], root: Path, drop_checkpoints: bool) -> int:
+def conclude(jobs: Sequence[Job], root: Path, drop_checkpoints: bool) -> int:
     """Print the status table and write the report. Returns the exit code."""
     print(f"\n{status_table([(job, job.outcome()) for job in jobs])}", flush=True)
     for job in jobs if drop_checkpoints else ():
-        job.checkpoint_is_reused = job.checkpoint_is_reused and any(
-            job in other.after and not other.finished for other in jobs
-        )
+        job.checkpoint_is_reused &= any(job in other.after and not other.finished for other in jobs)
         job.drop_checkpoints()
     if any(job.finished for job in jobs):
         from lightning_ood.experiments.reporting import write_report
 
-        write_report([job.run for job in jobs if job.finished], root / "report.html", None, _left_out(jobs))
+        left_out = [f"{job.name} is left out: {job.outcome()[0]}." for job in jobs if not job.finished]
+        write_report([job.run for job in jobs if job.finished], root / "report.html", None, left_out)
         print(f"The report: {root / 'report.html'}")
     return int(not all(job.finished for job in jobs))
-
-
-def _left_out(jobs: Sequence[Job]) -> list[str]:
-    return [f"{job.name} is left out: {job.outcome()[0]}." for job in jobs if not job.finished]
 
 
 def _size(count: float) -> str:

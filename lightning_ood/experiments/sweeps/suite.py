@@ -1,4 +1,4 @@
-"""A suite's YAML, unfolded into experiments."""
+"""Expanding a suite's YAML into experiments."""
 
 import json
 import re
@@ -13,18 +13,19 @@ from lightning_ood.errors import UserError, unknown
 from lightning_ood.files import digest
 
 _GRID = ("configs", "overlays", "seeds", "set", "ensembles")
-_OURS = {"seed_everything": "seeds", "config": "configs", "run_dir": "--run_dir", "ckpt_path": "", "weights_from": ""}
+# The options of `fit` that a suite may not set, each with what to use instead.
+_TAKEN = {"seed_everything": "seeds", "config": "configs", "run_dir": "--run_dir", "ckpt_path": "", "weights_from": ""}
 
 
 @dataclass(frozen=True)
 class Experiment:
-    """The runs that differ in their seed alone.
+    """The runs of a sweep that differ only in their seed.
 
     Attributes:
         configs: A config, and then its overlays.
         settings: Options of `fit`, under dotted keys.
-        named: The keys of `settings` that tell it from its neighbours.
-        ensembles: Sizes. Each takes the seeds in turn, and no seed twice.
+        named: The keys of `settings` that appear in its name.
+        ensembles: The sizes of its ensembles. For each size, the seeds are cut into groups that do not overlap.
     """
 
     configs: tuple[str, ...]
@@ -35,12 +36,12 @@ class Experiment:
 
     @property
     def name(self) -> str:
-        """Its folder, such as `sst2+scl+lr=1e-05`."""
+        """The name of its folder, such as `sst2+scl+lr=1e-05`."""
         short = [key.rpartition(".")[2] for key in self.named]
         keys = short if len(set(short)) == len(short) else self.named
-        values = (_word(_text(self.settings[key])) for key in self.named)
-        stems = (_word(Path(config).name.removesuffix(".yaml").removesuffix(".yml")) for config in self.configs)
-        return "+".join([*stems, *(f"{_word(key)}={value}" for key, value in zip(keys, values, strict=True))])
+        values = (_safe_name(_text(self.settings[key])) for key in self.named)
+        stems = (_safe_name(Path(config).name.removesuffix(".yaml").removesuffix(".yml")) for config in self.configs)
+        return "+".join([*stems, *(f"{_safe_name(key)}={value}" for key, value in zip(keys, values, strict=True))])
 
     @property
     def arguments(self) -> list[str]:
@@ -58,35 +59,36 @@ class Changes:
 
 
 def experiments_of(suite: Any, path: Path, changes: Changes) -> list[Experiment]:
-    """Each once. The suite's own keys are one grid or, beside `runs`, the defaults of each grid in that list."""
+    """Return a suite's experiments. Its keys are one grid or, if it has `runs`, the defaults of the grids there."""
     _check_keys(suite, [*_GRID, "runs", "run_dir"], str(path))
     found: list[Experiment] = []
-    for number, grid in enumerate(_listed(suite.get("runs", {})), start=1):
+    for number, grid in enumerate(_as_list(suite.get("runs", {})), start=1):
         place = f"{path}, entry {number} of `runs`" if "runs" in suite else str(path)
         _check_keys(grid, _GRID, place)
         settings = {**_settings(suite, str(path)), **_settings(grid, place), **changes.settings}
-        found += _unfolded({**suite, **grid, "set": settings}, changes, path.parent, place)
+        found += _expand({**suite, **grid, "set": settings}, changes, path.parent, place)
     if not found:
         raise UserError(f"{path} names no run. Give it `configs`, as in `configs: [sst2, clinc]`.")
-    return _told_apart(found, path)
+    return _with_unique_names(found, path)
 
 
-def _unfolded(grid: Mapping[str, Any], changes: Changes, folder: Path, place: str) -> Iterator[Experiment]:
+def _expand(grid: Mapping[str, Any], changes: Changes, folder: Path, place: str) -> Iterator[Experiment]:
     seeds = _numbers(list(changes.seeds) or grid.get("seeds", 0), 0, "seeds", place)
     ensembles = _numbers(grid["ensembles"], 2, "ensembles", place) if grid.get("ensembles") else ()
     if not grid.get("configs"):
         raise UserError(f"{place} has no `configs`. Name some, as in `configs: [sst2, clinc]`.")
     for key, values in grid["set"].items():
-        if key in _OURS:
-            raise UserError(f"{place}: the sweep itself sets {key}." + f" Use `{_OURS[key]}`." * bool(_OURS[key]))
+        if key in _TAKEN:
+            remedy = f"Use `{_TAKEN[key]}`." if _TAKEN[key] else "Remove it."
+            raise UserError(f"{place}: the sweep itself sets {key}. {remedy}")
         if values == []:
             raise UserError(f"{place}: {key} has no value to try. An empty list as its one value is [[]].")
-    axes = {key: _listed(values) for key, values in grid["set"].items()}
+    axes = {key: _as_list(values) for key, values in grid["set"].items()}
     named = tuple(key for key, values in grid["set"].items() if isinstance(values, list))
     for config, overlays, *values in product(
-        _listed(grid["configs"]), _listed(grid.get("overlays") or [[]]), *axes.values()
+        _as_list(grid["configs"]), _as_list(grid.get("overlays") or [[]]), *axes.values()
     ):
-        names = [*_listed(config), *_listed(overlays or [])]
+        names = [*_as_list(config), *_as_list(overlays or [])]
         if not names or not all(isinstance(name, str) for name in names):
             raise UserError(f"{place}: `configs` and `overlays` take names or files, and not {names}.")
         configs = [str(folder / name) if (folder / name).is_file() else name for name in names]
@@ -94,19 +96,19 @@ def _unfolded(grid: Mapping[str, Any], changes: Changes, folder: Path, place: st
         yield Experiment(tuple(configs), dict(zip(axes, values, strict=True)), named, seeds, ensembles)
 
 
-def _told_apart(experiments: Sequence[Experiment], path: Path) -> list[Experiment]:
-    """Grids that differ in a plain setting get it into their names. What two grids both have is merged."""
-    alike: dict[str, list[Experiment]] = defaultdict(list)
+def _with_unique_names(experiments: Sequence[Experiment], path: Path) -> list[Experiment]:
+    """Add to each name the settings that make it unique, and merge the experiments that two grids share."""
+    by_name: dict[str, list[Experiment]] = defaultdict(list)
     for each in experiments:
-        alike[each.name].append(each)
+        by_name[each.name].append(each)
     merged: dict[str, Experiment] = {}
-    for group in alike.values():
+    for group in by_name.values():
         for each in group:
             own = [key for key, value in each.settings.items() if any(_differs(o, key, value) for o in group)]
             each = replace(each, named=tuple(dict.fromkeys([*each.named, *own])))
             first = merged.get(each.name, each)
             if (first.configs, first.settings) != (each.configs, each.settings):
-                raise UserError(f"{path}: two unlike experiments would be called {each.name}. Rename a config file.")
+                raise UserError(f"{path}: two different experiments would be called {each.name}. Rename a config file.")
             seeds, ensembles = (*first.seeds, *each.seeds), (*first.ensembles, *each.ensembles)
             merged[each.name] = replace(first, seeds=(*dict.fromkeys(seeds),), ensembles=(*dict.fromkeys(ensembles),))
     return list(merged.values())
@@ -130,13 +132,13 @@ def _settings(grid: Mapping[str, Any], place: str) -> dict[str, Any]:
 
 
 def _numbers(given: Any, least: int, key: str, place: str) -> tuple[int, ...]:
-    numbers = _listed(given)
+    numbers = _as_list(given)
     if not numbers or not all(type(number) is int and least <= number < 2**32 for number in numbers):
         raise UserError(f"{place}: `{key}` takes a list of whole numbers from {least} up, and not {given!r}.")
     return tuple(dict.fromkeys(numbers))
 
 
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
@@ -144,10 +146,10 @@ def _text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _word(text: str) -> str:
-    """Safe in a folder's name, and different for different texts.
+def _safe_name(text: str) -> str:
+    """Return a form of `text` that is safe in a folder's name, and that differs for different texts.
 
-    >>> _word("1e-05"), _word("FacebookAI/roberta-base")[:-6]
+    >>> _safe_name("1e-05"), _safe_name("FacebookAI/roberta-base")[:-6]
     ('1e-05', 'FacebookAI_roberta-base_')
     """
     word = re.sub(r"[^\w.-]+", "_", text)[-40:].strip("._")

@@ -1,5 +1,6 @@
-"""The config that `paraphrase fit` and `paraphrase rca` share."""
+"""The commands that train several models of sentence pairs: `paraphrase fit` and `paraphrase rca`."""
 
+import shlex
 from typing import Any, NamedTuple
 
 import yaml
@@ -18,28 +19,31 @@ from lightning_ood.errors import UserError
 from lightning_ood.libraries import quieten_libraries
 from lightning_ood.paraphrase.callbacks import TransferTracker
 from lightning_ood.paraphrase.data import PairData
+from lightning_ood.paraphrase.formulas import checked_c
 from lightning_ood.paraphrase.modules import Generator, PairClassifier
-from lightning_ood.paraphrase.rca import RcaSettings
-from lightning_ood.paraphrase.training import PairJob
-from lightning_ood.report.settings import ReportSettings
+from lightning_ood.paraphrase.rca import RcaSettings, measure_rca
+from lightning_ood.paraphrase.training import PairJob, fit_gapx
+from lightning_ood.report.page import ReportSettings
+from lightning_ood.training.hardware import explaining_lightning_errors
+from lightning_ood.training.run import is_rank_zero
 
 _COMMON = """
 
   --config NAME|FILE         quickstart, qqp, paws, pit or custom; then --config cpu for a reduced run
-  --run_dir FOLDER           the same command takes up a run that was stopped
+  --run_dir FOLDER           the same command continues a stopped run
   --data.train FILE          your own pairs, with the columns `text1`, `text2` and `label`
   --data.targets pit,mine=FILE
   --classifier.backbone NAME"""
 
 
-class Parsed(NamedTuple):
+class PairConfig(NamedTuple):
     parser: PairParser
     options: Any
     config: dict[str, Any]
     name: str | None
 
 
-def parsed(command: str, args: list[str], about: str) -> Parsed:
+def parse_pair_config(command: str, args: list[str], about: str) -> PairConfig:
     quieten_libraries()
     args, configs = with_config_paths(with_data_prefix(args), PAIRS)
     if not args or (configs and is_overlay(configs[0])):
@@ -51,7 +55,7 @@ def parsed(command: str, args: list[str], about: str) -> Parsed:
     )
     parser.add_argument("-c", "--config", action="config", help="A config's name or file. Later ones override.")
     add_run_options(parser)
-    parser.add_argument("--ckpt_path", choices=["last"], help="Changes nothing: a stopped run is always taken up.")
+    parser.add_argument("--ckpt_path", choices=["last"], help="Changes nothing: a stopped run always continues.")
     parser.add_argument("--seed_everything", type=int, default=0, help="Seeds each model.")
     parser.add_argument("--c", type=float | None, help="The constant C. By default, held-out pairs choose it.")
     parser.add_class_arguments(Generator, "generator", skip={"role"}, instantiate=False)
@@ -67,11 +71,11 @@ def parsed(command: str, args: list[str], about: str) -> Parsed:
         )
     config = yaml.safe_load(parser.dump(options, skip_none=False))
     config = {key: value for key, value in config.items() if key not in ("run_dir", "ckpt_path")}
-    return Parsed(parser, options, config, run_name(configs))
+    return PairConfig(parser, options, config, run_name(configs))
 
 
-def job_of(command: str, args: list[str], about: str) -> PairJob:
-    parser, options, config, name = parsed(command, args, about)
+def pair_job(command: str, args: list[str], about: str) -> PairJob:
+    parser, options, config, name = parse_pair_config(command, args, about)
     data = PairData(**config["data"])
     data.labelled_targets = command != "rca"
     data.corpus  # noqa: B018 (Faulty data is refused before any model is downloaded.)
@@ -84,3 +88,21 @@ def job_of(command: str, args: list[str], about: str) -> PairJob:
     )
     job.tracker()  # Checks its settings.
     return job
+
+
+def fit(args: list[str]) -> int:
+    with explaining_lightning_errors():
+        job = pair_job(
+            "fit", args, "Train GAPX's four models in turn, test them on each target and save one predictor."
+        )
+        done = fit_gapx(job, None if job.config["c"] is None else checked_c(job.config["c"]))
+    if is_rank_zero():
+        print(f"Score a file of pairs: {shlex.join(['lightning', 'paraphrase', 'score', str(done.path), 'FILE'])}")
+    return 0
+
+
+def rca(args: list[str]) -> int:
+    with explaining_lightning_errors():
+        job = pair_job("rca", args, "Measure RCA*, the distance from the source to each target, with the classifier.")
+        measure_rca(job, RcaSettings(**job.config["rca"]))
+    return 0

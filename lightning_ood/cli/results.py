@@ -1,40 +1,32 @@
-"""`lightning evaluate`."""
+"""The commands that work on finished runs: `evaluate` and `report`."""
 
-from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
 from lightning_ood.cli.configs import find_config, read_yaml
-from lightning_ood.cli.options import add_reading_options, read_options
+from lightning_ood.cli.options import DEVICE_HELP, REPEATABLE, add_reading_options, new_parser, read_options
 from lightning_ood.corpus.splits import Split
 from lightning_ood.errors import UserError
-from lightning_ood.report.table import results_table
-from lightning_ood.runs.directory import Run
+from lightning_ood.report.text import results_table
+from lightning_ood.runs.directory import Run, find_runs
 from lightning_ood.tables import ReadOptions, read_texts
 
 
-def _parser() -> ArgumentParser:
-    parser = ArgumentParser(
-        prog="lightning evaluate",
-        description="Add detectors or OOD files to finished runs, without training. With no option, print them.",
+def evaluate(args: list[str]) -> int:
+    parser = new_parser(
+        "evaluate",
+        "Add detectors or OOD files to finished runs, without training. With no option, print them.",
         usage="%(prog)s RUN [RUN ...] [options]",
-        allow_abbrev=False,
     )
-    several: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a finished run's folder")
-    parser.add_argument("--detectors", metavar="NAME", help="names, all_detectors, or .yaml files", **several)
-    parser.add_argument("--ood", metavar="NAME=FILE", help="further OOD sets, from files of texts", **several)
+    parser.add_argument("--detectors", metavar="NAME", help="names, all_detectors, or .yaml files", **REPEATABLE)
+    parser.add_argument("--ood", metavar="NAME=FILE", help="further OOD sets, from files of texts", **REPEATABLE)
     parser.add_argument("--lm_run", type=Path, metavar="RUN", help="a run of --config gpt2, which adds `ppl`")
-    parser.add_argument("--device", help="cpu, cuda:1, ... (default: an accelerator, if there is one)")
+    parser.add_argument("--device", help=DEVICE_HELP)
     add_reading_options(parser)
     ensembles = parser.add_argument_group("ensembles")
     ensembles.add_argument("--ensemble", action="store_true", help="add up the runs' scores (default: msp, md_ft)")
     ensembles.add_argument("--run_dir", type=Path, metavar="OUT", help="a new folder for the ensemble")
-    return parser
-
-
-def run(args: list[str]) -> int:
-    parser = _parser()
     options = parser.parse_args(args)
     if options.ensemble != bool(options.run_dir):
         parser.error("--ensemble and --run_dir OUT go together")
@@ -44,38 +36,27 @@ def run(args: list[str]) -> int:
     finished = [each.read_results() for each in runs]
     if paired := [each.path for each, found in zip(runs, finished, strict=True) if "transfer" in found]:
         raise UserError(f"{paired[0]} is a run on sentence pairs. Use `lightning paraphrase evaluate`.")
+    detectors = [entry for value in options.detectors for entry in _detector_entries(value)]
     if options.ensemble:
         from lightning_ood.experiments.ensemble import DEFAULT_DETECTORS, combine
 
-        names = [str(entry.get("name")) if isinstance(entry, dict) else entry for entry in _detectors(options)]
+        names = [str(entry.get("name")) if isinstance(entry, dict) else entry for entry in detectors]
         results = combine(runs, names or DEFAULT_DETECTORS, options.run_dir)
         print(f"{results_table(results)}\nWritten to {options.run_dir}")
     elif options.detectors or options.ood or options.lm_run:
-        _extend(runs, options)
+        ood = _ood_sets(options.ood, read_options(options))
+        from lightning_ood.experiments.extension import extend
+
+        for each in runs:
+            results = extend(each, detectors, ood, options.lm_run and Run(options.lm_run), options.device)
+            print(f"\n{results_table(results)}\nWritten to {each.path}")
     else:
         print("\n\n".join(f"{each.path}\n{results_table(found)}" for each, found in zip(runs, finished, strict=True)))
     return 0
 
 
-def _extend(runs: list[Run], options: Namespace) -> None:
-    detectors = _detectors(options)
-    ood = _ood_sets(options.ood, read_options(options))
-    from lightning_ood.encoders.devices import find_device
-    from lightning_ood.experiments.extension import extend
-    from lightning_ood.libraries import quieten_libraries
-
-    quieten_libraries()
-    for each in runs:
-        results = extend(each, detectors, ood, options.lm_run and Run(options.lm_run), find_device(options.device))
-        print(f"\n{results_table(results)}\nWritten to {each.path}")
-
-
-def _detectors(options: Namespace) -> list[Any]:
-    return [entry for value in options.detectors for entry in _listed(value)]
-
-
-def _listed(value: str) -> list[Any]:
-    """Names, or what a YAML file or a shipped config lists: at its top or under `ood.detectors`."""
+def _detector_entries(value: str) -> list[Any]:
+    """Return the detectors that one value of `--detectors` names, directly or in a YAML file or shipped config."""
     if not value.endswith((".yaml", ".yml")) and value != "all_detectors":
         return value.strip("[]").replace(",", " ").split()
     content = read_yaml(Path(value) if Path(value).is_file() else find_config(value))
@@ -94,3 +75,25 @@ def _ood_sets(values: list[str], reading: ReadOptions) -> dict[str, Split]:
             raise UserError(f"--ood {value}: write NAME=FILE, such as tweets=tweets.csv, with a name for each file.")
         sets[name] = Split(read_texts(Path(file).expanduser(), reading))
     return sets
+
+
+def report(args: list[str]) -> int:
+    parser = new_parser(
+        "report",
+        "Write one self-contained HTML file: on one run in detail, or on many as means over their seeds.",
+    )
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run, or a folder with runs below it")
+    parser.add_argument("--output", type=Path, metavar="OUT", help="default: report.html, in the run if there is one")
+    formats = "also write the tables as Markdown, CSV and LaTeX, and the pictures as PDF and PNG"
+    parser.add_argument("--export", type=Path, metavar="FOLDER", help=formats)
+    options = parser.parse_args(args)
+    if options.output and (options.output.suffix.lower() not in (".html", ".htm") or options.output.is_dir()):
+        raise UserError(f"--output {options.output}: name an .html file. --export FOLDER writes the other formats.")
+    runs = find_runs(options.runs)
+    from lightning_ood.experiments.reporting import write_report
+
+    output = (options.output or (runs[0].report if len(runs) == 1 else Path("report.html"))).expanduser()
+    report = write_report(runs, output, options.export and options.export.expanduser())
+    print("\n".join(filter(None, [report.headline, *report.omissions])))
+    print(f"Written to {output}" + (f" and {options.export}" if options.export else ""))
+    return 0

@@ -1,0 +1,132 @@
+"""The commands that use a saved guard: `score`, `drift`, `recalibrate` and `export`."""
+
+import json
+import sys
+import traceback
+from argparse import ArgumentParser, Namespace
+from dataclasses import asdict
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from lightning_ood.cli.options import (
+    DEVICE_HELP,
+    OUTPUT_HELP,
+    add_reading_options,
+    new_parser,
+    print_counts,
+    read_options,
+)
+from lightning_ood.errors import UserError
+from lightning_ood.export import destination
+from lightning_ood.runs import saved
+from lightning_ood.runs.directory import Run
+from lightning_ood.tables import open_table, read_texts
+
+if TYPE_CHECKING:
+    from lightning_ood.guard import Guard
+
+
+def _guard_parser(command: str, description: str, reads_file: bool = True) -> ArgumentParser:
+    """Return a parser with a guard's options and, if the command `reads_file`, those for a file of texts."""
+    parser = new_parser(command, description)
+    parser.add_argument("run", type=Path, metavar="RUN", help="a finished run, or a guard's folder")
+    parser.add_argument("--allow_user_classes", action="store_true", help="import classes that the guard names")
+    if reads_file:
+        parser.add_argument("file", metavar="FILE", help="a file of texts, or - for standard input")
+        parser.add_argument("--device", help=DEVICE_HELP)
+        add_reading_options(parser)
+    return parser
+
+
+def _load_guard(options: Namespace) -> "Guard":
+    from lightning_ood.guard import Guard
+
+    return Guard.load(options.run, device=options.device, allow_user_classes=options.allow_user_classes)
+
+
+def score(args: list[str]) -> int:
+    parser = _guard_parser("score", "Write each row of FILE with its verdict: a label, and whether to trust it.")
+    parser.add_argument("--alpha", type=float, default=0.05, help="share of familiar texts to reject (default: 0.05)")
+    parser.add_argument("--output", metavar="OUT", help=OUTPUT_HELP)
+    parser.add_argument("--neighbours", type=int, default=0, metavar="K", help="add the K nearest training texts")
+    options = parser.parse_args(args)
+    folder = saved.find(options.run, "guard")
+    with open_table(options.file, read_options(options), lenient=True) as table:
+        from lightning_ood.guard.files import score_table
+
+        if options.output:
+            saved.check_outside(options.output, folder)
+        outcomes = score_table(_load_guard(options), table, options.output, options.alpha, options.neighbours)
+    if options.output or sys.stdout.isatty():
+        rows = outcomes.total()
+        print_counts(f"Scored {rows:,} row(s) at alpha {options.alpha:g}.", outcomes, rows)
+    return 0
+
+
+def drift(args: list[str]) -> int:
+    parser = _guard_parser(
+        "drift",
+        "Test whether FILE as a whole is less familiar than the guard's calibration texts. "
+        "Prints one JSON object, and exits with 1 on an alarm.",
+    )
+    parser.add_argument("--alpha", type=float, default=0.05, help="the level of the test (default: 0.05)")
+    parser.add_argument("--min_effect", type=float, default=0.05, help="smallest effect to flag (default: 0.05)")
+    options = parser.parse_args(args)
+    try:
+        with open_table(options.file, read_options(options), lenient=True) as table:
+            from lightning_ood.guard.files import texts_of
+
+            drift = _load_guard(options).drift(texts_of(table), options.alpha, min_effect=options.min_effect)
+    except UserError:
+        raise
+    except Exception:  # Python would exit with 1, which a monitor takes for an alarm.
+        traceback.print_exc()
+        return 3
+    print(json.dumps(asdict(drift)), flush=True)
+    return int(drift.alarm)
+
+
+def recalibrate(args: list[str]) -> int:
+    parser = _guard_parser("recalibrate", "Write a new guard, calibrated on the fresh, familiar texts of FILE alone.")
+    parser.add_argument("--output", type=Path, required=True, metavar="OUT", help="a folder for the new guard")
+    options = parser.parse_args(args)
+    texts, output = read_texts(options.file, read_options(options)), options.output.expanduser()
+    if output.resolve().is_relative_to(saved.find(options.run, "guard").resolve()):
+        raise UserError(f"--output {output} would change the guard that is read. Name a new folder.")
+    if output.name == "guard" and Run(output.resolve().parent).finished:
+        raise UserError(f"--output {output} is a run's own guard, which its results describe. Name a new folder.")
+    saved.check_free(output, "guard")
+    guard = _load_guard(options).recalibrate(texts)
+    guard.save(output)
+    print(f"Written to {output}, with {guard._calibration.summary()}")
+    return 0
+
+
+def export(args: list[str]) -> int:
+    about = "Write a guard, with its detector and calibration, as ONNX that needs only onnxruntime and tokenizers."
+    parser = _guard_parser("export", about, reads_file=False)
+    parser.add_argument("--output", type=Path, metavar="OUT", help="a folder (default: RUN/onnx, or GUARD-onnx)")
+    parser.add_argument("--int8", action="store_true", help="quantise the encoders, and calibrate again")
+    parser.add_argument("--calibration", metavar="FILE", help="fresh familiar texts (default: the run's own)")
+    add_reading_options(parser)
+    options = parser.parse_args(args)
+    folder = saved.find(options.run, "guard")
+    output = options.output.expanduser() if options.output else destination.beside(folder, options.int8)
+    saved.check_outside(str(output), folder)
+    destination.check_free(output)
+    if missing := [name for name in ("onnx", "onnxruntime", "onnxscript") if not find_spec(name)]:
+        raise UserError(f"Exporting needs {', '.join(missing)}. Install them: pip install {' '.join(missing)}")
+    given = read_texts(options.calibration, read_options(options)) if options.calibration else None
+
+    from lightning_ood.export.calibrating import calibration_texts
+    from lightning_ood.export.folder import write
+    from lightning_ood.guard import Guard
+
+    guard = Guard.load(folder, device="cpu", allow_user_classes=options.allow_user_classes)._state
+    texts, guarantee = calibration_texts(guard, folder, options.int8, given)
+    with destination.replacing_folder(output) as new:
+        calibration = write(guard, new, options.int8, texts, guarantee)
+    calibration.warn()
+    print(f"Written to {output}, with {calibration.summary()} Its onnx_guard.py runs it.")
+    return 0
