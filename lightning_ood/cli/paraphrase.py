@@ -15,8 +15,6 @@ from lightning_ood.cli.options import (
 )
 from lightning_ood.errors import UserError
 from lightning_ood.paraphrase.corpus import PairReader, second_column
-from lightning_ood.paraphrase.report import transfer_text
-from lightning_ood.report.record import FinishedRun
 from lightning_ood.runs import saved
 from lightning_ood.runs.directory import Run, find_runs
 from lightning_ood.tables import open_table
@@ -43,6 +41,9 @@ def evaluate(args: list[str]) -> int:
         raise UserError(f"{finished[0].path} is no run on sentence pairs. Use `lightning evaluate`.")
     changes = options.targets or options.calibration or options.c is not None
     results = _with_changes(runs, options) if changes else map(Run.read_results, runs)
+    from lightning_ood.paraphrase.report import transfer_text
+    from lightning_ood.report.record import FinishedRun
+
     print(transfer_text(list(map(FinishedRun, runs, results))))
     for each in found:
         if not each.finished:

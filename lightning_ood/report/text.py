@@ -5,8 +5,6 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from lightning_ood.guard.calibration import CAVEATS, rows_needed
-
 METRICS = {"auroc": "AUROC", "far95": "FAR95", "frr95": "FRR95", "aupr_in": "AUPR-in", "aupr_out": "AUPR-out"}
 LEGEND = (
     "Figures are percentages. Lower is better for FAR95 and FRR95, and higher for the others.",
@@ -84,6 +82,8 @@ def detector_of(report: Mapping[str, Any]) -> str:
 
 
 def guard_lines(report: Mapping[str, Any]) -> list[str]:
+    from lightning_ood.guard.calibration import CAVEATS, rows_needed  # The `guard` package loads torch.
+
     alpha, size, (low, high) = report["alpha"], report["calibration_size"], report["interval"]
     lines = [f"Guard: detector {detector_of(report)}, {size} calibration texts, alpha {alpha:g}"]
     if size < rows_needed(0.05):

@@ -117,6 +117,19 @@ def test_training_that_runs_out_of_memory_names_the_setting(fit_args, refused, b
         Guard.fit(tiny.TEXTS, tiny.LABELS, backbone=backbone())
 
 
+def test_early_stopping_on_a_metric_that_is_not_logged_is_refused(fit_args, refused, tmp_path):
+    stopper = "--trainer.callbacks+={class_path: EarlyStopping, init_args: {monitor: val_loss}}"
+    message = refused(fit_args(tmp_path, stopper))
+    assert "Lightning refuses" in message
+    assert "val/loss" in message
+
+
+def test_devices_that_differ_from_slurms_tasks_are_refused(fit_args, refused, tmp_path, monkeypatch):
+    for name, value in SLURM.items():
+        monkeypatch.setenv(name, value)
+    assert "ntasks-per-node" in refused(fit_args(tmp_path, "--trainer.devices=3"))
+
+
 def test_another_failure_in_training_keeps_its_traceback(fit_args, tmp_path, monkeypatch):
     monkeypatch.setattr(Classifier, "batch_loss", raising(RuntimeError("a fault of ours")))
     with pytest.raises(RuntimeError, match="a fault of ours"):
