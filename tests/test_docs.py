@@ -86,17 +86,13 @@ def test_the_engineers_tutorial(capsys, clone, backbone):
 @pytest.mark.slow
 def test_the_researchers_tutorial(clone, backbone):
     small = [f"model.backbone={backbone()}", "data.caps={train: 100, validation: 30, test: 40, ood: 20}"]
-    follow(
-        "docs/tutorial-research.md",
-        {
-            "fit": [f"--{option}" for option in [*small, "trainer.max_epochs=1"]],
-            "sweep": [f"--set={option}" for option in [*small, "trainer.logger=false", "report.enabled=false"]],
-        },
-    )
+    fit = [f"--{option}" for option in [*small, "trainer.max_epochs=1"]]
+    sweep = [f"--set={option}" for option in [*small, "trainer.logger=false", "report.enabled=false"]]
+    follow("docs/tutorial-research.md", {"fit": fit, "sweep": [*sweep, "--seeds=0"]})  # Each run starts a process.
     run = Path("runs/quickstart/seed-0")
     assert {"gnome", "knn_ft", "cosine"} <= set(tiny.results(run)["ood"]["new_intents"])
     assert any("track/new_intents/md_ft/auroc" in row for row in tiny.wandb_history(run))
-    assert len(list(Path("runs/losses").glob("*/seed-*/results.json"))) == 4
+    assert {tiny.results(run)["variant"] for run in Path("runs/losses").glob("*/seed-0")} == {"ce", "scl"}
     for name in ("figures/dynamics.pdf", "figures/detectors.tex", "losses.html", "tables/detectors_quickstart.tex"):
         assert Path(name).is_file()
 
