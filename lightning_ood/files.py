@@ -11,30 +11,43 @@ from pathlib import Path
 
 
 def cache_dir() -> Path:
-    """The folder for downloads and pre-trained features. `LIGHTNING_OOD_CACHE` moves it."""
+    """Return the folder for downloads and pre-trained features. `LIGHTNING_OOD_CACHE` moves it."""
     if moved := os.environ.get("LIGHTNING_OOD_CACHE"):
         return Path(moved).expanduser()
-    from platformdirs import user_cache_path  # `scripts/gpu_check` does without it.
+    from platformdirs import user_cache_path  # Imported late, as `scripts/gpu_check` runs without it.
 
     return user_cache_path("lightning_ood")
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a temporary name to write to, which becomes `path` only if the block succeeds."""
+    """Yield a temporary path at which to make a file or a folder, which becomes `path` only if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
+    new, old = (path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp") for _ in range(2))
     try:
-        yield temporary
-        with suppress(PermissionError), temporary.open("r+b") as file:  # It may have been made read-only.
-            os.fsync(file.fileno())  # Otherwise a power cut could keep the new name and lose the content.
-        temporary.replace(path)
+        yield new
+        for file in filter(Path.is_file, [new, *new.rglob("*")]):
+            with suppress(PermissionError), file.open("r+b") as stream:  # It may have been made read-only.
+                os.fsync(stream.fileno())  # Otherwise a power cut could keep the new name and lose the content.
+        if new.is_dir() and path.is_dir():  # Unlike a file, a folder cannot be renamed over another.
+            path.rename(old)
+        new.replace(path)
     finally:
-        temporary.unlink(missing_ok=True)
+        if old.exists() and not path.exists():
+            old.rename(path)
+        _remove(new)
+        _remove(old)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    elif os.path.lexists(path):
+        path.unlink()
 
 
 def link_or_copy(source: Path, target: Path) -> None:
-    """A second name for the same file where the disk allows it. So neither may be changed in place, only replaced."""
+    """Make `target` a hard link to `source`, or else a copy. Afterwards neither may be changed in place."""
     with replacing(target) as temporary:
         try:
             os.link(source, temporary)
@@ -42,10 +55,10 @@ def link_or_copy(source: Path, target: Path) -> None:
             shutil.copyfile(source, temporary)
 
 
-def clear_temporaries(folder: Path) -> None:
-    """Those that a killed `replacing` left in `folder`. Nothing else may be writing there."""
-    for path in folder.glob(f".*.{'[0-9a-f]' * 32}.tmp"):
-        path.unlink()
+def clear_temporaries(folder: Path, name: str = "*") -> None:
+    """Delete what a killed `replacing` of `name` left in `folder`. No other process may be writing it."""
+    for path in folder.glob(f".{name}.{'[0-9a-f]' * 32}.tmp"):
+        _remove(path)
 
 
 def write_bytes(path: Path, content: bytes) -> None:
@@ -58,5 +71,5 @@ def write_text(path: Path, text: str) -> None:
 
 
 def digest(value: object) -> str:
-    """A short hash of a JSON value, the same in every process and for every order of keys."""
+    """Return a short hash of a JSON value, the same in every process and for every order of keys."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]

@@ -14,7 +14,7 @@ from pkgutil import resolve_name
 from unittest.mock import patch
 
 from lightning_ood import detectors, metrics
-from lightning_ood.catalogue.registry import ALL_BENCHMARKS
+from lightning_ood.catalogue.registry import BENCHMARKS
 from lightning_ood.cli import main
 from lightning_ood.cli.configs import shipped_configs, shipped_suites
 from lightning_ood.scoring.presets import PRESETS
@@ -92,7 +92,7 @@ def surface():
     shipped = {
         "configs": shipped_configs(),
         "suites": shipped_suites(),
-        "benchmarks": ALL_BENCHMARKS,
+        "benchmarks": BENCHMARKS,
         "detectors": PRESETS,
     }
     return {"python": python_names(), "lists": lists | {kind: sorted(names) for kind, names in shipped.items()}}

@@ -1,11 +1,11 @@
 """Fetch one file, whole and verified or not at all."""
 
 import hashlib
-import shutil
 from pathlib import Path
 
-from lightning_ood.catalogue.layout import Download
+from lightning_ood.catalogue.dataset import Download
 from lightning_ood.errors import UserError
+from lightning_ood.files import clear_temporaries, replacing
 
 # Seconds to wait for a connection, and then for each further piece of the file.
 TIMEOUT = (10.0, 30.0)
@@ -37,17 +37,12 @@ def _retrieve(download: Download, path: Path) -> None:
     import pooch
     from tqdm import tqdm
 
-    pooch.get_logger().setLevel("WARNING")
-    # A folder with a fixed name, so that the next attempt also clears away what a killed process left.
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with tqdm(desc=path.name, total=download.megabytes * 1e6, unit="B", unit_scale=True, leave=False) as bar:
-            downloader = pooch.HTTPDownloader(progressbar=bar, chunk_size=65536, timeout=TIMEOUT)
-            checksum = download.sha256 and f"sha256:{download.sha256}"
-            pooch.retrieve(download.url, checksum, path.name, partial, downloader=downloader)
-        (partial / path.name).replace(path)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+    clear_temporaries(path.parent, path.name)  # A killed process may have left part of the file.
+    bar = tqdm(desc=path.name, total=download.megabytes * 1e6, unit="B", unit_scale=True, leave=False)
+    with bar, replacing(path) as partial:
+        pooch.HTTPDownloader(progressbar=bar, chunk_size=65536, timeout=TIMEOUT)(download.url, str(partial), None)
+        if not _intact(download, partial):
+            raise ValueError("what arrived has the wrong SHA-256 checksum and was discarded")
 
 
 def _intact(download: Download, path: Path) -> bool:
@@ -60,11 +55,12 @@ def _intact(download: Download, path: Path) -> bool:
 
 def _cause(error: Exception) -> str:
     from requests import exceptions
+    from urllib3.exceptions import ReadTimeoutError
 
     if isinstance(error, exceptions.HTTPError) and error.response is not None:
         return f"the server answered {error.response.status_code} {error.response.reason}"
     # A time-out in the middle of a body arrives as a ConnectionError.
-    if isinstance(error, exceptions.Timeout) or "timed out" in str(error):
+    if isinstance(error, exceptions.Timeout) or isinstance(error.__context__, ReadTimeoutError):
         return "the server did not answer in time"
     if isinstance(error, exceptions.ChunkedEncodingError):
         return "the connection was cut before the end of the file"
@@ -72,8 +68,6 @@ def _cause(error: Exception) -> str:
         return "no secure connection could be made; check the system's certificates"
     if isinstance(error, exceptions.ConnectionError):
         return "the server could not be reached; check the network and any proxy settings"
-    if isinstance(error, exceptions.RequestException):
-        return str(error)
-    if isinstance(error, OSError):
+    if isinstance(error, OSError) and not isinstance(error, exceptions.RequestException):
         return f"the cache cannot be written ({error.strerror or error}); LIGHTNING_OOD_CACHE moves it"
-    return "what arrived has the wrong SHA-256 checksum and was discarded"
+    return str(error)

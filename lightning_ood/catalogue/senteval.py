@@ -1,11 +1,11 @@
-"""SentEval's own files of the probing tasks."""
+"""Finds, downloads and reads SentEval's own files of the probing tasks."""
 
 from pathlib import Path
 
+from lightning_ood.catalogue.dataset import Download
 from lightning_ood.catalogue.download import fetch
-from lightning_ood.catalogue.layout import Download
-from lightning_ood.catalogue.locate import data_folders, download_folder
-from lightning_ood.catalogue.source import DataFile, damaged
+from lightning_ood.catalogue.loading import data_folders, download_folder
+from lightning_ood.catalogue.readers import DataFile, damaged
 from lightning_ood.corpus.probes import Task
 from lightning_ood.corpus.splits import Split
 from lightning_ood.errors import UserError
@@ -19,7 +19,7 @@ _PARTS = ("tr", "va", "te")
 
 
 def on_disk() -> dict[str, Path] | None:
-    """Each task's file, if all are there."""
+    """Return each task's file, or None if any is missing."""
     paths = {task: _find(name) for task, (name, _) in _FILES.items()}
     return {task: path for task, path in paths.items() if path} if all(paths.values()) else None
 

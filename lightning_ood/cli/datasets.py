@@ -2,7 +2,7 @@
 
 import argparse
 
-from lightning_ood.catalogue.listing import describe
+from lightning_ood.catalogue.registry import describe
 
 
 def run(args: list[str]) -> int:

@@ -137,12 +137,11 @@ class CustomData(CorpusData):
         named = dict(zip(ID_SPLITS, (train, validation, calibration, test), strict=True))
         if isinstance(holdout_classes, str):
             holdout_classes = [name for name in holdout_classes.split(",") if name.strip()]
+        holdout = holdout_classes or []
         files = CorpusFiles(
             {name: str(source) for name, source in named.items() if source},
             ood or {},
-            holdout_classes
-            if isinstance(holdout_classes, int)
-            else [str(name).strip() for name in holdout_classes or []],
+            holdout if isinstance(holdout, int) else [str(name).strip() for name in holdout],
             ReadOptions(text_column, sheet, encoding, format),
             label_column,
             group_column,

@@ -1,14 +1,13 @@
-"""Where an export goes, whole or not at all."""
+"""Chooses and checks the folder of an export, and writes it whole or not at all."""
 
-import shutil
 import signal
 import sys
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from lightning_ood.errors import UserError
+from lightning_ood.files import replacing
 from lightning_ood.runs.directory import Run
 
 _NEEDED = {"export.json", "guard.onnx"}
@@ -16,18 +15,20 @@ _OWN = {*_NEEDED, "guard.onnx.data", "onnx_guard.py", "tokenizer.json", "pre_tok
 
 
 def run_of(guard: Path) -> Run | None:
-    """The finished run that wrote this guard, if it still lies there."""
+    """Return the finished run that wrote this guard, if it still lies there."""
     run = Run(guard.resolve().parent)
     return run if run.finished and run.guard == guard.resolve() else None
 
 
 def beside(guard: Path, int8: bool) -> Path:
-    """The default: `RUN/onnx`, or `GUARD-onnx`."""
+    """Return the default folder for a guard's export: `RUN/onnx`, or `GUARD-onnx`."""
     guard = guard if guard.name.strip(".") else guard.resolve()
-    return guard.with_name(("onnx" if run_of(guard) else f"{guard.name}-onnx") + "-int8" * int8)
+    name = "onnx" if run_of(guard) else f"{guard.name}-onnx"
+    return guard.with_name(f"{name}-int8" if int8 else name)
 
 
 def check_free(folder: Path) -> None:
+    """Refuse a folder that holds anything but an earlier export."""
     if file := next((path for path in (folder, *folder.parents) if path.is_file()), None):
         raise UserError(f"{file} is a file, so it was left alone. Name a folder as --output.")
     names = {entry.name for entry in folder.iterdir()} if folder.is_dir() else set()
@@ -38,21 +39,13 @@ def check_free(folder: Path) -> None:
 @contextmanager
 def replacing_folder(folder: Path) -> Iterator[Path]:
     """Yield an empty folder, which takes the place of `folder` only if the block succeeds."""
-    place = folder.resolve()
-    new, old = (place.with_name(f".{place.name}.{uuid.uuid4().hex}.tmp") for _ in range(2))
-    earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that it clears up.
+    earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Exiting removes the new folder.
     try:
-        new.mkdir(parents=True)
-        yield new
-        check_free(folder)
-        if place.exists():
-            place.rename(old)
-        new.rename(place)
+        with replacing(folder.resolve()) as new:
+            new.mkdir()
+            yield new
+            check_free(folder)
     except OSError as error:
         raise UserError(f"Cannot write the export to {folder}: {error.strerror or error}. Name another.") from error
     finally:
         signal.signal(signal.SIGTERM, earlier)
-        shutil.rmtree(new, ignore_errors=True)
-        if old.exists() and not place.exists():
-            old.rename(place)
-        shutil.rmtree(old, ignore_errors=True)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lightning_ood.catalogue.registry import PAIR_SETS, usual_targets
+from lightning_ood.catalogue.registry import PAIR_SETS
 from lightning_ood.corpus.examples import Example, pairs_of, read_examples
 from lightning_ood.corpus.sampling import cap_splits
 from lightning_ood.corpus.splits import Pairs, check_name
@@ -122,7 +122,8 @@ def targets_for(source: str, given: Sequence[str] | str | None) -> dict[str, str
     """Parse `data.targets`, a list or a string with commas. None means the usual targets of `source`."""
     if isinstance(given, str):
         given = [entry.strip() for entry in given.split(",") if entry.strip()]
-    return target_files(usual_targets(source) if given is None else given)
+    usual = PAIR_SETS[source].targets if source in PAIR_SETS else []
+    return target_files(usual if given is None else given)
 
 
 def target_files(entries: Sequence[str]) -> dict[str, str | None]:

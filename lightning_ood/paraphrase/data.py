@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Self
 
-from lightning_ood.catalogue.registry import PUBLISHED, load_pairs
+from lightning_ood.catalogue.registry import PAIR_SETS, load_pairs
 from lightning_ood.corpus.examples import pairs_of
 from lightning_ood.corpus.sampling import cut
 from lightning_ood.corpus.splits import Pairs
@@ -67,7 +67,7 @@ class PairData(BaseData):
                 "a benchmark alone, as in --data.benchmark qqp."
             )
         self.name = "custom" if train else str(benchmark)
-        self.published = self.name in PUBLISHED
+        self.published = self.name in PAIR_SETS and PAIR_SETS[self.name].published
         self.label: int | None = None  # The only class that the loaders yield, if any.
         self.labelled_targets = True  # Otherwise, labels are read only for the source's own splits.
         files = {"train": train, "validation": validation, "test": test, "calibration": calibration}

@@ -1,4 +1,4 @@
-"""The folder of a guard or a predictor, its `kind`: it is replaced as a whole, and its damage shows.
+"""Saves and loads the folder of a guard or a predictor, and detects damage to it. `kind` says which of the two it is.
 
 The manifest, `<kind>.json`, names a subfolder and lists its files with their hashes. A save fills a new subfolder and
 then replaces the manifest, which is one atomic step, so that at every moment the folder is whole.
@@ -20,13 +20,13 @@ from safetensors import SafetensorError
 
 from lightning_ood import __version__
 from lightning_ood.errors import UserError
-from lightning_ood.files import digest, write_text
+from lightning_ood.files import clear_temporaries, digest, replacing, write_text
 from lightning_ood.runs.directory import Run
 
 FORMATS = {"guard": 2, "predictor": 1}
-_PARTS = re.compile(r"parts-[0-9a-f]{16}")  # No name that a user would give, since a save deletes the earlier ones.
+_PARTS = re.compile(r"parts-[0-9a-f]{16}")  # A save deletes these, so no user must pick such a name.
 _CODE = (".py", ".bin")  # What transformers could run or unpickle.
-_WRITERS = {
+_IF_RUN_HAS_NONE = {
     "guard": "Language models, ensembles and runs with --guard.detector null write none. Name a classifier's run. "
     "For sentence pairs, use `lightning paraphrase score`.",
     "predictor": "Name a run of `lightning paraphrase fit`.",
@@ -36,15 +36,15 @@ T = TypeVar("T")
 
 
 def find(path: str | os.PathLike[str], kind: str) -> Path:
-    """The folder, given that or its run's."""
+    """Return the saved folder, given that folder, its manifest or the folder of its run."""
     folder, manifest = Path(path).expanduser(), f"{kind}.json"
     folder = folder.parent if folder.name == manifest and folder.is_file() else folder
     for candidate in (folder, folder / kind):
         if (candidate / manifest).is_file():
             return candidate
     if (run := Run(folder)).started or run.finished:
-        run.read_results()  # An unfinished run says how to go on.
-        raise UserError(f"The run in {folder} has no {kind}. {_WRITERS[kind]}")
+        run.read_results()  # For an unfinished run, this raises an error that says how to continue it.
+        raise UserError(f"The run in {folder} has no {kind}. {_IF_RUN_HAS_NONE[kind]}")
     if (folder / "export.json").is_file():
         raise UserError(f"{folder} is an export, which its own onnx_guard.py runs. Name the guard that it was made of.")
     if (folder / "predictor.json").is_file():
@@ -53,8 +53,10 @@ def find(path: str | os.PathLike[str], kind: str) -> Path:
 
 
 def check_free(folder: Path, kind: str) -> None:
-    """It may replace another of its kind, but it joins no other files."""
-    names = [entry.name for entry in folder.iterdir()] if folder.is_dir() else [folder.name] * folder.exists()
+    """Refuse to save into a folder that holds anything but an earlier guard or predictor of the same kind."""
+    if not folder.exists():
+        return
+    names = [entry.name for entry in folder.iterdir()] if folder.is_dir() else [folder.name]
     others = [name for name in names if not name.startswith(".") and not _PARTS.fullmatch(name)]
     if others and not (f"{kind}.json" in others and any(map(_PARTS.fullmatch, names))):
         raise UserError(f"{folder} exists and is no {kind}, so it was left alone. Name a new or empty folder.")
@@ -70,7 +72,7 @@ def check_outside(output: str, folder: Path) -> None:
 
 
 def write(folder: Path, kind: str, fill: Callable[[Path], dict[str, Any]]) -> None:
-    """`fill` writes the files into the folder that it is given, and returns the rest of the manifest."""
+    """Save to `folder`. `fill` writes the files into the subfolder it is given, and returns the manifest's fields."""
     try:
         check_free(folder, kind)
         folder.mkdir(parents=True, exist_ok=True)
@@ -94,20 +96,17 @@ def write(folder: Path, kind: str, fill: Callable[[Path], dict[str, Any]]) -> No
 def _replace(folder: Path, kind: str, fill: Callable[[Path], dict[str, Any]]) -> None:
     earlier = [entry for entry in folder.iterdir() if _PARTS.fullmatch(entry.name)]
     parts = folder / f"parts-{secrets.token_hex(8)}"
-    parts.mkdir()
-    try:
-        manifest = {"format": FORMATS[kind], "version": __version__, **fill(parts), "parts": parts.name}
-        files = _files(parts)
-        for file in files.values():
+    clear_temporaries(folder, "parts-*")
+    with replacing(parts) as new:
+        new.mkdir()
+        manifest = {"format": FORMATS[kind], "version": __version__, **fill(new), "parts": parts.name}
+        for file in _files(new).values():
             if file.suffix in _CODE:
-                raise UserError(
-                    f"A {kind} cannot hold {file.name}, since such a file can run code. Use another format."
-                )
+                raise UserError(f"A {kind} cannot hold {file.name}, as such a file can run code. Use another format.")
             # Safetensors keeps its files to their owner, and a server often runs as another user.
-            file.chmod(parts.stat().st_mode & 0o666)
-            with file.open("rb+") as stream:
-                os.fsync(stream.fileno())
-        manifest["files"] = {name: _sha256(file) for name, file in files.items()}
+            file.chmod(new.stat().st_mode & 0o666)
+        manifest["files"] = {name: _sha256(file) for name, file in _files(new).items()}
+    try:
         manifest["digest"] = digest(manifest)
         write_text(folder / f"{kind}.json", json.dumps(manifest, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
     except Exception:  # An interrupt could come after the manifest is in place. The next save clears up after it.
@@ -118,14 +117,14 @@ def _replace(folder: Path, kind: str, fill: Callable[[Path], dict[str, Any]]) ->
 
 
 def load(folder: Path, kind: str, build: Callable[[dict[str, Any], Path], T]) -> T:
-    """A save deletes the files that it replaces, so a load that it overtakes starts again."""
+    """Call `build` with the manifest and the files' folder. Start again if a save replaces them meanwhile."""
     path = folder / f"{kind}.json"
     while True:
-        before = _stamp(path)
+        before = _manifest_bytes(path)
         try:
             return build(*read(folder, kind))
         except Exception as error:
-            if _stamp(path) != before:
+            if _manifest_bytes(path) != before:
                 continue
             if isinstance(error, KeyError | TypeError | AttributeError | RuntimeError | OSError):
                 raise damaged(path, f"it does not fit the other files ({error!r})") from error
@@ -133,7 +132,7 @@ def load(folder: Path, kind: str, build: Callable[[dict[str, Any], Path], T]) ->
 
 
 def read(folder: Path, kind: str) -> tuple[dict[str, Any], Path]:
-    """The manifest, and the folder of the files, all of which are as they were saved."""
+    """Return the manifest and the folder of the files, after checking that all are as they were saved."""
     path = folder / f"{kind}.json"
     try:
         manifest = json.loads(path.read_bytes())
@@ -160,19 +159,19 @@ def damaged(path: Path, cause: str) -> UserError:
     return UserError(f"Cannot load the folder, because {path} is damaged: {cause}. Copy the whole folder again.")
 
 
-def _stamp(manifest: Path) -> bytes | None:
+def _manifest_bytes(manifest: Path) -> bytes | None:
     with suppress(OSError):
         return manifest.read_bytes()
     return None
 
 
 def _files(parts: Path) -> dict[str, Path]:
-    """Without the hidden ones that file managers leave."""
+    """Return the files by relative name, without the hidden ones that file managers leave."""
     return {file.relative_to(parts).as_posix(): file for file in sorted(parts.rglob("[!.]*")) if file.is_file()}
 
 
 def _has_hash(path: Path, expected: str) -> bool:
-    """Git changes the line ends of a JSON file between Windows and other systems, which changes none of its values."""
+    """Check a file's hash. A JSON file may have other line ends, since git changes them between systems."""
     if _sha256(path) == expected:
         return True
     if path.suffix != ".json":

@@ -10,9 +10,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from lightning_ood.catalogue import Split, download
-from lightning_ood.catalogue.formats import label_then_text
-from lightning_ood.catalogue.layout import DataSet, Download, File, Layout, Part
-from lightning_ood.catalogue.listed import Listed
+from lightning_ood.catalogue.benchmark import Listed
+from lightning_ood.catalogue.dataset import DataSet, Download, File, Layout, Part
+from lightning_ood.catalogue.readers import label_then_text
 from lightning_ood.errors import UserError
 
 BODY = b"1 fetched\n"
@@ -102,8 +102,8 @@ def test_a_cache_that_cannot_be_written(server, target, tmp_path):
 
 
 def test_a_damaged_copy_and_the_remains_of_a_killed_download_are_replaced(server, target):
-    (target.parent / ".rows.txt.partial").mkdir(parents=True)
-    (target.parent / ".rows.txt.partial" / "tmp1234").write_bytes(BODY[:4])
+    target.parent.mkdir(parents=True)
+    (target.parent / f".rows.txt.{'a' * 32}.tmp").write_bytes(BODY[:4])
     target.write_bytes(BODY[:4])
     download.fetch(served(server, "good"), target)
     assert target.read_bytes() == BODY

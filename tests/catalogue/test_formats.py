@@ -8,9 +8,9 @@ import zipfile
 
 import pytest
 
-from lightning_ood.catalogue import Split, get_benchmark, reading
+from lightning_ood.catalogue import Split, get_benchmark, loading
 from lightning_ood.catalogue.entries import cross_task, intents, news, sentiment, toxicity
-from lightning_ood.catalogue.locate import Need
+from lightning_ood.catalogue.loading import Need
 from lightning_ood.errors import UserError
 
 
@@ -19,7 +19,7 @@ def write(tmp_path, monkeypatch):
     """Writes files into a fresh LIGHTNING_OOD_DATA. A dictionary becomes an archive."""
     monkeypatch.setenv("LIGHTNING_OOD_DATA", str(tmp_path))
     monkeypatch.setenv("LIGHTNING_OOD_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(reading, "fetch", lambda download, path: pytest.fail(f"would fetch {download.url}"))
+    monkeypatch.setattr(loading, "fetch", lambda download, path: pytest.fail(f"would fetch {download.url}"))
 
     def write(files):
         for name, content in files.items():
@@ -46,10 +46,10 @@ def write(tmp_path, monkeypatch):
 def read(data_set, split):
     """The split as (text, label) pairs, or as texts if it has no labels."""
     need = Need(data_set, [split])
-    rows = reading.read_rows(need, need.locate())[split]
+    rows = loading.read_rows(need, need.locate())[split]
     if split == "ood" or not data_set.classes:
         return [row.text for row in rows]
-    labelled = reading.labelled(rows, data_set.classes)
+    labelled = loading.labelled(rows, data_set.classes)
     return list(zip(labelled.texts, labelled.labels, strict=True))
 
 
@@ -316,10 +316,10 @@ def test_news_articles_of_other_topics_are_ood(write):
             ROSTD + "weather/find\tRa",
             "row 4: expected 4 tab-separated fields, found 2",
         ),
-        (intents.CLINC, "clinc/data_full.json", '{"test": [\n["a", "b"],\n["c', "row 3: not valid JSON"),
+        (intents.CLINC, "clinc/data_full.json", '{"test": [\n["a", "b"],\n["c', "row 3: broken JSON"),
         (intents.CLINC, "clinc/data_full.json", '{"test": [["a", "b"], [1]]}', "row 2 of 'test': expected a text"),
         (intents.CLINC, "clinc/data_full.json", "[]", "a list under 'test'"),
-        (toxicity.JIGSAW, "jigsaw/test.jsonl", '{"text": "a", "label": 0}\n{"te', "row 2: not valid JSON"),
+        (toxicity.JIGSAW, "jigsaw/test.jsonl", '{"text": "a", "label": 0}\n{"te', "row 2: broken JSON"),
         (toxicity.JIGSAW, "jigsaw/test.jsonl", '{"text": null}\n', "row 1: expected an object with a string"),
         (toxicity.JIGSAW, "jigsaw/test.jsonl", '{"text": "a"}\n', "row 1: the label is missing"),
         (news.AGNEWS, "agnews/test.csv", '"1","a","b\nc"\n"0","a","b"\n', "row 3: the label '0' is none of"),

@@ -6,10 +6,11 @@ import sys
 
 import pytest
 
-from lightning_ood.catalogue import Split, get_benchmark, reading
-from lightning_ood.catalogue.cuts import shuffled
+from lightning_ood.catalogue import Split, get_benchmark, loading
+from lightning_ood.catalogue.reduced import REDUCED
 from lightning_ood.catalogue.registry import BENCHMARKS
 from lightning_ood.cli.datasets import run
+from lightning_ood.corpus.sampling import shuffled
 from lightning_ood.errors import UserError
 
 FIVE = ["trec", "multi30k", "wmt16", "rte", "snli"]
@@ -35,7 +36,7 @@ def data(tmp_path, monkeypatch):
     (tmp_path / "own").mkdir()
     monkeypatch.setenv("LIGHTNING_OOD_DATA", str(tmp_path / "own"))
     monkeypatch.setenv("LIGHTNING_OOD_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(reading, "fetch", lambda download, path: pytest.fail(f"would fetch {download.url}"))
+    monkeypatch.setattr(loading, "fetch", lambda download, path: pytest.fail(f"would fetch {download.url}"))
     return tmp_path / "own"
 
 
@@ -46,14 +47,14 @@ def write(folder, files):
 
 
 def test_names():
-    assert {name: list(benchmark.ood) for name, benchmark in BENCHMARKS.items()} == OOD_SETS
+    assert {name: list(benchmark.ood) for name, benchmark in BENCHMARKS.items() if name not in REDUCED} == OOD_SETS
     assert [name for name in OOD_SETS if not get_benchmark(name).published] == ["quickstart"]
     with pytest.raises(UserError, match="Did you mean 'clinc'"):
         get_benchmark("clinic")
 
 
 def test_every_download_is_https_with_a_checksum_and_every_data_set_can_be_had():
-    for need in (need for benchmark in BENCHMARKS.values() for need in benchmark.needs):
+    for need in (need for name in OOD_SETS for need in BENCHMARKS[name].needs):
         assert need.locate() or need.remedies()
         for layout in need.layouts:
             for download in filter(None, (file.download for file in layout.files(need.splits))):

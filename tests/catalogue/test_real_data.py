@@ -5,10 +5,10 @@ from collections import Counter
 
 import pytest
 
-from lightning_ood.catalogue import get_benchmark, reading
+from lightning_ood.catalogue import get_benchmark, loading
 from lightning_ood.catalogue.entries import news, toxicity
-from lightning_ood.catalogue.locate import Need, data_folders
-from lightning_ood.catalogue.registry import BENCHMARKS, PAIR_SETS, whole
+from lightning_ood.catalogue.loading import Need, data_folders
+from lightning_ood.catalogue.registry import CATALOGUE
 
 FIVE = {"trec": 500, "multi30k": 1014, "wmt16": 2000, "rte": 3000, "snli": 2000}
 
@@ -16,7 +16,7 @@ FIVE = {"trec": 500, "multi30k": 1014, "wmt16": 2000, "rte": 3000, "snli": 2000}
 @pytest.fixture(autouse=True)
 def on_real_data(real_data, monkeypatch):
     monkeypatch.setenv("LIGHTNING_OOD_DATA", str(real_data))
-    monkeypatch.setattr(reading, "fetch", lambda download, path: pytest.skip(f"{real_data} has no {path.name}"))
+    monkeypatch.setattr(loading, "fetch", lambda download, path: pytest.skip(f"{real_data} has no {path.name}"))
 
 
 def require(*needs):
@@ -59,9 +59,9 @@ def test_benchmark(name, classes, sizes, ood, departing):
 def test_data_set_whose_ood_side_is_absent(data_set, sizes, per_test_class):
     need = Need(data_set, ["train", "validation", "test"])
     require(need)
-    rows = reading.read_rows(need, need.locate())
+    rows = loading.read_rows(need, need.locate())
     assert [len(split) for split in rows.values()] == sizes
-    counts = Counter(reading.labelled(rows["test"], data_set.classes).labels)
+    counts = Counter(loading.labelled(rows["test"], data_set.classes).labels)
     assert counts == dict.fromkeys(range(len(data_set.classes)), per_test_class)
 
 
@@ -87,7 +87,7 @@ def test_news_category_in_the_upstream_format(real_data, tmp_path, monkeypatch):
 
 
 def test_every_checksum_is_that_of_the_real_file():
-    needs = [*(need for benchmark in BENCHMARKS.values() for need in benchmark.needs), *map(whole, PAIR_SETS)]
+    needs = [need for entry in CATALOGUE.values() for need in entry.needs]
     locations = [need._location(layout, data_folders()) for need in needs for layout in need.layouts]
     found = {
         (at.paths[file.name], file.download.sha256)

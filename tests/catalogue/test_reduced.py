@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from lightning_ood.catalogue import get_benchmark
 from lightning_ood.catalogue.entries.intents import QUICKSTART
-from lightning_ood.catalogue.reduced import REDUCED, Reduced, Reduction
+from lightning_ood.catalogue.reduced import REDUCED, Reduced
 from lightning_ood.cli import main
 from lightning_ood.texts import copy_key
 from tests.tiny import CORPUS
@@ -15,8 +15,8 @@ def scored(corpus):
 
 
 def test_the_parts_share_their_training_and_divide_the_rest_and_hidden_classes_leave_training():
-    how = Reduction(QUICKSTART, {"new": (QUICKSTART, "new_intents")}, train=200, hidden=lambda names: names[1:3])
-    development, untouched = (Reduced("toy", how, part).load() for part in (True, False))
+    toy = Reduced("toy", QUICKSTART, {"new": (QUICKSTART, "new_intents")}, train=200, hidden=lambda names: names[1:3])
+    development, untouched = (replace(toy, development=part).load() for part in (True, False))
     assert (development.train, development.validation) == (untouched.train, untouched.validation)
     assert not scored(development) & scored(untouched)
     assert scored(development) | scored(untouched) == scored(replace(CORPUS, ood={"new": CORPUS.ood["new_intents"]}))

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from lightning_ood.catalogue.entries import pairs as entries
-from lightning_ood.catalogue.locate import Need
+from lightning_ood.catalogue.loading import Need
 from lightning_ood.catalogue.registry import load_pairs
 from lightning_ood.data import PairData
 from lightning_ood.errors import UserError

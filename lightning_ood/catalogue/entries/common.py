@@ -1,9 +1,10 @@
-"""Sources and layouts that several entries share."""
+"""Files and layouts that several entries share."""
 
 from collections.abc import Mapping
+from pathlib import Path
 
-from lightning_ood.catalogue.formats import JsonLines
-from lightning_ood.catalogue.layout import Download, File, Layout, Part
+from lightning_ood.catalogue.dataset import Download, File, Layout, Part
+from lightning_ood.catalogue.readers import JsonLines
 
 # Our name for each split, and the one that most publishers use.
 DEV_NAMES = {"train": "train", "validation": "dev", "test": "test"}
@@ -11,11 +12,15 @@ REBUILT = "splits are rebuilt, not the paper's rows"
 CONVERTED = "is a converted copy, not the paper's rows"
 
 
+def hosted(url: str, sha256: str | None, megabytes: float, name: str | None = None) -> File:
+    """Describe a file that is downloaded, and saved under `name` or else under the last part of its address."""
+    return File(name or url.rpartition("/")[2], Download(url, sha256, megabytes))
+
+
 def github(
     repository: str, commit: str, path: str, sha256: str | None, megabytes: float, name: str | None = None
 ) -> File:
-    url = f"https://raw.githubusercontent.com/{repository}/{commit}/{path}"
-    return File(name or path.rpartition("/")[2], Download(url, sha256, megabytes))
+    return hosted(f"https://raw.githubusercontent.com/{repository}/{commit}/{path}", sha256, megabytes, name)
 
 
 def drive(identifier: str) -> str:
@@ -23,17 +28,17 @@ def drive(identifier: str) -> str:
 
 
 def unzip(what: str) -> str:
-    """The `Layout.manual` of an archive."""
+    """Return the `Layout.manual` instructions for an archive."""
     return f"Fetch {what} and unzip it in {{root}}, so that {{folder}} holds {{files}}."
 
 
 def put(what: str) -> str:
-    """The `Layout.manual` of single files."""
+    """Return the `Layout.manual` instructions for single files."""
     return f"Fetch {what} and put {{files}} in {{folder}}."
 
 
 def authors(folder: str, parts: Mapping[str, Part]) -> Layout:
-    """A folder of the archive that comes with the GNOME paper. No checksum of it is published."""
+    """Describe a folder of the archive that comes with the GNOME paper. No checksum of it is published."""
     return Layout(
         "the GNOME authors' archive",
         parts,
@@ -43,6 +48,13 @@ def authors(folder: str, parts: Mapping[str, Part]) -> Layout:
 
 
 def converted(*names: str, departure: str | None = None) -> Layout:
-    """A file of `{"text", "label"}` lines for each split, named after it."""
+    """Describe a file of `{"text", "label"}` lines for each split, named after the split."""
     parts = {name.partition(".")[0]: Part(name, JsonLines()) for name in names}
     return Layout("JSON lines", parts, departure=departure)
+
+
+def shipped(folder: str, parts: Mapping[str, Part]) -> Layout:
+    """Describe a sample that lies in this folder of the package."""
+    manual = "Install lightning-ood again: {folder} lacks {files}."
+    departure = "is a model-written sample and no evidence of quality"
+    return Layout("ships with the package", parts, manual, Path(__file__).parents[1] / folder, departure)

@@ -4,25 +4,25 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from lightning_ood.catalogue.cuts import between, percent, shuffled, without
-from lightning_ood.catalogue.entries.common import authors, converted, github
-from lightning_ood.catalogue.formats import JsonLines, Tabs, label_then_text, plain_lines
-from lightning_ood.catalogue.layout import DataSet, Download, File, Layout, Part, Row
-from lightning_ood.catalogue.source import DataFile, damaged
+from lightning_ood.catalogue.dataset import DataSet, Layout, Part, between, percent, without
+from lightning_ood.catalogue.entries.common import authors, converted, github, hosted
+from lightning_ood.catalogue.readers import DataFile, JsonLines, Tabs, damaged, label_then_text, plain_lines
+from lightning_ood.corpus.examples import Example
+from lightning_ood.corpus.sampling import shuffled
 
 
 @dataclass(frozen=True)
 class _Posts:
-    """One half of the "bydate" archive, in the order that scikit-learn's `fetch_20newsgroups` gives by default."""
+    """Reads one half of the "bydate" archive, in the default order of scikit-learn's `fetch_20newsgroups`."""
 
     half: str
 
-    def __call__(self, source: DataFile) -> list[Row]:
+    def __call__(self, file: DataFile) -> list[Example]:
         from numpy.random import RandomState
 
         wanted = re.compile(rf"(^|/)20news-bydate-{self.half}/[^/]+/\d+$")
-        posts = sorted(source.members(wanted.search), key=lambda post: post[0].split("/"))
-        rows = [Row(f"{name} in {source}", data.decode("latin-1"), name.split("/")[-2]) for name, data in posts]
+        posts = sorted(file.members(wanted.search), key=lambda post: post[0].split("/"))
+        rows = [Example(f"{name} in {file}", data.decode("latin-1"), name.split("/")[-2]) for name, data in posts]
         # scikit-learn shuffles twice, and the paper's cut into train and validation depends on the result.
         for seed in (0, 42):
             rows = [rows[position] for position in RandomState(seed).permutation(len(rows))]
@@ -30,13 +30,11 @@ class _Posts:
 
 
 # The address and checksum are scikit-learn's.
-_BYDATE = File(
-    "20news-bydate.tar.gz",
-    Download(
-        "https://ndownloader.figshare.com/files/5975967",
-        "8f1b2514ca22a5ade8fbb9cfa5727df95fa587f4c87b786e15c759fa66d95610",
-        14,
-    ),
+_BYDATE = hosted(
+    "https://ndownloader.figshare.com/files/5975967",
+    "8f1b2514ca22a5ade8fbb9cfa5727df95fa587f4c87b786e15c759fa66d95610",
+    14,
+    name="20news-bydate.tar.gz",
 )
 
 NEWSGROUPS = DataSet(
@@ -78,13 +76,13 @@ NEWSGROUPS = DataSet(
 )
 
 
-def _second_field(source: DataFile) -> Iterator[Row]:
-    """A label and a question, which the paper ends at the next comma."""
-    for place, line in source.lines():
+def _second_field(file: DataFile) -> Iterator[Example]:
+    """Read a label and a question, which the paper ends at the next comma."""
+    for place, line in file.lines():
         fields = line.strip().split(",")
         if len(fields) < 2:
             raise damaged(place, "expected a label, a comma and a text")
-        yield Row(place, fields[1])
+        yield Example(place, fields[1])
 
 
 _TREC_10 = github(
@@ -124,23 +122,20 @@ MULTI30K = DataSet(
 )
 
 
-def _segments(source: DataFile) -> Iterator[Row]:
-    """WMT's SGML, which has a segment a line and is not valid XML."""
-    for place, line in source.lines():
+def _segments(file: DataFile) -> Iterator[Example]:
+    """Read WMT's SGML, which has one segment per line and is not valid XML."""
+    for place, line in file.lines():
         if segment := re.fullmatch(r"<seg [^>]*>(.*)</seg>", line.strip()):
-            yield Row(place, segment[1].strip())
+            yield Example(place, segment[1].strip())
         elif line.lstrip().startswith("<seg"):
             raise damaged(place, "the segment has no end tag")
 
 
 # WMT19's development sets hold the test sets of the years before. The checksum is the one in huggingface/datasets.
-_WMT_DEV = File(
-    "dev.zip",
-    Download(
-        "https://huggingface.co/datasets/wmt/wmt19/resolve/main-zip/translation-task/dev.zip",
-        "d796e363740fdc4261aa6f5a3d2f8223e3adaee7d737b7724863325b8956dfd1",
-        39,
-    ),
+_WMT_DEV = hosted(
+    "https://huggingface.co/datasets/wmt/wmt19/resolve/main-zip/translation-task/dev.zip",
+    "d796e363740fdc4261aa6f5a3d2f8223e3adaee7d737b7724863325b8956dfd1",
+    39,
 )
 _NEWSTEST = "newstest2016-deen-ref.en.sgm"
 _FIRST_2000 = between(0, 2000)
@@ -162,13 +157,10 @@ WMT16 = DataSet(
 )
 
 # The checksum is the one in TensorFlow Datasets.
-_GLUE_RTE = File(
-    "RTE.zip",
-    Download(
-        "https://dl.fbaipublicfiles.com/glue/data/RTE.zip",
-        "6bf86de103ecd335f3441bd43574d23fef87ecc695977a63b82d5efb206556ee",
-        0.7,
-    ),
+_GLUE_RTE = hosted(
+    "https://dl.fbaipublicfiles.com/glue/data/RTE.zip",
+    "6bf86de103ecd335f3441bd43574d23fef87ecc695977a63b82d5efb206556ee",
+    0.7,
 )
 _RTE_PAIRS = Tabs(fields=3, text=(1, 2), header=True)
 
@@ -183,13 +175,10 @@ RTE = DataSet(
 )
 
 # The checksum is the one in huggingface/datasets.
-_SNLI_ZIP = File(
-    "snli_1.0.zip",
-    Download(
-        "https://nlp.stanford.edu/projects/snli/snli_1.0.zip",
-        "afb3d70a5af5d8de0d9d81e2637e0fb8c22d1235c2749d83125ca43dab0dbd3e",
-        95,
-    ),
+_SNLI_ZIP = hosted(
+    "https://nlp.stanford.edu/projects/snli/snli_1.0.zip",
+    "afb3d70a5af5d8de0d9d81e2637e0fb8c22d1235c2749d83125ca43dab0dbd3e",
+    95,
 )
 _SNLI_PAIRS = JsonLines(text=("sentence1", "sentence2"), label="gold_label")
 _SAMPLED = "is a fixed sample of the test pairs, not the paper's"

@@ -2,13 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
-from lightning_ood.catalogue.cuts import only, without
-from lightning_ood.catalogue.entries.common import authors, github
-from lightning_ood.catalogue.formats import Csv, Tabs, parse_json
-from lightning_ood.catalogue.layout import DataSet, File, Layout, Part, Row
-from lightning_ood.catalogue.source import DataFile, damaged
+from lightning_ood.catalogue.dataset import DataSet, File, Layout, Part, only, without
+from lightning_ood.catalogue.entries.common import authors, github, shipped
+from lightning_ood.catalogue.readers import Csv, DataFile, Tabs, damaged, parse_json
+from lightning_ood.corpus.examples import Example
 
 
 def _rostd_file(name: str, sha256: str, megabytes: float) -> File:
@@ -62,19 +60,19 @@ ROSTD = DataSet(
 
 @dataclass(frozen=True)
 class _ClincList:
-    """One of the file's lists of `[text, intent]`."""
+    """Reads one of the file's lists of `[text, intent]`."""
 
     key: str
 
-    def __call__(self, source: DataFile) -> Iterator[Row]:
-        lists = parse_json(source.text(), source)
+    def __call__(self, file: DataFile) -> Iterator[Example]:
+        lists = parse_json(file.text(), file)
         if not isinstance(lists, dict) or not isinstance(lists.get(self.key), list):
-            raise damaged(source, f"expected an object with a list under {self.key!r}")
+            raise damaged(file, f"expected an object with a list under {self.key!r}")
         for row, pair in enumerate(lists[self.key], start=1):
-            place = f"{source.place(row)} of {self.key!r}"
+            place = f"{file.place(row)} of {self.key!r}"
             match pair:
                 case [str(text), str(intent)]:
-                    yield Row(place, text, intent)
+                    yield Example(place, text, intent)
                 case _:
                     raise damaged(place, "expected a text and an intent")
 
@@ -101,18 +99,7 @@ CLINC = DataSet(
     ],
 )
 
+_SAMPLE_FILES = ("train", "validation", "calibration", "test", "new_intents", "other_style")
 QUICKSTART = DataSet(
-    name="quickstart",
-    layouts=[
-        Layout(
-            "ships with the package",
-            {
-                split: Part(f"{split}.csv", Csv())
-                for split in ("train", "validation", "calibration", "test", "new_intents", "other_style")
-            },
-            manual="Install lightning-ood again: {folder} lacks {files}.",
-            unpacked=Path(__file__).parents[1] / "quickstart",
-            departure="is a model-written sample and no evidence of quality",
-        )
-    ],
+    name="quickstart", layouts=[shipped("quickstart", {name: Part(f"{name}.csv", Csv()) for name in _SAMPLE_FILES})]
 )

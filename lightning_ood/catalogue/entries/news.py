@@ -3,39 +3,50 @@
 import ast
 from collections.abc import Iterator
 
-from lightning_ood.catalogue.cuts import only, per_class, percent, renamed, shuffled, without
+from lightning_ood.catalogue.dataset import (
+    DataSet,
+    File,
+    Layout,
+    Part,
+    Reader,
+    only,
+    per_class,
+    percent,
+    renamed,
+    without,
+)
 from lightning_ood.catalogue.entries.common import CONVERTED, REBUILT, authors, converted, drive, github, put
-from lightning_ood.catalogue.formats import Csv, JsonLines, Tabs, json_records
-from lightning_ood.catalogue.layout import DataSet, File, Layout, Part, Reader, Row
-from lightning_ood.catalogue.source import DataFile, damaged
+from lightning_ood.catalogue.readers import Csv, DataFile, JsonLines, Tabs, damaged
+from lightning_ood.corpus.examples import Example
+from lightning_ood.corpus.sampling import shuffled
 
 _AG_CLASSES = ["World", "Sports", "Business", "Sci/Tech"]
 _AG_CSV = Csv(columns=("label", "title", "description"), text=("title", "description"))
 _FROM_ONE = renamed({str(number): name for number, name in enumerate(_AG_CLASSES, start=1)})
 
 
-def _up_to_first_comma(source: DataFile) -> Iterator[Row]:
-    """kFolden's CSV as the paper reads it: with quoting off, and without what is then five characters or fewer."""
-    lines = source.lines()
+def _up_to_first_comma(file: DataFile) -> Iterator[Example]:
+    """Read kFolden's CSV as the paper does: ignore quoting, and drop texts of five characters or fewer."""
+    lines = file.lines()
     next(lines, None)
     for place, line in lines:
         label, *rest = line.split(",")
         if not rest:
             raise damaged(place, "expected a label, a comma and a text")
         if len(rest[0]) > 5:
-            yield Row(place, rest[0], label)
+            yield Example(place, rest[0], label)
 
 
-def _whole_texts(source: DataFile) -> Iterator[Row]:
-    """kFolden's CSV as it was written: each text is the `repr` of a string."""
-    for row in Csv(text=("data",))(source):
+def _whole_texts(file: DataFile) -> Iterator[Example]:
+    """Read kFolden's CSV as it was written: each text is the `repr` of a string."""
+    for row in Csv(text=("data",))(file):
         if not row.text.startswith(("'", '"')):
             yield row
             continue
         try:
             yield row._replace(text=str(ast.literal_eval(row.text)))
         except (SyntaxError, ValueError) as error:
-            raise damaged(row.place, "the text starts with a quote but is not one quoted string") from error
+            raise damaged(row.where, "the text starts with a quote but is not one quoted string") from error
 
 
 def _kfolden_parts(train: str, read: Reader) -> dict[str, Part]:
@@ -90,17 +101,17 @@ _NEWS_CLASSES = ["POLITICS", "WELLNESS", "ENTERTAINMENT", "TRAVEL", "STYLE & BEA
 _NEWS_NUMBERS = [str(number) for number in range(len(_NEWS_CLASSES))]
 
 
-def _numbered(source: DataFile) -> Iterator[Row]:
-    for row in Tabs(fields=2, text=(1,), label=0)(source):
+def _numbered(file: DataFile) -> Iterator[Example]:
+    for row in Tabs(fields=2, text=(1,), label=0)(file):
         # Unchecked, a damaged label would pass for one of the other topics.
-        if not (row.label or "").isdecimal():
-            raise damaged(row.place, f"the label {row.label!r} is not a number")
+        if not (row.class_name or "").isdecimal():
+            raise damaged(row.where, f"the label {row.label!r} is not a number")
         yield row
 
 
-def _articles(source: DataFile) -> Iterator[Row]:
-    for place, record in json_records(source, ["category", "headline", "short_description"]):
-        yield Row(place, f"{record['headline']} {record['short_description']}".strip(), record["category"])
+def _articles(file: DataFile) -> Iterator[Example]:
+    for place, record in JsonLines().records(file, ["category", "headline", "short_description"]):
+        yield Example(place, f"{record['headline']} {record['short_description']}".strip(), record["category"])
 
 
 def _huffpost(version: str, manual: str | None = None) -> Layout:

@@ -3,14 +3,12 @@
 import re
 from collections.abc import Iterator
 from functools import cache
-from pathlib import Path
 from random import Random
 
-from lightning_ood.catalogue.cuts import between
-from lightning_ood.catalogue.entries.common import github
-from lightning_ood.catalogue.formats import Csv, JsonLines, Tabs
-from lightning_ood.catalogue.layout import DataSet, Download, File, Layout, Part, Row
-from lightning_ood.catalogue.source import DataFile, damaged
+from lightning_ood.catalogue.dataset import DataSet, Download, File, Layout, Part, between
+from lightning_ood.catalogue.entries.common import github, shipped
+from lightning_ood.catalogue.readers import Csv, DataFile, JsonLines, Parquet, Tabs, damaged
+from lightning_ood.corpus.examples import Example
 
 _SPLITS = ("train", "validation", "test")
 
@@ -49,6 +47,7 @@ QQP = DataSet(
 )
 
 _PAWS_ROWS = Tabs(fields=4, text=(1,), second=2, label=3, header=True)
+_PAWS_PARQUET = Parquet(text=("sentence1",), second="sentence2")
 _OTHER_ROWS = "is tested on other rows than the paper's"
 _PAWS_TRAIN = Download(
     "https://huggingface.co/datasets/google-research-datasets/paws/resolve/161ece9501cf0a11f3e48bd356eaa82de46d6a09"
@@ -62,18 +61,6 @@ def _paws_part(name: str, sha256: str) -> Part:
     commit = "7e426da9c9d3373dbc1e4d847160fd9b2f60a8b6"
     file = github("mizt07/paraphrase-generation", commit, f"data/paws/{name}", sha256, 1.9)
     return Part(file, _PAWS_ROWS, between(0, 2000))
-
-
-def _paws_parquet(source: DataFile) -> Iterator[Row]:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    try:
-        table = pq.read_table(source.path, columns=["sentence1", "sentence2", "label"])
-    except (OSError, pa.ArrowException) as error:
-        raise damaged(source, "not a Parquet file with sentence1, sentence2 and label") from error
-    for row, record in enumerate(table.to_pylist(), start=1):
-        yield Row(source.place(row), record["sentence1"], str(record["label"]), record["sentence2"])
 
 
 _PAWS_HELD_OUT = {
@@ -96,26 +83,26 @@ PAWS = DataSet(
         ),
         *(
             Layout("PAWS-Wiki", {"train": train, **_PAWS_HELD_OUT}, unpacked="pairs/paws", departure=_OTHER_ROWS)
-            for train in (Part("train.tsv", _PAWS_ROWS), Part(File("train.parquet", _PAWS_TRAIN), _paws_parquet))
+            for train in (Part("train.tsv", _PAWS_ROWS), Part(File("train.parquet", _PAWS_TRAIN), _PAWS_PARQUET))
         ),
         _converted("paws", *_SPLITS, departure="is a converted copy, not the paper's rows"),
     ],
 )
 
 
-def _clear_votes(rows: list[Row]) -> list[Row]:
-    """Of five annotators' votes, or an expert's mark, 4 and 5 make a paraphrase and 0 and 1 none. The rest go."""
+def _clear_votes(rows: list[Example]) -> list[Example]:
+    """Turn five annotators' votes, or an expert's mark, into a label: 4 or 5 is 1, 0 or 1 is 0, others are dropped."""
     kept = []
     for row in rows:
-        if not (found := re.fullmatch(r"([0-5])|\(([0-5]), ?[0-5]\)", row.label or "")):
-            raise damaged(row.place, f"the label {row.label!r} is neither votes, as in (4, 1), nor a mark from 0 to 5")
+        if not (found := re.fullmatch(r"([0-5])|\(([0-5]), ?[0-5]\)", row.class_name or "")):
+            raise damaged(row.where, f"the label {row.label!r} is neither votes, as in (4, 1), nor a mark from 0 to 5")
         if (votes := int(found[1] or found[2])) not in (2, 3):
             kept.append(row._replace(label=str(int(votes >= 4))))
     return kept
 
 
-def _balanced(rows: list[Row]) -> list[Row]:
-    """Every paraphrase, and as many other pairs."""
+def _balanced(rows: list[Example]) -> list[Example]:
+    """Keep every paraphrase, and a fixed draw of as many other pairs."""
     others = [number for number, row in enumerate(rows) if row.label == "0"]
     drawn = set(Random(42).sample(others, min(len(others), len(rows) - len(others))))
     return [row for number, row in enumerate(rows) if row.label == "1" or number in drawn]
@@ -134,7 +121,7 @@ PIT = DataSet(
     layouts=[
         Layout(
             "the publisher's files",
-            {  # The paper swaps the two.
+            {  # The paper swaps the publisher's validation and test files.
                 "validation": _pit_part(
                     "test.data", "2a234da3d86a97e69b6afe7e480f772093f54bc83b11affdba618b9c19cfc1e3", 0.4
                 ),
@@ -149,8 +136,8 @@ PIT = DataSet(
 )
 
 
-def _rated_translations(ratings: DataFile) -> Iterator[Row]:
-    """Each reference with one system's English translation, which is a paraphrase if it was rated above the mean."""
+def _rated_translations(ratings: DataFile) -> Iterator[Example]:
+    """Pair each reference with a system's English translation, a paraphrase if it was rated above the mean."""
     texts = ratings.path.parents[1] / "input/wmt17-metrics-task-no-hybrids/wmt17-submitted-data/txt"
 
     @cache
@@ -166,7 +153,7 @@ def _rated_translations(ratings: DataFile) -> Iterator[Row]:
             row, label = int(number) - 1, str(int(float(rating) > 0))
         except ValueError:
             raise damaged(place, "expected LP, DATA, SYSTEM, SID and HUMAN, with spaces between them") from None
-        if languages.endswith("-en") and "+" not in system:  # As in the paper, not those that several systems share.
+        if languages.endswith("-en") and "+" not in system:  # The paper skips ratings that several systems share.
             references = lines("references", f"newstest2017-{languages.replace('-', '')}-ref.en")
             # A submission can go by two names, but has one number. The online systems all have the number 0.
             names = [system] if system.endswith(".0") else [system, f"*.{system.rpartition('.')[2]}"]
@@ -174,7 +161,7 @@ def _rated_translations(ratings: DataFile) -> Iterator[Row]:
             outputs = lines(f"system-outputs/newstest2017/{languages}", *patterns)
             if not 0 <= row < min(len(references), len(outputs)):
                 raise damaged(place, f"the texts of {system} have no line {number}")
-            yield Row(place, references[row].strip(), label, outputs[row].strip())
+            yield Example(place, references[row].strip(), label, second=outputs[row].strip())
 
 
 WMT17 = DataSet(
@@ -196,14 +183,8 @@ WMT17 = DataSet(
 
 
 def _shipped(name: str, files: dict[str, str]) -> DataSet:
-    layout = Layout(
-        "ships with the package",
-        {split: Part(f"{file}.csv", Csv(text=("text1",), second="text2")) for split, file in files.items()},
-        manual="Install lightning-ood again: {folder} lacks {files}.",
-        unpacked=Path(__file__).parents[1] / "quickstart_pairs",
-        departure="is a model-written sample and no evidence of quality",
-    )
-    return DataSet(name=name, unit="pairs", layouts=[layout])
+    parts = {split: Part(f"{file}.csv", Csv(text=("text1",), second="text2")) for split, file in files.items()}
+    return DataSet(name=name, unit="pairs", layouts=[shipped("quickstart_pairs", parts)])
 
 
 QUESTIONS = _shipped("questions", {split: split for split in _SPLITS})

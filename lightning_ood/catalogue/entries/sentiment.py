@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from lightning_ood.catalogue.cuts import between, percent, shuffled
-from lightning_ood.catalogue.entries.common import DEV_NAMES, authors, converted, github
-from lightning_ood.catalogue.formats import Csv, Tabs, label_then_text
-from lightning_ood.catalogue.layout import DataSet, Download, File, Layout, Part, Row
-from lightning_ood.catalogue.source import DataFile, decode
+from lightning_ood.catalogue.dataset import DataSet, Layout, Part, between, percent
+from lightning_ood.catalogue.entries.common import DEV_NAMES, authors, converted, github, hosted
+from lightning_ood.catalogue.readers import Csv, DataFile, Tabs, decode, label_then_text
+from lightning_ood.corpus.examples import Example
+from lightning_ood.corpus.sampling import shuffled
 
 
 def _stsa(suffix: str, sha256: str, megabytes: float) -> Part:
@@ -40,25 +40,22 @@ SST2 = DataSet(
 
 @dataclass(frozen=True)
 class _Reviews:
-    """The labelled reviews in one folder of the publisher's archive, a file each."""
+    """Reads the labelled reviews in one folder of the publisher's archive, where each is a file."""
 
     folder: str
 
-    def __call__(self, source: DataFile) -> Iterator[Row]:
+    def __call__(self, file: DataFile) -> Iterator[Example]:
         wanted = re.compile(rf"(^|/)aclImdb/{self.folder}/(neg|pos)/\d+_\d+\.txt$")
-        for name, data in sorted(source.members(wanted.search)):
-            place = f"{name} in {source}"
-            yield Row(place, decode(data, place), "positive" if "/pos/" in name else "negative")
+        for name, data in sorted(file.members(wanted.search)):
+            place = f"{name} in {file}"
+            yield Example(place, decode(data, place), "positive" if "/pos/" in name else "negative")
 
 
 # The checksum is the one in TensorFlow Datasets and in huggingface/datasets.
-_ACL_IMDB = File(
-    "aclImdb_v1.tar.gz",
-    Download(
-        "https://ai.stanford.edu/~amaas/data/sentiment/aclImdb_v1.tar.gz",
-        "c40f74a18d3b61f90feba1e17730e0d38e8b97c05fde7008942e91923d1658fe",
-        84,
-    ),
+_ACL_IMDB = hosted(
+    "https://ai.stanford.edu/~amaas/data/sentiment/aclImdb_v1.tar.gz",
+    "c40f74a18d3b61f90feba1e17730e0d38e8b97c05fde7008942e91923d1658fe",
+    84,
 )
 _MERGED = Csv(text=("review",), label="sentiment")
 _OFFICIAL = "follows the official split, not the paper's cut"

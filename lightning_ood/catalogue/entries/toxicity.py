@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 
-from lightning_ood.catalogue.cuts import percent, renamed, shuffled, without
+from lightning_ood.catalogue.dataset import DataSet, Layout, Part, percent, renamed, without
 from lightning_ood.catalogue.entries.common import CONVERTED, DEV_NAMES, REBUILT, authors, converted, put, unzip
-from lightning_ood.catalogue.formats import Csv, Tabs, csv_records
-from lightning_ood.catalogue.layout import DataSet, Layout, Part, Row
-from lightning_ood.catalogue.source import DataFile, damaged
+from lightning_ood.catalogue.readers import Csv, DataFile, Tabs, damaged
+from lightning_ood.corpus.examples import Example
+from lightning_ood.corpus.sampling import shuffled
 
 
 def _prepared(folder: str) -> list[Layout]:
-    """The paper's files, and RIPPLe's, which have the same form and sizes. No checksum of either is published."""
+    """Describe the paper's files and RIPPLe's, which have the same form and sizes. Neither has a checksum."""
     # The header is skipped unread: in one file it has spaces in place of the tab.
     read = Tabs(fields=2, text=(0,), label=1, header=True, strip=True)
     parts = {split: Part(f"{name}.tsv", read) for split, name in DEV_NAMES.items()}
@@ -42,18 +42,18 @@ TWITTER = DataSet(
 )
 
 
-def _one_line(rows: list[Row]) -> list[Row]:
-    """The paper's files have a text a line, so its models never saw a line break."""
+def _one_line(rows: list[Example]) -> list[Example]:
+    """Replace line breaks by spaces. The paper's files have one text per line, so its models never saw any."""
     return [row._replace(text=row.text.replace("\n", " ").strip()) for row in rows]
 
 
-def _kaggle_test(texts: DataFile, labels: DataFile) -> Iterator[Row]:
-    by_id = {record["id"]: (place, record["toxic"]) for place, record in csv_records(labels, ["id", "toxic"])}
-    for place, record in csv_records(texts, ["id", "comment_text"]):
-        if record["id"] not in by_id:
-            raise damaged(place, f"the id {record['id']!r} is not in {labels}")
-        label_place, label = by_id[record["id"]]
-        yield Row(label_place, record["comment_text"], label)
+def _kaggle_test(texts: DataFile, labels: DataFile) -> Iterator[Example]:
+    """Join the test comments to their labels, which are in a file of their own."""
+    by_id = {row.text: row for row in Csv(text=("id",), label="toxic")(labels)}
+    for comment in Csv(text=("comment_text",), label="id")(texts):
+        if comment.class_name not in by_id:
+            raise damaged(comment.where, f"the id {comment.label!r} is not in {labels}")
+        yield by_id[comment.class_name]._replace(text=comment.text)
 
 
 _KAGGLE_TRAIN = Csv(text=("comment_text",), label="toxic")

@@ -10,8 +10,8 @@ import torch
 import yaml
 from transformers import AutoModel
 
-from lightning_ood.catalogue.locate import Need
-from lightning_ood.catalogue.registry import ALL_BENCHMARKS, PAIR_SETS, whole
+from lightning_ood.catalogue.loading import Need
+from lightning_ood.catalogue.registry import BENCHMARKS, PAIR_SETS
 from lightning_ood.encoders.pretrained import load_config
 from lightning_ood.errors import UserError
 from lightning_ood.experiments.sweeps.jobs import Job
@@ -135,8 +135,8 @@ def _training_key(settings: Settings, seed: int | None) -> str | None:
     if "ood" not in settings or settings["trainer"]["max_epochs"] == 0:
         return None
     data = _data_options(settings)
-    if isinstance(name := data.get("benchmark"), str) and name in ALL_BENCHMARKS:
-        data["benchmark"] = ALL_BENCHMARKS[name].trains_on
+    if isinstance(name := data.get("benchmark"), str) and name in BENCHMARKS:
+        data["benchmark"] = BENCHMARKS[name].trains_on
     data["caps"] = [(data.get("caps") or {}).get(split) for split in ("train", "validation")]
     trainer = {key: settings["trainer"][key] for key in (*RESULT_SETTINGS, "callbacks", "max_time")}
     return digest([seed, settings["model"], settings["data"]["class_path"], data, trainer, settings["probe"]])
@@ -204,9 +204,11 @@ def _needs(settings: Settings) -> list[Need]:
     data = _data_options(settings)
     name = None if data.get("train") or not isinstance(data.get("benchmark"), str) else data["benchmark"]
     if "ood" in settings:
-        return ALL_BENCHMARKS[name].needs if name in ALL_BENCHMARKS else []
-    targets = [Need(PAIR_SETS[each], ["test"]) for each in _targets(data) if each in PAIR_SETS and each != name]
-    return [whole(name), *targets] if name in PAIR_SETS else targets
+        return BENCHMARKS[name].needs if name in BENCHMARKS else []
+    targets = [
+        Need(PAIR_SETS[each].data_set, ["test"]) for each in _targets(data) if each in PAIR_SETS and each != name
+    ]
+    return [*PAIR_SETS[name].needs, *targets] if name in PAIR_SETS else targets
 
 
 def _split_sizes(settings: Settings) -> Iterator[int]:
