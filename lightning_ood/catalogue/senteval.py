@@ -20,23 +20,22 @@ _PARTS = ("tr", "va", "te")
 
 def on_disk() -> dict[str, Path] | None:
     """Return each task's file, or None if any is missing."""
-    paths = {task: _find(name) for task, (name, _) in _FILES.items()}
-    return {task: path for task, path in paths.items() if path} if all(paths.values()) else None
+    paths = {task: _path(name) for task, (name, _) in _FILES.items()}
+    return paths if all(map(Path.is_file, paths.values())) else None
 
 
 def download() -> dict[str, Path]:
-    paths = {}
-    for task, (name, _) in _FILES.items():
-        paths[task] = _find(name) or download_folder() / "senteval" / name
-        if not paths[task].is_file():
-            fetch(Download(f"{URL}/{name}", None, 8), paths[task])
+    """Return each task's file, after fetching those that are missing."""
+    paths = {task: _path(name) for task, (name, _) in _FILES.items()}
+    for task, path in paths.items():
+        if not path.is_file():
+            fetch(Download(url := f"{URL}/{path.name}", None, 8), path)
             try:
-                read(task, paths[task])
-            except UserError as error:  # A proxy's login page, say.
-                paths[task].unlink(missing_ok=True)
-                raise UserError(
-                    f"What arrived from {URL}/{name} is not SentEval's file. Fetch it yourself into {paths[task]}."
-                ) from error
+                read(task, path)
+            except UserError as error:  # A proxy may have sent its login page.
+                path.unlink(missing_ok=True)
+                remedy = f"Fetch it yourself into {path}."
+                raise UserError(f"What arrived from {url} is not SentEval's file. {remedy}") from error
     return paths
 
 
@@ -55,5 +54,7 @@ def read(task: str, path: Path) -> Task:
     return Task(*(Split([text for text, _ in found], [label for _, label in found]) for found in rows.values()))
 
 
-def _find(name: str) -> Path | None:
-    return next((path for root in data_folders() if (path := root / "senteval" / name).is_file()), None)
+def _path(name: str) -> Path:
+    """Return where the file is, or else where a download puts it."""
+    paths = (root / "senteval" / name for root in data_folders())
+    return next(filter(Path.is_file, paths), download_folder() / "senteval" / name)

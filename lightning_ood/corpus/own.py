@@ -50,8 +50,8 @@ def own_corpus(
     hidden = _hidden_classes(given, holdout, seed)
     hidden_texts = [row.text for rows in given.values() for row in rows if row.class_name in hidden]
     parts = {name: [row for row in rows if row.class_name not in hidden] for name, rows in given.items()}
-    for name in (name for name, rows in parts.items() if not rows):
-        raise UserError(f"data.holdout_classes hides every {name} row. Hide fewer classes.")
+    if emptied := [name for name, rows in parts.items() if not rows]:
+        raise UserError(f"data.holdout_classes hides every {emptied[0]} row. Hide fewer classes.")
     classes = classes_of(parts["train"])
     if "calibration" in parts:
         parts["calibration"] = _without_training_texts(parts["calibration"], parts["train"], source)
@@ -97,8 +97,8 @@ def _hidden_classes(given: Mapping[str, Sequence[Example]], holdout: Collection[
         log.info("Hiding %d of %d classes, drawn at random: %s.%s", holdout, len(trained), ", ".join(hidden), hint)
         return hidden
     known = sorted({row.class_name for rows in given.values() for row in rows if row.class_name is not None})
-    for name in set(holdout) - set(known):
-        raise unknown("class in data.holdout_classes:", name, known)
+    if absent := set(holdout) - set(known):
+        raise unknown("class in data.holdout_classes:", min(absent), known)
     return sorted(set(holdout))
 
 
@@ -120,7 +120,9 @@ def _without_training_texts(calibration: list[Example], train: list[Example], so
     trained = {copy_key(row.text) for row in train}
     kept = [calibration[row] for row in rows_not_seen((row.text for row in calibration), trained)]
     if not kept:
-        raise UserError(f"Every calibration text is also in {source}. Give other texts, or none to have some cut.")
+        raise UserError(
+            f"Every calibration text is also in {source}. Give other texts, or name none to have them split off."
+        )
     if left_out := len(calibration) - len(kept):
         log.warning("%d calibration text(s) are left out: they are copies, or are also in %s.", left_out, source)
     return kept

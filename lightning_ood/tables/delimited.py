@@ -75,7 +75,7 @@ def read(file: Input, options: ReadOptions) -> Table:
 
 def _plain_lines(file: Input, head: list[str], options: ReadOptions) -> Table:
     if head and all("\t" in line.strip() for line in head):
-        log.warning("%s is read as one text a line. If it is a table, name the column with --text_column.", file.name)
+        log.warning("%s is read as one text per line. If it is a table, name the column with --text_column.", file.name)
     texts = enumerate((line.rstrip("\n") for line in file.lines()), 1)
     records = ((number, text, None) for number, text in texts if text or options.lenient)
     return Table(file.name, "line", [options.text_column], records, options, typed=False)

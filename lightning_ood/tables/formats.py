@@ -71,7 +71,7 @@ def _format_of_pipe(file: Input, options: ReadOptions) -> str:
     """Tell a pipe's format from its content. A file must have a known suffix instead."""
     if not file.pipe:
         raise UserError(
-            f"Cannot tell the format of {file.name} from its suffix. Name it with --format (txt is one text a "
+            f"Cannot tell the format of {file.name} from its suffix. Name it with --format (txt is one text per "
             f"line), or save the file as one of: {', '.join(SUFFIXES)}."
         )
     with file.open() as stream:

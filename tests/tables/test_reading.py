@@ -158,7 +158,7 @@ def test_delimiters_and_quotes_inside_texts(save, name, content, texts):
         ("a.parquet", "text\nhi\n", "is damaged or is not Parquet"),
         ("a.xlsx", "text\nhi\n", "is not an Excel workbook"),
         ("a.txt", b"PK\x03\x04\x14\0\0\0\x08\0", "is damaged"),
-        ("a.xls", "text\nhi\n", "Name it with --format (txt is one text a line), or save the file as one of: .csv,"),
+        ("a.xls", "text\nhi\n", "Name it with --format (txt is one text per line), or save the file as one of: .csv,"),
     ],
     ids=lambda value: ascii(value)[:30],
 )
@@ -265,6 +265,17 @@ def test_the_cell_limit(save):
 )
 def test_text_formats_stream(save, name, head, line):
     path = save(name, head + line % ("word " * 400) * 3000)
+    tracemalloc.start()
+    try:
+        with open_table(path, ReadOptions(encoding="utf-8")) as table:
+            assert sum(1 for _ in table) == 3000
+        assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 4
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_json_list_streams(save):
+    path = save("a.json", json.dumps([{"text": "word " * 400}] * 3000, indent=1))
     tracemalloc.start()
     try:
         with open_table(path, ReadOptions(encoding="utf-8")) as table:

@@ -1,6 +1,6 @@
 """Files and layouts that several entries share."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from lightning_ood.catalogue.dataset import Download, File, Layout, Part
@@ -17,10 +17,10 @@ def hosted(url: str, sha256: str | None, megabytes: float, name: str | None = No
     return File(name or url.rpartition("/")[2], Download(url, sha256, megabytes))
 
 
-def github(
-    repository: str, commit: str, path: str, sha256: str | None, megabytes: float, name: str | None = None
-) -> File:
-    return hosted(f"https://raw.githubusercontent.com/{repository}/{commit}/{path}", sha256, megabytes, name)
+def github(repository: str, commit: str, folder: str) -> Callable[[str, str | None, float], File]:
+    """Return a function that describes a file in this folder of a commit, given its name, checksum and megabytes."""
+    url = f"https://raw.githubusercontent.com/{repository}/{commit}/{folder}"
+    return lambda name, sha256, megabytes: hosted(f"{url}/{name}", sha256, megabytes)
 
 
 def drive(identifier: str) -> str:

@@ -2,33 +2,29 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from functools import partial
 
-from lightning_ood.catalogue.dataset import DataSet, Layout, Part, between, percent, without
+from lightning_ood.catalogue.dataset import DataSet, File, Layout, Part, between, percent, without
 from lightning_ood.catalogue.entries.common import authors, converted, github, hosted
 from lightning_ood.catalogue.readers import DataFile, JsonLines, Tabs, damaged, label_then_text, plain_lines
 from lightning_ood.corpus.examples import Example
 from lightning_ood.corpus.sampling import shuffled
 
 
-@dataclass(frozen=True)
-class _Posts:
-    """Reads one half of the "bydate" archive, in the default order of scikit-learn's `fetch_20newsgroups`."""
+def _posts(half: str, file: DataFile) -> list[Example]:
+    """Read one half of the "bydate" archive, in the default order of scikit-learn's `fetch_20newsgroups`."""
+    from numpy.random import RandomState
 
-    half: str
-
-    def __call__(self, file: DataFile) -> list[Example]:
-        from numpy.random import RandomState
-
-        wanted = re.compile(rf"(^|/)20news-bydate-{self.half}/[^/]+/\d+$")
-        posts = sorted(file.members(wanted.search), key=lambda post: post[0].split("/"))
-        rows = [Example(f"{name} in {file}", data.decode("latin-1"), name.split("/")[-2]) for name, data in posts]
-        # scikit-learn shuffles twice, and the paper's cut into train and validation depends on the result.
-        for seed in (0, 42):
-            rows = [rows[position] for position in RandomState(seed).permutation(len(rows))]
-        return rows
+    wanted = re.compile(rf"(^|/)20news-bydate-{half}/[^/]+/\d+$")
+    posts = sorted(file.members(wanted.search), key=lambda post: post[0].split("/"))
+    rows = [Example(f"{name} in {file}", data.decode("latin-1"), name.split("/")[-2]) for name, data in posts]
+    # scikit-learn shuffles twice, and the paper's cut into train and validation depends on the result.
+    for seed in (0, 42):
+        rows = [rows[position] for position in RandomState(seed).permutation(len(rows))]
+    return rows
 
 
+_TRAIN_POSTS = partial(_posts, "train")
 # The address and checksum are scikit-learn's.
 _BYDATE = hosted(
     "https://ndownloader.figshare.com/files/5975967",
@@ -67,9 +63,9 @@ NEWSGROUPS = DataSet(
         Layout(
             "the publisher's archive",
             {
-                "train": Part(_BYDATE, _Posts("train"), percent(0, 90)),
-                "validation": Part(_BYDATE, _Posts("train"), percent(90, 100)),
-                "test": Part(_BYDATE, _Posts("test")),
+                "train": Part(_BYDATE, _TRAIN_POSTS, percent(0, 90)),
+                "validation": Part(_BYDATE, _TRAIN_POSTS, percent(90, 100)),
+                "test": Part(_BYDATE, partial(_posts, "test")),
             },
         ),
     ],
@@ -85,14 +81,9 @@ def _second_field(file: DataFile) -> Iterator[Example]:
         yield Example(place, fields[1])
 
 
-_TREC_10 = github(
-    "harvardnlp/sent-conv-torch",
-    "d61ded09c99c0199d8c5bca946cd65864de2b296",
-    "data/raw/TREC.test",
-    "033f22c028c2bbba9ca682f68ffe204dc1aa6e1cf35dd6207f2d4ca67f0d0e8e",
-    0.02,
-    name="TREC_10.label",
-)
+_trec = github("harvardnlp/sent-conv-torch", "d61ded09c99c0199d8c5bca946cd65864de2b296", "data/raw")
+_TREC_TEST = _trec("TREC.test", "033f22c028c2bbba9ca682f68ffe204dc1aa6e1cf35dd6207f2d4ca67f0d0e8e", 0.02)
+_TREC_10 = File("TREC_10.label", _TREC_TEST.download)  # It is saved under the publisher's name.
 
 TREC = DataSet(
     name="trec",
@@ -103,14 +94,9 @@ TREC = DataSet(
     ],
 )
 
+_multi30k = github("multi30k/dataset", "a3d2e0d26b56f3846f66a952536ffed4e401d05a", "data/task1/raw")
 # What the paper calls the test set has the size of the validation split.
-_CAPTIONS = github(
-    "multi30k/dataset",
-    "a3d2e0d26b56f3846f66a952536ffed4e401d05a",
-    "data/task1/raw/val.en.gz",
-    "14f7d25ddd868909a9213e361768460edcacdd6ab9d1e77b92560dc10c10dc28",
-    0.02,
-)
+_CAPTIONS = _multi30k("val.en.gz", "14f7d25ddd868909a9213e361768460edcacdd6ab9d1e77b92560dc10c10dc28", 0.02)
 
 MULTI30K = DataSet(
     name="multi30k",

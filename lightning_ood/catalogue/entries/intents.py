@@ -1,17 +1,14 @@
 """Requests to an assistant: ROSTD, CLINC and the sample that ships with the package."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from functools import partial
 
 from lightning_ood.catalogue.dataset import DataSet, File, Layout, Part, only, without
 from lightning_ood.catalogue.entries.common import authors, github, shipped
 from lightning_ood.catalogue.readers import Csv, DataFile, Tabs, damaged, parse_json
 from lightning_ood.corpus.examples import Example
 
-
-def _rostd_file(name: str, sha256: str, megabytes: float) -> File:
-    commit = "7650edfbedea05a3c4e66d98bdfc94a0d2fba737"
-    return github("vgtomahawk/LR_GC_OOD", commit, f"code/data/fbrelease/unsup/{name}", sha256, megabytes)
+_rostd = github("vgtomahawk/LR_GC_OOD", "7650edfbedea05a3c4e66d98bdfc94a0d2fba737", "code/data/fbrelease/unsup")
 
 
 def _rostd_parts(train: str | File, validation: str | File, test: str | File) -> dict[str, Part]:
@@ -47,48 +44,36 @@ ROSTD = DataSet(
         Layout(
             "the publisher's files",
             _rostd_parts(
-                _rostd_file(
-                    "OODRemovedtrain.tsv", "ed2d4ab6141182935f34deb9ab961b1f6b9b89c1bcda6e8f075bbd08492d4012", 1.7
-                ),
-                _rostd_file("eval.tsv", "dc63d94512c4050a47560a83a5f101383341302cda176606b2c903dea2e762eb", 0.3),
-                _rostd_file("test.tsv", "c43df2b7a5df63cbee2bb1dab6e17367a3085d2a8d201841a0537b37523bcb81", 0.7),
+                _rostd("OODRemovedtrain.tsv", "ed2d4ab6141182935f34deb9ab961b1f6b9b89c1bcda6e8f075bbd08492d4012", 1.7),
+                _rostd("eval.tsv", "dc63d94512c4050a47560a83a5f101383341302cda176606b2c903dea2e762eb", 0.3),
+                _rostd("test.tsv", "c43df2b7a5df63cbee2bb1dab6e17367a3085d2a8d201841a0537b37523bcb81", 0.7),
             ),
         ),
     ],
 )
 
 
-@dataclass(frozen=True)
-class _ClincList:
-    """Reads one of the file's lists of `[text, intent]`."""
-
-    key: str
-
-    def __call__(self, file: DataFile) -> Iterator[Example]:
-        lists = parse_json(file.text(), file)
-        if not isinstance(lists, dict) or not isinstance(lists.get(self.key), list):
-            raise damaged(file, f"expected an object with a list under {self.key!r}")
-        for row, pair in enumerate(lists[self.key], start=1):
-            place = f"{file.place(row)} of {self.key!r}"
-            match pair:
-                case [str(text), str(intent)]:
-                    yield Example(place, text, intent)
-                case _:
-                    raise damaged(place, "expected a text and an intent")
+def _clinc_list(key: str, file: DataFile) -> Iterator[Example]:
+    """Read one of the file's lists of `[text, intent]`."""
+    lists = parse_json(file.text(), file)
+    if not isinstance(lists, dict) or not isinstance(lists.get(key), list):
+        raise damaged(file, f"expected an object with a list under {key!r}")
+    for row, pair in enumerate(lists[key], start=1):
+        place = f"{file.place(row)} of {key!r}"
+        match pair:
+            case [str(text), str(intent)]:
+                yield Example(place, text, intent)
+            case _:
+                raise damaged(place, "expected a text and an intent")
 
 
 def _clinc_parts(file: str | File) -> dict[str, Part]:
     keys = {"train": "train", "validation": "val", "test": "test", "ood": "oos_test"}
-    return {split: Part(file, _ClincList(key)) for split, key in keys.items()}
+    return {split: Part(file, partial(_clinc_list, key)) for split, key in keys.items()}
 
 
-_CLINC_FULL = github(
-    "clinc/oos-eval",
-    "828f8093932c8fe6ca7936c3d2e52903b1c523de",
-    "data/data_full.json",
-    "36923c3705a59e08fe9c3883d8bc2dd966ef93e22cb78ac41171782a698d56e0",
-    2.5,
-)
+_clinc = github("clinc/oos-eval", "828f8093932c8fe6ca7936c3d2e52903b1c523de", "data")
+_CLINC_FULL = _clinc("data_full.json", "36923c3705a59e08fe9c3883d8bc2dd966ef93e22cb78ac41171782a698d56e0", 2.5)
 
 CLINC = DataSet(
     name="clinc",

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from lightning_ood.catalogue.dataset import (
     DataSet,
-    File,
     Layout,
     Part,
     Reader,
@@ -54,11 +53,7 @@ def _kfolden_parts(train: str, read: Reader) -> dict[str, Part]:
     return {split: Part(name, read) for split, name in names.items()}
 
 
-def _ag_file(name: str, sha256: str, megabytes: float) -> File:
-    commit = "555590db4219b1243abb1918effd6a7425a2d75f"
-    return github("mhjabreel/CharCnn_Keras", commit, f"data/ag_news_csv/{name}", sha256, megabytes)
-
-
+_ag_file = github("mhjabreel/CharCnn_Keras", "555590db4219b1243abb1918effd6a7425a2d75f", "data/ag_news_csv")
 _AG_TRAIN = _ag_file("train.csv", "76a0a2d2f92b286371fe4d4044640910a04a803fdd2538e0f3f29a5c6f6b672e", 29)
 _AG_TEST = _ag_file("test.csv", "521465c2428ed7f02f8d6db6ffdd4b5447c1c701962353eb2c40d548c3c85699", 1.9)
 

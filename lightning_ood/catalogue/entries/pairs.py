@@ -6,7 +6,7 @@ from functools import cache
 from random import Random
 
 from lightning_ood.catalogue.dataset import DataSet, Download, File, Layout, Part, between
-from lightning_ood.catalogue.entries.common import github, shipped
+from lightning_ood.catalogue.entries.common import CONVERTED, github, shipped
 from lightning_ood.catalogue.readers import Csv, DataFile, JsonLines, Parquet, Tabs, damaged
 from lightning_ood.corpus.examples import Example
 
@@ -18,11 +18,10 @@ def _converted(name: str, *splits: str, departure: str | None = None) -> Layout:
     return Layout("JSON lines", parts, unpacked=f"pairs/{name}", departure=departure)
 
 
-def _qqp_part(name: str, sha256: str | None, megabytes: float, rows: int) -> Part:
-    commit = "3e2a8e16fbb483d309c9d9a089a88b7381e6ed00"
-    file = github("galsang/BIMPM-pytorch", commit, f".data/quora/{name}", sha256, megabytes)
-    return Part(file, Tabs(fields=4, text=(1,), second=2, label=0), between(0, rows))
-
+_qqp = github("galsang/BIMPM-pytorch", "3e2a8e16fbb483d309c9d9a089a88b7381e6ed00", ".data/quora")
+_QQP_DEV = _qqp("dev.tsv", "2b57102923c55472fbb947353f1b00fae6daf35ca83e98bc9178727075efcdb5", 1.3)
+_QQP_TEST = _qqp("test.tsv", "386d96e2aebfa9d429391ee8be41ff0e4f67d113d824f28ad9cffc93f16e554d", 1.3)
+_QQP_ROWS = Tabs(fields=4, text=(1,), second=2, label=0)
 
 QQP = DataSet(
     name="qqp",
@@ -32,13 +31,9 @@ QQP = DataSet(
         Layout(
             "the partition of Wang et al.",
             {
-                "train": _qqp_part("train.tsv", None, 50, 10000),
-                "validation": _qqp_part(
-                    "dev.tsv", "2b57102923c55472fbb947353f1b00fae6daf35ca83e98bc9178727075efcdb5", 1.3, 2000
-                ),
-                "test": _qqp_part(
-                    "test.tsv", "386d96e2aebfa9d429391ee8be41ff0e4f67d113d824f28ad9cffc93f16e554d", 1.3, 2000
-                ),
+                "train": Part(_qqp("train.tsv", None, 50), _QQP_ROWS, between(0, 10000)),
+                "validation": Part(_QQP_DEV, _QQP_ROWS, between(0, 2000)),
+                "test": Part(_QQP_TEST, _QQP_ROWS, between(0, 2000)),
             },
             unpacked="pairs/qqp",
         ),
@@ -55,18 +50,13 @@ _PAWS_TRAIN = Download(
     "8dc9ad3e5f30ad9a86b290fe236d528ef23a5751fec9a35d99cbacf68ba277cf",
     8,
 )
-
-
-def _paws_part(name: str, sha256: str) -> Part:
-    commit = "7e426da9c9d3373dbc1e4d847160fd9b2f60a8b6"
-    file = github("mizt07/paraphrase-generation", commit, f"data/paws/{name}", sha256, 1.9)
-    return Part(file, _PAWS_ROWS, between(0, 2000))
-
-
-_PAWS_HELD_OUT = {
-    "validation": _paws_part("dev.tsv", "ea2ac6cfbd1eec4788504576a710856d713e9fa244f108f49755453a40acebdb"),
-    "test": _paws_part("test.tsv", "da26f2c41c2bca65438360c4f4ad4b752bdf298faee41d746df6ed5a277f5eb8"),
+_paws = github("mizt07/paraphrase-generation", "7e426da9c9d3373dbc1e4d847160fd9b2f60a8b6", "data/paws")
+_PAWS_WIKI = {
+    "validation": _paws("dev.tsv", "ea2ac6cfbd1eec4788504576a710856d713e9fa244f108f49755453a40acebdb", 1.9),
+    "test": _paws("test.tsv", "da26f2c41c2bca65438360c4f4ad4b752bdf298faee41d746df6ed5a277f5eb8", 1.9),
 }
+_PAWS_HELD_OUT = {split: Part(file, _PAWS_ROWS, between(0, 2000)) for split, file in _PAWS_WIKI.items()}
+_PAWS_X = {"train": "train.tsv", "validation": "dev_2k.tsv", "test": "test_2k.tsv"}
 
 PAWS = DataSet(
     name="paws",
@@ -75,17 +65,14 @@ PAWS = DataSet(
     layouts=[
         Layout(
             "PAWS-X's English files, as in the paper",
-            {
-                split: Part(name, _PAWS_ROWS)
-                for split, name in zip(_SPLITS, ("train.tsv", "dev_2k.tsv", "test_2k.tsv"), strict=True)
-            },
+            {split: Part(name, _PAWS_ROWS) for split, name in _PAWS_X.items()},
             unpacked="pairs/paws",
         ),
         *(
             Layout("PAWS-Wiki", {"train": train, **_PAWS_HELD_OUT}, unpacked="pairs/paws", departure=_OTHER_ROWS)
             for train in (Part("train.tsv", _PAWS_ROWS), Part(File("train.parquet", _PAWS_TRAIN), _PAWS_PARQUET))
         ),
-        _converted("paws", *_SPLITS, departure="is a converted copy, not the paper's rows"),
+        _converted("paws", *_SPLITS, departure=CONVERTED),
     ],
 )
 
@@ -108,11 +95,13 @@ def _balanced(rows: list[Example]) -> list[Example]:
     return [row for number, row in enumerate(rows) if row.label == "1" or number in drawn]
 
 
-def _pit_part(name: str, sha256: str | None, megabytes: float) -> Part:
-    commit = "4039beb7ce9505bdf84676a2b7595b484d203750"
-    file = github("cocoxu/twitterparaphrase", commit, f"SemEval-PIT2015/data/{name}", sha256, megabytes)
-    return Part(file, Tabs(fields=7, text=(2,), second=3, label=4), _clear_votes, _balanced)
-
+_pit = github("cocoxu/twitterparaphrase", "4039beb7ce9505bdf84676a2b7595b484d203750", "SemEval-PIT2015/data")
+_PIT_FILES = {  # The paper swaps the publisher's validation and test files.
+    "validation": _pit("test.data", "2a234da3d86a97e69b6afe7e480f772093f54bc83b11affdba618b9c19cfc1e3", 0.4),
+    "test": _pit("dev.data", "0169127ac96b8225b183b068e67f47999495ccbf83ad4a4d640694ff780a195d", 2.0),
+    "train": _pit("train.data", None, 6),
+}
+_PIT_ROWS = Tabs(fields=7, text=(2,), second=3, label=4)
 
 PIT = DataSet(
     name="pit",
@@ -121,17 +110,11 @@ PIT = DataSet(
     layouts=[
         Layout(
             "the publisher's files",
-            {  # The paper swaps the publisher's validation and test files.
-                "validation": _pit_part(
-                    "test.data", "2a234da3d86a97e69b6afe7e480f772093f54bc83b11affdba618b9c19cfc1e3", 0.4
-                ),
-                "test": _pit_part("dev.data", "0169127ac96b8225b183b068e67f47999495ccbf83ad4a4d640694ff780a195d", 2.0),
-                "train": _pit_part("train.data", None, 6),
-            },
+            {split: Part(file, _PIT_ROWS, _clear_votes, _balanced) for split, file in _PIT_FILES.items()},
             unpacked="pairs/pit",
             departure="has another draw of non-paraphrases than the paper's",
         ),
-        _converted("pit", *_SPLITS, departure="is a converted copy, not the paper's rows"),
+        _converted("pit", *_SPLITS, departure=CONVERTED),
     ],
 )
 
