@@ -1,25 +1,16 @@
 """The commands that train several models of sentence pairs: `paraphrase fit` and `paraphrase rca`."""
 
 import shlex
-from typing import Any, NamedTuple
 
 import yaml
 from pytorch_lightning import Trainer
 
-from lightning_ood.cli.configs import (
-    PAIRS,
-    is_overlay,
-    run_name,
-    with_config_paths,
-    with_continued_run,
-    with_data_prefix,
-)
+from lightning_ood.cli import configs
 from lightning_ood.cli.lightning import TRAINER_DEFAULTS, HelpFormatter, PairParser, add_run_options, trainer_settings
 from lightning_ood.errors import UserError
 from lightning_ood.libraries import quieten_libraries
 from lightning_ood.paraphrase.callbacks import TransferTracker
 from lightning_ood.paraphrase.data import PairData
-from lightning_ood.paraphrase.formulas import checked_c
 from lightning_ood.paraphrase.modules import Generator, PairClassifier
 from lightning_ood.paraphrase.rca import RcaSettings, measure_rca
 from lightning_ood.paraphrase.training import PairJob, fit_gapx
@@ -36,19 +27,13 @@ _COMMON = """
   --classifier.backbone NAME"""
 
 
-class PairConfig(NamedTuple):
-    parser: PairParser
-    options: Any
-    config: dict[str, Any]
-    name: str | None
-
-
-def parse_pair_config(command: str, args: list[str], about: str) -> PairConfig:
+def parse_job(command: str, args: list[str], about: str) -> PairJob:
+    """Parse the arguments of `paraphrase fit` or `paraphrase rca`. Neither data nor models are loaded yet."""
     quieten_libraries()
-    args, configs = with_config_paths(with_data_prefix(args), PAIRS)
-    if not args or (configs and is_overlay(configs[0])):
+    args, paths = configs.with_config_paths(configs.with_data_prefix(args), configs.PAIRS)
+    if not args or (paths and configs.is_overlay(paths[0])):
         raise UserError(f"Start from a config, as in `lightning paraphrase {command} --config quickstart`.")
-    args = with_continued_run(args, configs)
+    args = configs.with_continued_run(args, paths)
     name = f"lightning paraphrase {command}"
     parser = PairParser(
         prog=name, usage=f"{name} [options]", description=about + _COMMON, formatter_class=HelpFormatter
@@ -66,36 +51,24 @@ def parse_pair_config(command: str, args: list[str], about: str) -> PairConfig:
     parser.set_defaults({f"trainer.{key}": value for key, value in TRAINER_DEFAULTS.items()})
     options = parser.parse_args(args)
     if options.trainer.fast_dev_run:
-        raise UserError(
-            "trainer.fast_dev_run tries one model only. Use it with `lightning fit --config pairs-positive`."
-        )
+        raise UserError("trainer.fast_dev_run tries one model. Use it with `lightning fit --config pairs-positive`.")
     config = yaml.safe_load(parser.dump(options, skip_none=False))
     config = {key: value for key, value in config.items() if key not in ("run_dir", "ckpt_path")}
-    return PairConfig(parser, options, config, run_name(configs))
-
-
-def pair_job(command: str, args: list[str], about: str) -> PairJob:
-    parser, options, config, name = parse_pair_config(command, args, about)
-    data = PairData(**config["data"])
-    data.labelled_targets = command != "rca"
-    data.corpus  # noqa: B018 (Faulty data is refused before any model is downloaded.)
-    job = PairJob(
+    return PairJob(
         config=config,
-        data=data,
         trainer=lambda: trainer_settings(parser.instantiate_classes(options).trainer),
-        name=name or f"{PAIRS}{data.name}",
+        config_name=configs.run_name(paths),
         run_dir=options.run_dir,
+        labelled_targets=command != "rca",
     )
-    job.tracker()  # Checks its settings.
-    return job
 
 
 def fit(args: list[str]) -> int:
     with explaining_lightning_errors():
-        job = pair_job(
+        job = parse_job(
             "fit", args, "Train GAPX's four models in turn, test them on each target and save one predictor."
         )
-        done = fit_gapx(job, None if job.config["c"] is None else checked_c(job.config["c"]))
+        done = fit_gapx(job)
     if is_rank_zero():
         print(f"Score a file of pairs: {shlex.join(['lightning', 'paraphrase', 'score', str(done.path), 'FILE'])}")
     return 0
@@ -103,6 +76,6 @@ def fit(args: list[str]) -> int:
 
 def rca(args: list[str]) -> int:
     with explaining_lightning_errors():
-        job = pair_job("rca", args, "Measure RCA*, the distance from the source to each target, with the classifier.")
-        measure_rca(job, RcaSettings(**job.config["rca"]))
+        job = parse_job("rca", args, "Measure RCA*, the distance from the source to each target, with the classifier.")
+        measure_rca(job)
     return 0

@@ -53,7 +53,7 @@ def settings_of(arguments: list[str]) -> dict[str, Any]:
     args, configs = checked_arguments(arguments)
     with quiet_lightning():
         if is_gapx(configs):
-            return gapx.parse_pair_config("fit", args, "").config
+            return gapx.parse_job("fit", args, "").config
         args, _, pairs = resolve_configs(args, configs)
         return dict(_ParseOnly("fit", args, "", pairs).settings)
 
@@ -63,8 +63,8 @@ def recipe_of(arguments: list[str], probes: bool) -> dict[str, Any]:
     args, configs = checked_arguments([*arguments, *(f"--trainer.{key}={to}" for key, to in _ON_ONE_CPU.items())])
     with quiet_lightning(), explaining_lightning_errors(), tempfile.TemporaryDirectory() as folder:
         if is_gapx(configs):
-            job = gapx.pair_job("fit", args, "")
-            recipe, precision = gapx_recipe(job, job.config["c"]), job.config["trainer"]["precision"]
+            job = gapx.parse_job("fit", args, "")
+            recipe, precision = gapx_recipe(job), job.config["trainer"]["precision"]
         else:
             command = _LoadOnly(*resolve_configs([*args, f"--run_dir={folder}"], configs))
             recipe, precision = command.training.recipe(), command.options.trainer.precision

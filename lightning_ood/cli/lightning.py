@@ -55,7 +55,7 @@ TRAINER_DEFAULTS = {"enable_model_summary": False, "num_sanity_val_steps": 0, "d
 
 
 def _try_whole_numbers_first() -> None:
-    """Otherwise `--trainer.limit_train_batches=1` can be read as 1.0, which means every batch.
+    """Keep `--trainer.limit_train_batches=1` from being read as 1.0, which means every batch.
 
     The parser takes the first type of a union that fits. `typing` caches unions whatever their order, so any library
     that is imported before Lightning can turn the Trainer's `Union[int, float]` around.

@@ -168,7 +168,7 @@ class _WordBaseline(PairModule):
 
 
 class BagOfWords(_WordBaseline):
-    """The cosine of the two sentences' word counts, after one shared dense layer.
+    """Predicts from the cosine of the two sentences' word counts, after one shared dense layer.
 
     Args:
         vocabulary: The known words. The command takes them from the data.
@@ -187,7 +187,7 @@ class BagOfWords(_WordBaseline):
 
 
 class BiLSTM(_WordBaseline):
-    """A dense network on the final states of one bidirectional LSTM for the two sentences.
+    """Predicts with a dense network on the final states of one bidirectional LSTM for the two sentences.
 
     Args:
         vocabulary: The known words. The command takes them from the data.

@@ -49,7 +49,7 @@ class Judgement:
 
 
 class Predictor:
-    """The four models that `lightning paraphrase fit` trains, with λ and C. It computes in float32."""
+    """Tells whether two sentences mean the same, with the models of `lightning paraphrase fit`, in float32."""
 
     def __init__(self, models: Mapping[str, PretrainedPairModel], calibration: Calibration, device: str | None) -> None:
         """Call `Predictor.load` instead of this constructor."""

@@ -48,9 +48,9 @@ class RcaSettings:
             raise UserError(f"rca.repeats must be at least 2, and rca.size at least {_MIN_SIZE} or null.")
 
 
-def measure_rca(job: PairJob, settings: RcaSettings) -> None:
+def measure_rca(job: PairJob) -> None:
     """Measure RCA* and write a run. `progress.json` keeps each model's outcome, so that a stopped run continues."""
-    corpus = job.data.corpus
+    corpus, settings = job.data.corpus, RcaSettings(**job.config["rca"])
     _, *targets = corpus.targets
     size = _size(job, settings, targets)
     # Two samples of the source must fit among the pairs that M1 does not learn from.

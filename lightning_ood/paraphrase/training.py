@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from lightning_ood.loggers.wandb_runs import chosen_loggers, wandb_running
 from lightning_ood.modules.base import read_matching_checkpoint
 from lightning_ood.paraphrase.callbacks import PairResultsWriter, TransferTracker, corpus_results, finish_run
 from lightning_ood.paraphrase.data import PairData
-from lightning_ood.paraphrase.formulas import ROLES, SWITCH, Calibration, calibrate, choose_c, methods_on
+from lightning_ood.paraphrase.formulas import ROLES, SWITCH, Calibration, calibrate, checked_c, choose_c, methods_on
 from lightning_ood.paraphrase.modules import Generator, PairClassifier, PairModule
 from lightning_ood.paraphrase.predictor import save_predictor
 from lightning_ood.paraphrase.report import transfer_text
@@ -63,13 +64,27 @@ class PairJob:
     Attributes:
         config: All settings, in plain values.
         trainer: Returns a Trainer's arguments.
+        labelled_targets: Whether the targets' labels are read, which RCA* does not need.
     """
 
     config: dict[str, Any]
-    data: PairData
     trainer: Callable[[], dict[str, Any]]
-    name: str
+    config_name: str | None
     run_dir: str | None
+    labelled_targets: bool
+
+    @cached_property
+    def data(self) -> PairData:
+        """The pairs. Use this before any model, so that faulty data or settings are refused before a download."""
+        data = PairData(**self.config["data"])
+        data.labelled_targets = self.labelled_targets
+        data.corpus  # noqa: B018
+        self.tracker()  # Checks the `track` section.
+        return data
+
+    @property
+    def name(self) -> str:
+        return self.config_name or f"paraphrase-{self.data.name}"
 
     @property
     def seed(self) -> int:
@@ -119,9 +134,9 @@ class PairJob:
         return Generator, {"role": role, **self.config["generator"]}
 
 
-def fit_gapx(job: PairJob, c: float | None) -> Run:
+def fit_gapx(job: PairJob) -> Run:
     """Train the models that have not finished, and combine them. Every rank calls this, and only rank 0 writes."""
-    recipe = gapx_recipe(job, c)
+    recipe = gapx_recipe(job)
     run = job.find_run(job.name, recipe)
     if run.finished:
         return run
@@ -135,7 +150,7 @@ def fit_gapx(job: PairJob, c: float | None) -> Run:
             if is_rank_zero():  # It is three times the size of the weights, and serves only to continue training.
                 model_run.checkpoint("last").unlink(missing_ok=True)
         if is_rank_zero():
-            _combine(job, run, c, digest(recipe))
+            _combine(job, run, recipe["model"]["c"], digest(recipe))
     return run
 
 
@@ -149,16 +164,17 @@ def record_target(results: dict[str, Any], name: str, table: Mapping[str, Any]) 
     results["unfamiliar"][name] = float(np.mean(table["unfamiliarity"] >= SWITCH))
 
 
-def gapx_recipe(job: PairJob, c: float | None) -> dict[str, Any]:
+def gapx_recipe(job: PairJob) -> dict[str, Any]:
     """Return the job's recipe. It loads both backbones, so that a wrong name shows before hours of training."""
-    settings, models = job.trainer(), {}
+    c = None if job.config["c"] is None else checked_c(job.config["c"])
+    data, settings, models = job.data, job.trainer(), {}
     for section, role in {"generator": "positive", "classifier": "classifier"}.items():
         module = job.module(role)
-        complete_trainer_settings(settings, module, job.data)
+        complete_trainer_settings(settings, module, data)
         models[section] = {key: value for key, value in module.recipe().items() if key != "role"}
     settings["logger"] = False
     with quiet_lightning():
-        return recipe_of(make_trainer(settings), job.data, model=models | {"c": c})
+        return recipe_of(make_trainer(settings), data, model=models | {"c": c})
 
 
 def _train(job: PairJob, role: str, run: Run) -> None:
