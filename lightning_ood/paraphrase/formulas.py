@@ -1,4 +1,4 @@
-"""GAPX's arithmetic: scores from the four models' values, the fit of λ and C on held-out pairs, and the metrics."""
+"""GAPX's arithmetic: scores from the four models' values, and the fit of λ and C on held-out pairs."""
 
 import logging
 import math
@@ -6,16 +6,13 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from scipy import stats
 from scipy.special import expit
 
 from lightning_ood.errors import UserError
-from lightning_ood.metrics.functional import auroc, classification_metrics
 
 log = logging.getLogger(__name__)
 
@@ -125,17 +122,3 @@ def checked_c(c: object) -> float:
     if not isinstance(c, Real) or not math.isfinite(c):
         raise UserError(f"C is {c!r}. Give a number, such as 3: the loss per token below which a pair is a paraphrase.")
     return float(c)
-
-
-def pair_metrics(scores: Numbers, labels: Sequence[int]) -> dict[str, float]:
-    """Return accuracy and macro F1 of `scores > 0`, and AUROC if both classes occur."""
-    if not np.isfinite(scores).all():
-        raise UserError("The model's values are not numbers, so its training has diverged. Give a lower `lr`.")
-    truth = np.array(labels, dtype=bool)
-    metrics = classification_metrics(torch.from_numpy(scores > 0), torch.from_numpy(truth))
-    return metrics | ({"auroc": auroc(scores[~truth], scores[truth])} if 0 < truth.sum() < len(truth) else {})
-
-
-def methods_on(columns: Mapping[str, Any]) -> dict[str, dict[str, float]]:
-    """Return each method's metrics, from a table with its scores and a `label` column."""
-    return {method: pair_metrics(np.asarray(columns[method]), columns["label"]) for method in METHODS}

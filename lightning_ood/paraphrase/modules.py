@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
@@ -12,9 +13,10 @@ from lightning_ood.encoders.devices import on_device
 from lightning_ood.encoders.passes import Tokens
 from lightning_ood.encoders.placement import Placement
 from lightning_ood.errors import UserError, unknown
+from lightning_ood.metrics.functional import auroc, classification_metrics
 from lightning_ood.modules.base import BaseModule
 from lightning_ood.paraphrase.data import PairData
-from lightning_ood.paraphrase.formulas import pair_metrics
+from lightning_ood.paraphrase.formulas import Numbers
 from lightning_ood.paraphrase.models import (
     Conditional,
     CountsCosine,
@@ -28,6 +30,15 @@ from lightning_ood.paraphrase.models import (
 from lightning_ood.texts import Pair
 
 PAPER: dict[str, tuple[Any, ...]] = {"batch_size": (32,), "gradient_clip_val": (None,)}
+
+
+def pair_metrics(scores: Numbers, labels: Sequence[int]) -> dict[str, float]:
+    """Return accuracy and macro F1 of `scores > 0`, and AUROC if both classes occur."""
+    if not np.isfinite(scores).all():
+        raise UserError("The model's values are not numbers, so its training has diverged. Give a lower `lr`.")
+    truth = np.array(labels, dtype=bool)
+    metrics = classification_metrics(torch.from_numpy(scores > 0), torch.from_numpy(truth))
+    return metrics | ({"auroc": auroc(scores[~truth], scores[truth])} if 0 < truth.sum() < len(truth) else {})
 
 
 class PairModule(BaseModule):

@@ -19,8 +19,8 @@ from lightning_ood.loggers.wandb_runs import chosen_loggers, wandb_running
 from lightning_ood.modules.base import read_matching_checkpoint
 from lightning_ood.paraphrase.callbacks import PairResultsWriter, TransferTracker, corpus_results, finish_run
 from lightning_ood.paraphrase.data import PairData
-from lightning_ood.paraphrase.formulas import ROLES, SWITCH, Calibration, calibrate, checked_c, choose_c, methods_on
-from lightning_ood.paraphrase.modules import Generator, PairClassifier, PairModule
+from lightning_ood.paraphrase.formulas import METHODS, ROLES, SWITCH, Calibration, calibrate, checked_c, choose_c
+from lightning_ood.paraphrase.modules import Generator, PairClassifier, PairModule, pair_metrics
 from lightning_ood.paraphrase.predictor import save_predictor
 from lightning_ood.paraphrase.report import transfer_text
 from lightning_ood.report.page import ReportSettings
@@ -160,7 +160,8 @@ def with_methods(columns: Mapping[str, Any], calibration: Calibration) -> dict[s
 
 
 def record_target(results: dict[str, Any], name: str, table: Mapping[str, Any]) -> None:
-    results["transfer"][name] = methods_on(table)
+    labels = table["label"]
+    results["transfer"][name] = {method: pair_metrics(np.asarray(table[method]), labels) for method in METHODS}
     results["unfamiliar"][name] = float(np.mean(table["unfamiliarity"] >= SWITCH))
 
 

@@ -75,7 +75,7 @@ def test_entries_share_defaults_merge_where_alike_and_are_named_apart_where_not(
         ("{configs: sst2, set: {model.rate: 1}}", "rate"),
         ("{configs: sst2, set: {ood.detectors: gnoem}}", "Did you mean 'gnome'"),
         ("{configs: sst2, set: {data.benchmark: clink}}", "Did you mean 'clinc'"),
-        ("{configs: [a/x.yaml, b/x.yaml]}", "two unlike experiments"),
+        ("{configs: [a/x.yaml, b/x.yaml]}", "two different experiments"),
     ],
 )
 def test_a_faulty_suite_is_refused_before_anything_runs(refused, text, message):

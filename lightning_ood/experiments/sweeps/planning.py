@@ -10,6 +10,7 @@ import torch
 import yaml
 from transformers import AutoModel
 
+from lightning_ood.catalogue import get_benchmark
 from lightning_ood.catalogue.loading import Need
 from lightning_ood.catalogue.registry import BENCHMARKS, PAIR_SETS
 from lightning_ood.encoders.pretrained import load_config
@@ -144,6 +145,7 @@ def _training_key(settings: Settings, seed: int | None) -> str | None:
 
 _BYTES_PER_TEXT = 1000  # A text's copies in `texts/` and `scores/`, and its scores.
 _VIEWS = 4  # A run stores two pooled views of a text with the usual detectors, and about six with all.
+_GUARD_VIEWS = 3  # About as many of each labelled text are kept in the guard.
 
 
 def _data_options(settings: Settings) -> dict[str, Any]:
@@ -178,9 +180,8 @@ def downloads(settings: Settings) -> dict[str, float]:
 def disk_bytes(settings: Settings) -> tuple[float, float]:
     """Estimate the bytes of a finished run's checkpoints, and of all its other files."""
     if "generator" in settings:  # `paraphrase fit` keeps no optimiser state.
-        weights = (
-            3 * _model_size(settings["generator"]["backbone"])[0] + _model_size(settings["classifier"]["backbone"])[0]
-        )
+        generator, classifier = (_model_size(settings[key]["backbone"])[0] for key in ("generator", "classifier"))
+        weights = 3 * generator + classifier
         return weights, weights
     model = settings["model"].get("init_args", {})
     weights, width = _model_size(model["backbone"]) if model.get("backbone") else (0, 0)
@@ -189,10 +190,10 @@ def disk_bytes(settings: Settings) -> tuple[float, float]:
     checkpoints = int(trains)  # In copies of the weights, as is `guard`.
     if tunes:
         checkpoints += 4 if model.get("recadam") else 3  # Adam keeps two more numbers for each weight.
-    guard = 0
+    guard, views = 0, _VIEWS if "ood" in settings else 0
     if "select_by" in model and settings["guard"]["detector"] is not None:
-        guard = 2 if tunes else 1
-    per_text = _BYTES_PER_TEXT + (4 * width * _VIEWS if "ood" in settings else 0)
+        guard, views = 2 if tunes else 1, views + _GUARD_VIEWS
+    per_text = _BYTES_PER_TEXT + 4 * width * views
     return checkpoints * weights, guard * weights + per_text * sum(_split_sizes(settings))
 
 
@@ -214,6 +215,9 @@ def _needs(settings: Settings) -> list[Need]:
 def _split_sizes(settings: Settings) -> Iterator[int]:
     """Yield the size of each split from the catalogue, after caps."""
     caps = _data_options(settings).get("caps") or {}
+    if "ood" in settings and _data_options(settings).get("benchmark") == "quickstart":  # It is shipped, and small.
+        for name, texts in get_benchmark("quickstart").load().splits.items():
+            yield min(len(texts), caps.get(name) or len(texts))
     for number, need in enumerate(_needs(settings)):
         for split in need.splits:
             own = number == 0 and split in ("train", "validation", "test")
