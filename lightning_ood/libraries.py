@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from jsonargparse._deprecated import JsonargparseDeprecationWarning
 from pytorch_lightning import Trainer
 from pytorch_lightning.loggers import WandbLogger
 from pytorch_lightning.utilities.warnings import PossibleUserWarning
@@ -29,6 +28,8 @@ _SILENCED = (
 
 def quieten_libraries() -> None:
     """Silence the warnings and tips that do not apply to our commands, for the rest of the process."""
+    from jsonargparse._deprecated import JsonargparseDeprecationWarning  # `Guard.fit` works without this package.
+
     for message in _SILENCED:
         warnings.filterwarnings("ignore", message=message)
     warnings.filterwarnings("ignore", category=JsonargparseDeprecationWarning)

@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -45,6 +46,12 @@ def _apart_from_the_user(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _own_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("LIGHTNING_OOD_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(autouse=True)
+def _own_example_module():
+    """Several tests import their own copy of the docs' example."""
+    sys.modules.pop("my_ood", None)
 
 
 @pytest.fixture

@@ -10,6 +10,8 @@ import torch
 from benchmarks.gpu_check import command
 from tests.tiny import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 def check(folder, *args, without=()):
     (folder / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({without!r}))\n")

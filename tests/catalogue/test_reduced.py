@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import pytest
+
 from lightning_ood.catalogue import get_benchmark
 from lightning_ood.catalogue.entries.intents import QUICKSTART
 from lightning_ood.catalogue.reduced import REDUCED, Reduced
@@ -32,6 +34,7 @@ def test_the_parts_share_their_training_and_divide_the_rest_and_hidden_classes_l
     assert "reduced" in untouched.departures[-1]
 
 
+@pytest.mark.slow
 def test_no_text_that_judges_is_in_any_development_part(real_data, monkeypatch):
     monkeypatch.setenv("LIGHTNING_OOD_DATA", str(real_data))
     assert not {"cpu_jigsaw_dev", "cpu_20ng_dev"} & set(REDUCED)

@@ -167,6 +167,7 @@ def test_a_failed_download(fit_args, refused, closed_port, monkeypatch):
     assert "save it as" in message
 
 
+@pytest.mark.slow
 def test_a_limit_of_one_batch_stays_a_whole_number_whatever_was_imported_first():
     code = "import typing; typing.Optional[typing.Union[float, int]]; from lightning_ood.cli import main;"
     args = ["fit", "--config=sst2", "--trainer.limit_val_batches=1", "--trainer.val_check_interval=1.0"]
@@ -175,12 +176,14 @@ def test_a_limit_of_one_batch_stays_a_whole_number_whatever_was_imported_first()
     assert "val_check_interval: 1.0\n" in printed
 
 
+@pytest.mark.slow
 def test_output_that_windows_redirects_keeps_every_character():
     environment = os.environ | {"PYTHONIOENCODING": "cp1252"}
     assert "λ" in tiny.command(["paraphrase", "fit", "--help"], env=environment, encoding="utf-8").stdout
     assert "'注文'" in tiny.command(["注文"], env=environment, encoding="utf-8").stderr
 
 
+@pytest.mark.slow
 def test_compiling_without_a_compiler_is_refused_with_the_reason(fit_args, tmp_path):
     environment = os.environ | {"CXX": str(tmp_path / "g++"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
     done = tiny.command(fit_args("run", "--model.compile=true"), env=environment)
@@ -189,6 +192,7 @@ def test_compiling_without_a_compiler_is_refused_with_the_reason(fit_args, tmp_p
     assert "leave out --model.compile" in done.stderr
 
 
+@pytest.mark.slow
 def test_an_unknown_model_ends_the_process_with_2_and_no_traceback():
     done = tiny.command(
         ["fit", "-c", "sst2", "--model.backbone=nobody/nothing"], env=os.environ | {"HF_HUB_OFFLINE": "1"}
@@ -229,6 +233,7 @@ def small_sst2(monkeypatch):
     monkeypatch.setattr(type(BenchmarkData("sst2").benchmark), "load", lambda _: corpus)
 
 
+@pytest.mark.slow
 def test_departures_from_the_paper_are_recorded_and_printed(small_sst2, backbone, capsys):
     options = [
         f"--model.backbone={backbone()}",
@@ -250,6 +255,7 @@ def test_departures_from_the_paper_are_recorded_and_printed(small_sst2, backbone
 
 
 @pytest.mark.parametrize(("rate", "warned"), [(1e3, True), (1e11, False)])
+@pytest.mark.slow
 def test_a_run_of_hours_says_so_before_it_starts(small_sst2, backbone, monkeypatch, caplog, rate, warned):
     monkeypatch.setattr(ood_training, "cpu_rate", lambda: rate)
     assert (
@@ -278,6 +284,7 @@ def test_a_run_of_hours_says_so_before_it_starts(small_sst2, backbone, monkeypat
     ],
     ids=["no key", "no server", "no write access"],
 )
+@pytest.mark.slow
 def test_wandb_goes_offline_in_one_line_and_gets_every_epoch(fit_args, request, key, server, cause):
     # An earlier test may have started wandb's service in this process, and in another folder.
     environment = {name: value for name, value in os.environ.items() if name not in ("WANDB_MODE", "WANDB_SERVICE")}

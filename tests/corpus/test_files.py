@@ -191,6 +191,7 @@ def test_runs_without_fine_tuning_can_be_extended_and_tested(custom, backbone, c
         ([*ROWS, *[(FRESH[0], LABELS[0])] * 50], 10, "Split a.csv into"),
     ],
 )
+@pytest.mark.slow
 def test_awkward_data_gives_a_guard(custom, capsys, rows, classes, said):
     results, guard = custom(save("a.csv", rows))
     assert len(guard.classes) == classes
@@ -241,6 +242,7 @@ def test_a_run_can_go_without_a_guard(args, refused):
     assert "has no guard" in refused(["score", "run", "a.csv"])
 
 
+@pytest.mark.slow
 def test_two_processes_fit_the_guard_of_one(args, custom):
     ddp = ["--run_dir=two", "--trainer.devices=2", "--trainer.strategy=ddp"]
     done = tiny.command(args(save("a.csv", ROWS), FROZEN, *ddp), env=tiny.own_cache("cache"))

@@ -35,6 +35,7 @@ def offline_cuda(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["bart", "mpnet", "distilbert", "modernbert"])
+@pytest.mark.slow
 def test_classifiers_and_their_guards_fetch_no_kernels(offline_cuda, fit, backbone, tmp_path, kind):
     fit(tmp_path, "--trainer.max_epochs=1", model=backbone(kind))
     scored = tiny.scores(tmp_path, "test")
@@ -100,6 +101,7 @@ def deep(tmp_path_factory):
 
 
 @pytest.mark.parametrize("kind", ["roberta", "bert", "distilbert", "mpnet"])
+@pytest.mark.slow
 def test_a_classifiers_step_has_no_more_operations_than_a_padded_one(deep, kind):
     data, folder = BenchmarkData("quickstart"), deep(kind)
     ours, batch = our_step(Classifier(data.classes, folder), data)
@@ -117,6 +119,7 @@ def test_a_language_models_step_has_no_more_operations_than_a_padded_one(deep):
     assert ours.waits <= theirs.waits
 
 
+@pytest.mark.slow
 def test_a_generators_step_has_no_more_operations_than_a_padded_one(deep):
     ours, batch = our_step(Generator("positive", folder := deep("bart")), PairData("questions"))
     sources, targets = (padded(folder, side) for side in zip(*batch["pairs"], strict=True))
@@ -125,6 +128,7 @@ def test_a_generators_step_has_no_more_operations_than_a_padded_one(deep):
     assert ours.waits <= theirs.waits
 
 
+@pytest.mark.slow
 def test_a_pair_classifiers_step_has_no_more_operations_than_a_padded_one(deep):
     ours, batch = our_step(PairClassifier(folder := deep("roberta")), PairData("questions"))
     inputs = padded(folder, *zip(*batch["pairs"], strict=True)) | {"labels": batch["labels"]}

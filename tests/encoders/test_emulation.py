@@ -45,6 +45,7 @@ class Products(TorchDispatchMode):
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 @pytest.mark.parametrize("kind", ["roberta", "distilbert", "mpnet", "modernbert", "deberta-v2"])
+@pytest.mark.slow
 def test_features_keep_the_rounding_of_autocast_from_float32_products(backbone, native, kind, precision):
     encoder = HuggingFaceEncoder(backbone(kind))
 
@@ -65,6 +66,7 @@ def test_features_keep_the_rounding_of_autocast_from_float32_products(backbone, 
     assert (found - expected).norm() < rounding
 
 
+@pytest.mark.slow
 def test_a_guard_keeps_its_verdicts_and_rounds_its_weights_once(backbone, native, tmp_path):
     native(True)
     made = Guard.fit(tiny.TEXTS, tiny.LABELS, backbone=backbone(), epochs=1, precision="bfloat16")

@@ -54,6 +54,7 @@ def one_at_a_time(model, tokens):
     [*product([*HEADS, MINILM], [False, True]), *product(["distilbert", "mpnet", "electra", "bart"], [False])],
     indirect=["as_on_a_gpu"],
 )
+@pytest.mark.slow
 def test_features_are_those_of_each_text_alone_whatever_its_batch(backbone, kind, as_on_a_gpu):
     folder = kind if kind == MINILM else backbone(kind)
     encoder = HuggingFaceEncoder(folder, 3)
@@ -88,6 +89,7 @@ def test_a_pass_keeps_no_earlier_blocks_output_and_ends_on_first_tokens_if_it_ca
 @pytest.mark.parametrize(
     ("kind", "as_on_a_gpu"), [("roberta", False), ("roberta", True), ("distilbert", False)], indirect=["as_on_a_gpu"]
 )
+@pytest.mark.slow
 def test_compiled_blocks_give_the_plain_output_and_serve_batches_of_any_size(backbone, monkeypatch, kind, as_on_a_gpu):
     """Dynamo traces as it would for a user, and the slow generation of code is left out."""
     graphs = []
@@ -252,6 +254,7 @@ def test_each_loss_is_the_language_models_own(backbone):
 
 @pytest.mark.parametrize("side", ["right", "left"])
 @pytest.mark.parametrize("kind", ["roberta", MINILM])
+@pytest.mark.slow
 def test_a_very_long_text_gives_the_tokens_of_the_whole_from_a_small_part(backbone, monkeypatch, kind, side):
     encoder = HuggingFaceEncoder(kind if kind == MINILM else backbone(kind), max_length=40)
     encoder.tokenizer.truncation_side = side

@@ -8,6 +8,8 @@ from lightning_ood import Guard
 from lightning_ood.cli import main
 from tests import tiny
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_quickstart_learns_and_detects_new_intents(tmp_path):
     """The shipped recipe, less its tracking, which changes no result."""

@@ -42,6 +42,7 @@ def write_texts(path, texts):
     Path(path).write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
 
 
+@pytest.mark.slow
 def test_added_detectors_equal_those_of_a_run_that_had_them_and_earlier_results_stay(run, finished, fit):
     added = ["lof", "gnome+avg_avg", "mc_dropout+passes2"]
     evaluate(run, "--detectors", *added)
@@ -149,6 +150,7 @@ def test_an_untrained_run_has_only_pretrained_views_from_its_own_backbone(fit, r
     assert "The tokenizer of" in refused(["evaluate", "frozen", "--detectors", "md_pre+first_last_avg"])
 
 
+@pytest.mark.slow
 def test_a_language_model_learns_and_supplies_ppl(run, language_model, refused, fit, backbone, monkeypatch):
     (_, first), (_, second) = tiny.logged(language_model, "val/loss")
     assert second < first
@@ -166,6 +168,7 @@ def test_a_language_model_learns_and_supplies_ppl(run, language_model, refused, 
     assert "another language model" in refused(["evaluate", run, "--lm_run", "other"])
 
 
+@pytest.mark.slow
 def test_a_language_model_must_not_have_seen_other_texts(run, fit, refused, backbone):
     for name, size in [("more", 120), ("fewer", 40)]:
         fit(name, f"--data.caps.train={size}", "--trainer.max_epochs=1", overlays=["gpt2"], model=backbone("gpt2"))
@@ -184,6 +187,7 @@ def test_a_run_still_opens_when_a_detector_has_gained_a_setting(run, capsys):
     assert f"{100 * (2 * new + other) / 3:.2f}" in capsys.readouterr().out.partition("mean of the 3 sets")[2]
 
 
+@pytest.mark.slow
 def test_an_ensemble_adds_scores_and_averages_probabilities(run, fit, refused):
     fit("second", "--seed_everything=1")
     members, before = [run, Path("second")], tiny.snapshot(run)

@@ -121,6 +121,7 @@ def swept(suite, tmp_path_factory):
     return folder / "runs", args, tiny.command(args, env=tiny.own_cache(folder / "cache"))
 
 
+@pytest.mark.slow
 def test_a_sweep_carries_on_past_a_failure_and_trains_each_model_once(swept, finished):
     root, _, done = swept
     assert done.returncode == 1
@@ -143,6 +144,7 @@ def again(swept, suite):
     return ["sweep", suite(seeds=[0, 1], ensembles=2)]
 
 
+@pytest.mark.slow
 def test_finished_runs_are_skipped_and_a_broken_one_is_continued(again, capsys, caplog):
     broken = Run(Path("runs/suite/quickstart/seed-1"))
     before, untouched = tiny.results(broken.path), tiny.snapshot("runs/suite/quickstart/seed-0")

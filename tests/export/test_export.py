@@ -25,6 +25,8 @@ from lightning_ood.export.onnx_guard import OnnxGuard
 from lightning_ood.runs.directory import Run
 from tests import tiny
 
+pytestmark = pytest.mark.slow
+
 ODD = [
     "",
     " ",

@@ -28,6 +28,7 @@ def saved_and_loaded(guard, folder):
 
 
 @pytest.mark.parametrize("kind", ["frozen_guard", "tuned_guard"])
+@pytest.mark.slow
 def test_a_saved_guard_is_built_again_without_its_texts(kind, request, tmp_path, monkeypatch):
     guard = request.getfixturevalue(kind)
     assert rebuilt(saved_and_loaded(guard, tmp_path), monkeypatch).predict(FRESH) == guard.predict(FRESH)

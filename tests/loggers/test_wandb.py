@@ -32,6 +32,7 @@ def table(run, name):
     return [dict(zip(content["columns"], row, strict=True)) for row in content["data"]]
 
 
+@pytest.mark.slow
 def test_scalars_are_on_an_epoch_axis(runs):
     history = tiny.wandb_history(runs / "private")
     for key in ("probe/sentlen", "probe/bshift_chance", "cka/last_cls", "track/new_intents/gnome/auroc"):

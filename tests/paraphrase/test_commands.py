@@ -181,6 +181,7 @@ def test_a_stopped_run_is_taken_up_and_finished_models_are_skipped(run, command,
     assert tiny.results(folder) == tiny.results(run)
 
 
+@pytest.mark.slow
 def test_two_processes_equal_one(command):
     ddp = ["--trainer.devices=2", "--trainer.strategy=ddp"]
     settings = ["--data.batch_size=20", "--generator.lr=1e-4", "--classifier.lr=1e-4", "--generator.both_orders=true"]
@@ -298,6 +299,7 @@ def test_commands_for_the_other_task_point_to_the_right_one(run, finished, refus
     assert "paraphrase fit" in refused(["paraphrase", "score", finished, "new.csv"])
 
 
+@pytest.mark.slow
 def test_tracking_wandb_and_the_report(run, finished):
     positive = run / "models/positive"
     for key, epochs in {"track/statements/positive/auroc": [0, 1], "val/loss": [1]}.items():
@@ -318,6 +320,7 @@ def test_tracking_wandb_and_the_report(run, finished):
 
 
 @pytest.mark.parametrize("name", ["bow", "bilstm", "bert", "bart"])
+@pytest.mark.slow
 def test_each_baseline_learns_its_training_pairs(name, backbone):
     train = SAMPLE.train.take(range(40))
     pd.DataFrame({"text1": train.texts, "text2": train.seconds, "label": train.labels}).to_csv("seen.csv")

@@ -119,6 +119,7 @@ def test_the_published_means_are_those_of_the_published_cells():
     assert checked > 35
 
 
+@pytest.mark.slow
 def test_real_runs_and_their_ensemble(fit, finished, table, tmp_path):
     first = shutil.copytree(finished, tmp_path / "runs/<script>$x$_0")
     second = fit(tmp_path / "runs/b", "--seed_everything=1", "--report.enabled=true")

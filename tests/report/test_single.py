@@ -38,6 +38,7 @@ def odd(backbone, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_fit_writes_the_report_that_the_command_writes(odd):
     assert (odd / "run/report.html").read_bytes() == (odd / "again.html").read_bytes()
     page = Page(odd / "again.html")

@@ -14,6 +14,8 @@ from lightning_ood.data.base import FILLER
 from tests import tiny
 from tests.spies import SPY, spied
 
+pytestmark = pytest.mark.slow
+
 # The last training and validation batches leave a rank empty, and so does the one OOD text.
 UNEVEN = "--data.caps={train: 33, validation: 17, test: 41, new_intents: 21, other_style: 1}"
 SHORT = [SPY, UNEVEN, "--model.lr=1e-4", "--trainer.max_epochs=1"]

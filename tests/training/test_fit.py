@@ -102,6 +102,7 @@ def test_weights_from_within_an_epoch_have_a_fractional_one(fit, tmp_path, monke
     assert results["epoch"] == 0.4
 
 
+@pytest.mark.slow
 def test_dropout_is_on_in_every_step_and_tracking_changes_no_weight(fit, tmp_path):
     fit(tmp_path / "on", SPY, "--ood.detectors=[gnome, mc_dropout+passes2]")
     fit(tmp_path / "off", "--ood.track_size=0")
@@ -140,6 +141,7 @@ def test_every_named_detector_completes_a_run(fit, tmp_path):
 
 
 @pytest.mark.parametrize("variant", ["scl", "margin", "recadam", "head_lr_x10", "lp_ft"])
+@pytest.mark.slow
 def test_each_variant_trains_differently(fit, finished, tmp_path, variant):
     gentle = ["--model.recadam.strength=100", "--model.recadam.midpoint=5"] if variant == "recadam" else []
     results = fit(tmp_path, *gentle, overlays=[variant])
@@ -160,6 +162,7 @@ def test_the_head_learns_ten_times_as_fast_and_berts_pooler_is_not_head(fit, bac
     assert moved(tmp_path) == pytest.approx([3e-3, 3e-2], rel=0.01)  # Adam's first step is its rate.
 
 
+@pytest.mark.slow
 def test_recadam_holds_the_encoder_in_a_short_run_and_says_so(fit, tmp_path):
     with pytest.warns(UserWarning, match="until step 1000, and this run has only 14 steps"):
         fit(tmp_path, SPY, "--model.lr=1e-4", "--model.recadam={}")
@@ -168,6 +171,7 @@ def test_recadam_holds_the_encoder_in_a_short_run_and_says_so(fit, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["bert", "roberta"])
+@pytest.mark.slow
 def test_the_first_stage_of_lp_ft_trains_the_head_alone(fit, backbone, tmp_path, kind):
     for name, overlays in [("plain", []), ("lp_ft", ["lp_ft"])]:
         fit(tmp_path / name, SPY, "--trainer.max_epochs=1", overlays=overlays, model=backbone(kind))
@@ -182,6 +186,7 @@ def test_the_first_stage_of_lp_ft_trains_the_head_alone(fit, backbone, tmp_path,
     ("kind", "precision"),
     [("distilbert", "bf16-mixed"), ("roberta", "bf16-mixed"), ("bert", "bf16-true"), ("roberta", "64")],
 )
+@pytest.mark.slow
 def test_other_precisions_finish(fit, backbone, tmp_path, kind, precision):
     results = fit(tmp_path, f"--trainer.precision={precision}", "--trainer.max_epochs=1", model=backbone(kind))
     assert results["precision"] == ("bfloat16" if "bf16" in precision else "float32")
@@ -192,6 +197,7 @@ def test_other_precisions_finish(fit, backbone, tmp_path, kind, precision):
 
 
 @pytest.mark.parametrize(("algorithm", "norm"), [("norm", 2), ("value", float("inf"))])
+@pytest.mark.slow
 def test_bf16_has_the_fused_optimiser_and_clips(fit, tmp_path, algorithm, norm):
     clipping = ["--trainer.gradient_clip_val=1e-3", f"--trainer.gradient_clip_algorithm={algorithm}"]
     fit(tmp_path, "--trainer.precision=bf16-mixed", "--trainer.max_steps=1", "--ood.track_size=0", *clipping)
@@ -250,6 +256,7 @@ def test_settings_held_in_submodules_and_tensors_are_described():
     assert len({holding(**settings) for settings in cases * 2}) == len(cases)
 
 
+@pytest.mark.slow
 def test_a_run_that_was_moved_continues_from_its_own_config_and_keeps_its_best_epoch(
     fit, tmp_path, monkeypatch, caplog
 ):
@@ -278,6 +285,7 @@ def test_a_trial_leaves_nothing_behind(fit_args, tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_the_recipe_ignores_seeds_paths_and_logging(fit, finished, backbone, tmp_path):
     copy, recipe = shutil.copytree(backbone(), tmp_path / "copy"), tiny.results(finished)["recipe"]
     same = ["--seed_everything=3", "--ood.track_size=0", "--trainer.log_every_n_steps=5"]
@@ -298,6 +306,7 @@ def test_the_saved_config_repeats_the_run(finished, tmp_path):
 
 
 @pytest.mark.parametrize("stop", [3, 10, 17])
+@pytest.mark.slow
 def test_a_stopped_run_continues_with_the_batches_that_it_has_not_seen(
     fit, fit_args, refused, backbone, tmp_path, monkeypatch, stop
 ):

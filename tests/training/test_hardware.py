@@ -56,6 +56,7 @@ def four_gpus(monkeypatch):
         ([], SLURM | {"SLURM_JOB_NAME": "interactive"}, 1, 1),
     ],
 )
+@pytest.mark.slow
 def test_one_device_unless_more_are_asked_for(
     four_gpus, fit_args, pair_args, tmp_path, monkeypatch, caplog, pairs, options, environment, devices, nodes
 ):

@@ -47,6 +47,7 @@ def stop(fit, monkeypatch):
         (["--model.recadam={midpoint: 5, strength: 10}", "--model.head_epochs=2"], [4, 9], 5),
     ],
 )
+@pytest.mark.slow
 def test_stopped_again_and_again(fit, stop, tmp_path, settings, steps, again):
     """An epoch has 7 batches. `again` are left for the last attempt."""
     run, whole = tmp_path / "stopped", tmp_path / "whole"
@@ -59,6 +60,7 @@ def test_stopped_again_and_again(fit, stop, tmp_path, settings, steps, again):
 
 
 @pytest.mark.parametrize("settings", [[], ["--trainer.max_epochs=4", f"--trainer.callbacks+={EARLY_STOPPING}"]])
+@pytest.mark.slow
 def test_a_run_that_is_killed_after_training_only_evaluates(fit, tmp_path, monkeypatch, settings):
     run, whole = tmp_path / "stopped", tmp_path / "whole"
     fit(whole, SPY, *settings)
@@ -79,6 +81,7 @@ def test_a_run_that_is_killed_after_training_only_evaluates(fit, tmp_path, monke
         ([0.9], 5, [0.1, 0.2, 0.4, 0.3], 10, True),  # There is no last.ckpt yet.
     ],
 )
+@pytest.mark.slow
 def test_the_best_checkpoint_is_never_from_abandoned_steps(
     fit, stop, tmp_path, monkeypatch, first, stopped_at, second, best_step, keeps_earlier
 ):
@@ -97,6 +100,7 @@ def test_the_best_checkpoint_is_never_from_abandoned_steps(
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["best.ckpt", "last.ckpt"]
 
 
+@pytest.mark.slow
 def test_what_a_kill_leaves_half_done_is_put_right(fit, stop, tmp_path):
     run, whole = tmp_path / "stopped", tmp_path / "whole"
     fit(whole, *EACH_STEP)
@@ -110,6 +114,7 @@ def test_what_a_kill_leaves_half_done_is_put_right(fit, stop, tmp_path):
     check_same(run, whole)
 
 
+@pytest.mark.slow
 def test_sigterm_saves_after_the_step_and_reports_no_success(fit, finished, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
         patch.setenv("SPY_SIGNALS_AT", "2 SIGTERM")
@@ -130,6 +135,7 @@ def test_a_signal_in_the_round_before_training_never_meets_lightnings_handler(fi
 
 
 @pytest.mark.parametrize("training", [True, False])
+@pytest.mark.slow
 def test_slurms_warning_requeues_the_job_after_a_checkpoint(fit, tmp_path, monkeypatch, training):
     run, stub = tmp_path / "run", tmp_path / "scontrol"
     stub.write_text(f'#!/bin/sh\necho "$@" >>{tmp_path}/asked\ncp {run}/checkpoints/last.ckpt {tmp_path}\n')
@@ -152,6 +158,7 @@ def test_slurms_warning_requeues_the_job_after_a_checkpoint(fit, tmp_path, monke
     assert not list(run.glob("hpc_ckpt*"))
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_last_checkpoint_whole(fit, fit_args, refused, stop, finished, tmp_path, monkeypatch):
     stop(8, tmp_path, SPY)
     before, save = tiny.snapshot(tmp_path / "checkpoints"), torch.save
@@ -173,6 +180,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(fit, fit_args, refused, st
     torch.testing.assert_close(tiny.weights(tmp_path), tiny.weights(finished), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_wandb_has_one_unbroken_offline_run(fit, stop, tmp_path, caplog):
     run, whole, options = tmp_path / "stopped", tmp_path / "whole", [SPY, "--trainer.logger=true"]
     fit(whole, *options)
@@ -198,6 +206,7 @@ def test_only_an_online_run_is_resumed_under_its_id(tmp_path, first, second):
     assert not wandb_runs._identify({}, tmp_path, tmp_path, second, continued=False)
 
 
+@pytest.mark.slow
 def test_a_run_that_takes_anothers_weights_ends_as_if_it_had_trained(fit, fit_args, refused, finished, tmp_path):
     other = ["--ood.detectors=knn_ft,mc_dropout+passes2", "--data.caps.ood=10"]
     trained = fit(tmp_path / "trained", *other)
