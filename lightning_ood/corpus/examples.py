@@ -126,7 +126,7 @@ def pairs_of(examples: Sequence[Example]) -> Pairs:
 
 
 def with_classes(corpus: Corpus, classes: Sequence[str]) -> Corpus:
-    """Relabel `corpus` with a given classifier's classes. Its labels may be their names, in any case, or numbers."""
+    """Relabel `corpus` with a given classifier's classes. The labels may be class names, in any case, or numbers."""
     corpus = replace(corpus, origin=replace(corpus.origin, labels=None, classifier_given=True))
     if corpus.classes == list(classes):
         return corpus

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 HOLDOUT = "holdout"
 _FEW_ROWS = 5
-_LONG_TAIL = 0.01  # The share of texts that may be alone in their class before calibration counts as skewed.
+_LONG_TAIL = 0.01  # Calibration counts as skewed if a larger share of the texts are the only one of their class.
 _SPLIT_NAMES = {"validation": ("validation", "valid", "val", "dev")}  # What data sets may call a split.
 _NAME_LABELS = "Name the labels' column with --data.label_column, or set that to null to train on texts alone."
 _LABEL_CALIBRATION = "Hidden classes must be taken out of the calibration texts. Label them, or leave that file out."
@@ -110,7 +110,7 @@ def _calibration_shares_groups(parts: Mapping[str, Sequence[Example]]) -> bool:
 
 
 def _long_tailed(train: Sequence[Example], hidden: Collection[str]) -> bool:
-    """Return whether many classes have one text. It is trained on, so calibration lacks classes that new texts have."""
+    """Return whether many classes have only one text. Such a text goes to training, so calibration lacks its class."""
     texts = {(row.class_name, copy_key(row.text)) for row in train if row.class_name not in hidden}
     alone = sum(count == 1 for count in Counter(name for name, _ in texts).values())
     return alone > _LONG_TAIL * len(texts)
@@ -223,7 +223,7 @@ class CorpusFiles:
         return replace(corpus, ood=ood | corpus.ood)
 
     def _all_sources(self) -> dict[str, str]:
-        """Return the named sources, plus the other splits of a training data set unless their labels are withheld."""
+        """Return the named sources. If `train` is a data set, add its other splits unless their labels are withheld."""
         sources, train = dict(self.sources), self.sources["train"]
         own = splits_of(train)
         for name in ID_SPLITS:

@@ -55,7 +55,7 @@ def _lengths(sentences: Sequence[list[str]], size: int) -> list[tuple[str, ...]]
     lengths = sorted(map(len, sentences))
     edges: list[int] = []
     start = 0
-    for left in range(_BINS, 1, -1):  # Equal lengths share a bin, so each edge divides anew what is left.
+    for left in range(_BINS, 1, -1):  # Equal lengths share a bin, so share out the rest again after each edge.
         last = start + max((len(lengths) - start) // left, _FEWEST) - 1
         start = bisect_left(lengths, lengths[last] + 1) if last < len(lengths) else last
         if len(lengths) - start < _FEWEST:

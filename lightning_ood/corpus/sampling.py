@@ -28,7 +28,7 @@ def shuffled(items: Iterable[T], seed: int = 0) -> list[T]:
 
 
 def stratified_order(labels: Sequence[Hashable], seed: int, staggered: bool = False) -> list[int]:
-    """Return the positions of `labels` in a random order, every stretch of which has the classes in their shares.
+    """Return the positions of `labels` in a random order that spreads each class evenly from start to end.
 
     The order starts with one member of each class. If `staggered`, each class starts at a random offset instead, so
     that members of rare classes are no likelier than others to come first.
@@ -45,7 +45,7 @@ def stratified_order(labels: Sequence[Hashable], seed: int, staggered: bool = Fa
 
 
 def stratified_sample(split: S, size: int, seed: int = 0) -> S:
-    """Return at most `size` rows, in their order. Every class is present if there is room, and smaller samples nest."""
+    """Return at most `size` rows in order, with every class if there is room. A sample contains all smaller ones."""
     if size >= len(split):
         return split
     return split.take(sorted(stratified_order(split.labels or [0] * len(split), seed)[:size]))
@@ -66,7 +66,7 @@ def cap_splits(
 ) -> tuple[dict[str, S], list[str]]:
     """Apply `data.caps` to the splits, and return them with the notes for `departures`.
 
-    A cap names a split, or an alias that stands for several. A split's own cap wins, then that of its last alias.
+    A cap names a split, or an alias that stands for several. A split takes its own cap, or else its last alias's.
     """
     for name in caps:
         if name not in (known := {**splits, **aliases}):
@@ -108,7 +108,7 @@ def cut(examples: Sequence[Example], wanted: Collection[str], seed: int, source:
     """Divide the examples into `train` and the `wanted` splits, stratified by class and keeping their order.
 
     Copies of a text and rows of a group stay in one split, a held-out split keeps one copy, and every class keeps a
-    training row. A frequent text is always trained on, or the guard might reject it each time that it comes.
+    training row. A frequent text always goes to training. Otherwise the guard might reject it every time.
     """
     keys = [example.key for example in examples]
     copies = Counter(keys)
@@ -140,7 +140,7 @@ def cut(examples: Sequence[Example], wanted: Collection[str], seed: int, source:
 
 
 def _bundles(examples: Sequence[Example], keys: Sequence[Hashable]) -> list[list[int]]:
-    """Return the sets of rows that must stay in one split, as their texts or groups link them, directly or not."""
+    """Return the sets of rows that must stay in one split: those linked by a text or a group, even via other rows."""
     parents = list(range(len(examples)))
 
     def root(row: int) -> int:

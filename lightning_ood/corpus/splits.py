@@ -1,4 +1,4 @@
-"""The types that hold texts and labels, and the checks on those that come from a user's code."""
+"""The types that hold texts and labels, and the checks on a corpus that a user's code returns."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -18,7 +18,7 @@ Label = str | int | float | bool
 class Split:
     """Texts and, for in-distribution data, the position of each one's class in `Corpus.classes`.
 
-    `tags` are the values of a column by which a guard's rejections are reported.
+    `tags` are the values of `--data.report_column`. A run reports the guard's rejections for each value.
     """
 
     texts: list[str]

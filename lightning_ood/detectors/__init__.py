@@ -1,4 +1,7 @@
-"""Detectors: tensors or arrays in, one score a row out, higher for more unfamiliar input."""
+"""Detectors: tensors or arrays in, one score a row out, higher for more unfamiliar input.
+
+To add one, see "A detector" in `docs/extending.md`. Short names such as `md_ft` are in `scoring/presets.py`.
+"""
 
 from lightning_ood.detectors.base import Detector
 from lightning_ood.detectors.fusion import Fusion

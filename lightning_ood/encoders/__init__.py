@@ -1,4 +1,7 @@
-"""Encoders turn texts into features. `base.py` has the interface, and `huggingface.py` the usual kind."""
+"""Encoders turn texts into features. `base.py` has the interface, and `huggingface.py` the usual kind.
+
+To add a kind, see "An encoder" in `docs/extending.md`.
+"""
 
 from lightning_ood.encoders.base import Encoder
 from lightning_ood.lazy import lazy_names

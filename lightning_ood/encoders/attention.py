@@ -1,4 +1,4 @@
-"""Attention over texts that lie in one row without padding, registered through transformers' own interface."""
+"""Attention for a packed batch, whose texts share one row without padding. It is registered with transformers."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -18,7 +18,7 @@ class Packing:
     """Where each text lies in the row.
 
     Attributes:
-        runs: (texts, tokens in each) for every stretch of equally long texts.
+        runs: For each run of adjacent texts of equal length: the number of texts, and that length.
     """
 
     def __init__(self, lengths: Sequence[int]) -> None:
@@ -30,7 +30,7 @@ class Packing:
         return [part.unflatten(0, run) for part, run in zip(parts, self.runs, strict=True)]
 
 
-@torch.compiler.disable  # Every batch has other runs, and each would be compiled anew.
+@torch.compiler.disable  # The runs differ from batch to batch, so each batch would be compiled again.
 def _within_texts(packing: Packing, rows: list[Tensor], dropout: float, scale: float) -> Tensor:
     """Queries, keys, values and the result are (tokens, heads, width)."""
     outputs = []

@@ -1,4 +1,4 @@
-"""What the rest of the package knows about an encoder."""
+"""The interface that every encoder implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
@@ -44,7 +44,7 @@ class Encoder(ABC):
     def load(cls, folder: Path, **settings: Any) -> Self:
         """Return the encoder that `save` wrote into `folder`."""
 
-    # All that follows is internal. Our own encoders override it, to classify and to use devices and processes.
+    # The methods below are internal. Our encoders override them to give logits, and to use devices and processes.
 
     @property
     def num_classes(self) -> int:

@@ -13,8 +13,8 @@ from lightning_ood.encoders.layouts import Packed, Padded, padded
 from lightning_ood.encoders.passes import Tokens, Values
 from lightning_ood.encoders.pooling import Pool
 
-# The architectures whose packed output is tested against their padded output (packing is silently wrong for some
-# others), each with its head as a function of first-token states of shape (texts, 1, width).
+# The architectures that may be packed: tests compare their packed and padded outputs. For some others, packing is
+# silently wrong. Each value computes the logits from first-token states of shape (texts, 1, width).
 HEADS: dict[str, Callable[[Any, Tensor], Tensor]] = {
     "bert": lambda model, first: model.classifier(model.dropout(model.base_model.pooler(first))),
     "roberta": lambda model, first: model.classifier(first),
@@ -25,7 +25,7 @@ HEADS: dict[str, Callable[[Any, Tensor], Tensor]] = {
 class BlockwiseBatch:
     """Runs one batch through a model of `HEADS`, packed or padded as suits the device, and pools after each block.
 
-    The batch travels through the model as the keyword `pooled`, so the hooks keep no state and threads can share them.
+    The hooks get this object through the model's keyword `pooled`. So they keep no state, and threads can share them.
 
     Attributes:
         values: `logits`, `last_cls` and the poolings that were asked for, in the order of `tokens`.
@@ -40,9 +40,9 @@ class BlockwiseBatch:
             self.layout = Padded(*padded(tokens, model.config.pad_token_id, model.device), has_padding)
         depth = model.config.num_hidden_layers
         self.pool = Pool({*poolings, "last_cls"}, depth)
-        # With dropout on, trimming would make the random numbers depend on which poolings are asked for.
+        # Trimming is `_keep_first_tokens`. With dropout on, it would make the random numbers depend on the poolings.
         self.trims = not model.training and not self.pool.averages_tokens(depth - 1)
-        # Joining copies the weights, which pays only where a backward pass follows.
+        # Joined attention copies the weights, which is worth it only if a backward pass follows.
         joined = isinstance(self.layout, Padded) and torch.is_grad_enabled()
         model.base_model(**self.layout.inputs, pooled=self, joined=joined)
         self.values: Values = {name: self.layout.in_order(rows) for name, rows in self.pool.values().items()}
@@ -75,7 +75,7 @@ def _pool_block(number: int, block: nn.Module, args: Any, options: dict[str, Any
 
 @torch.compiler.disable
 def _keep_first_tokens(attention: nn.Module, args: Any, options: dict[str, Any], output: tuple[Any, ...]) -> Any:
-    """After the last attention no token affects another, so those that nothing reads can skip the rest."""
+    """Drop all but the first tokens if no pooling reads the others. After the last attention, tokens do not mix."""
     if (batch := options.get("pooled")) and batch.trims:
         return batch.layout.first_tokens(output[0]), *output[1:]
     return None

@@ -15,7 +15,7 @@ FREE_THE_GPU = "Stop other programs that use the GPU, or choose another device, 
 
 
 class OutOfMemory(UserError, torch.OutOfMemoryError):
-    """An accelerator's memory ran out. The message names the setting to lower, and keeps torch's own account."""
+    """An accelerator's memory ran out. The message names the setting to lower, and quotes torch's message."""
 
 
 @contextmanager
@@ -26,7 +26,7 @@ def if_out_of_memory(remedy: str) -> Iterator[None]:
     except OutOfMemory:
         raise
     except RuntimeError as error:
-        # Apple's GPUs, CUDA itself and its libraries raise no error of that class.
+        # Apple's GPUs, CUDA itself and its libraries do not raise torch.OutOfMemoryError, so check the message too.
         if not isinstance(error, torch.OutOfMemoryError) and not re.search("out of memory|ALLOC_FAILED", str(error)):
             raise
         raise OutOfMemory(f"The GPU ran out of memory. {remedy}\nPyTorch says: {_first_line(error)}") from error
@@ -38,7 +38,7 @@ def find_device(name: str | torch.device | None) -> torch.device:
     try:
         with if_out_of_memory(FREE_THE_GPU):
             device = torch.device(name)
-            torch.empty(1, device=device).zero_()  # A card that this build of torch has no code for fails only here.
+            torch.empty(1, device=device).zero_()  # Only this fails if torch was built without code for the card.
     except OutOfMemory:
         raise
     except (RuntimeError, AssertionError, ImportError) as error:
@@ -75,7 +75,7 @@ def without_cudnn_attention() -> Iterator[None]:
     try:
         yield
     finally:
-        if enabled:  # Otherwise another thread may have turned it on again meanwhile.
+        if enabled:  # Never restore "off": another thread may have turned it on again meanwhile.
             torch.backends.cuda.enable_cudnn_sdp(True)
 
 

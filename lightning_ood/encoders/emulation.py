@@ -1,4 +1,4 @@
-"""16-bit matrix products on a CPU that has no instructions for them, where torch's own take five times as long."""
+"""Emulates 16-bit matrix products on a CPU that lacks the instructions. There, torch's own take five times as long."""
 
 from collections.abc import Callable
 from functools import cache
@@ -25,7 +25,7 @@ RoundedWeights = dict[Tensor, Tensor]
 
 @cache
 def cpu_multiplies(dtype: torch.dtype) -> bool:
-    """Whether torch will use this CPU's instructions for `dtype`. An older torch does not tell, which counts as no."""
+    """Whether torch will use this CPU's instructions for `dtype`. False if torch is too old to say."""
     capabilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     usable = any(map(capabilities.get, _INSTRUCTIONS[dtype])) and torch.backends.mkldnn.is_available()
     return usable and torch.ops.mkldnn._is_mkldnn_bf16_supported()
@@ -37,7 +37,7 @@ class EmulatedProducts(TorchFunctionMode):
     Hardware does the same, since it adds up in float32. So features are rounded as they were in a guard's calibration.
 
     Args:
-        weights: Where each weight is kept once it is rounded. The weights must not change while that is in use.
+        weights: A cache of the rounded weights. The model's weights must not change while it is in use.
     """
 
     def __init__(self, dtype: torch.dtype, weights: RoundedWeights) -> None:

@@ -79,7 +79,7 @@ class HuggingFaceEncoder(Pretrained, ExportableEncoder):
     def of_classifier(cls, name: str, max_length: int) -> Self:
         """Load a model that is fine-tuned already, with its own head."""
         encoder = cls(name, None, max_length)
-        encoder.max_length = min(encoder.max_length, int(encoder.tokenizer.model_max_length))  # As its pipeline cuts.
+        encoder.max_length = min(encoder.max_length, int(encoder.tokenizer.model_max_length))  # As a pipeline would.
         config = encoder.model.config
         if encoder.new_weights:
             raise UserError(f"{name} has no trained classification head. Give it as the backbone, not the classifier.")
@@ -94,7 +94,7 @@ class HuggingFaceEncoder(Pretrained, ExportableEncoder):
     @classmethod
     def load(cls, folder: Path, **settings: Any) -> Self:
         folder = folder.resolve(strict=True)  # Anything but a folder would be looked for on the Hub.
-        # Transformers leaves two labels out of a config as the usual number, and BART would then take three.
+        # Transformers does not save the labels if there are two, its default. BART would then assume three.
         labels = None if "id2label" in json.loads((folder / "config.json").read_bytes()) else 2
         encoder = cls(str(folder), labels, settings["max_length"], use_safetensors=True)
         encoder.check_as_saved(folder, settings["tokenizer"])
@@ -116,7 +116,7 @@ class HuggingFaceEncoder(Pretrained, ExportableEncoder):
         return self._never_empty(super().tokenize(texts))
 
     def _never_empty(self, tokens: list[list[int]]) -> list[list[int]]:
-        """Without special tokens, an empty text would have no first token."""
+        """Give an empty text a padding token. If the tokenizer adds no special tokens, it would have none."""
         return [row or [self.model.config.pad_token_id] for row in tokens]
 
     def standalone_tokenizer(self) -> Tokenizer:
@@ -207,7 +207,7 @@ class HuggingFaceEncoder(Pretrained, ExportableEncoder):
         return self.values(texts, self.views, Placement(self.model.device))
 
     def _is_truncated(self, text: str, tokens: list[int]) -> bool:
-        """Only a text that fills all the room has to be counted further."""
+        """Whether `text` was cut. It is tokenised again only if it has exactly `max_length` tokens."""
         is_full = len(tokens) == self.max_length
         return len(text) > self.max_characters or (is_full and self.lengths([text])[0] > self.max_length)
 

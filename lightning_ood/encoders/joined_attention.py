@@ -1,6 +1,6 @@
 """BERT-like self-attention with one matrix product for queries, keys and values, where transformers has three.
 
-That saves a sixth of the operations of a padded training step. On short texts, issuing them limits a GPU's speed.
+That saves a sixth of the operations of a padded training step. On short texts, a GPU is limited by launching them.
 """
 
 from typing import Any

@@ -13,7 +13,7 @@ from lightning_ood.encoders.passes import Tokens
 
 
 def suits_packing(device: torch.device) -> bool:
-    """Packing saves arithmetic, which limits a CPU. It triples the number of calls, which limits an accelerator."""
+    """Packing saves arithmetic, a CPU's bottleneck, but triples the number of calls, an accelerator's bottleneck."""
     return device.type == "cpu"
 
 

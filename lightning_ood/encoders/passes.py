@@ -25,7 +25,7 @@ class FeatureSource(Protocol):
     """Anything that gives named values for each text: an encoder, its passes with dropout, a language model."""
 
     def values(self, texts: Sequence[str], outputs: Collection[str], placement: Placement, label: str = "") -> Values:
-        """Return a float32 CPU tensor for each of `outputs`, with a row for each text. `label` titles the bar."""
+        """Return a float32 CPU tensor, with one row a text, for each of `outputs`. `label` names the progress bar."""
         ...
 
 
@@ -92,7 +92,7 @@ def _computed(
 ) -> Values:
     """Compute `rows` in batches. The values stay on the device until the end, so that it never waits for a copy.
 
-    A batch that does not fit into the device's memory is tried again at half the size, which the later ones keep.
+    A batch that does not fit into the device's memory is tried again at half the size. Later ones use that size too.
     """
     values: Values = {}
     done = 0

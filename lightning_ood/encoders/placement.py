@@ -25,8 +25,8 @@ class Placement:
 
     Attributes:
         precision: `float32`, or `bfloat16` or `float16` for autocast.
-        rounded_weights: For models that never change: an empty dict, which saves a CPU that emulates 16 bits from
-            rounding their weights again in every pass.
+        rounded_weights: A cache for a CPU that emulates 16 bits, so that it rounds the weights once and not in every
+            pass. Give an empty dict if the models never change.
     """
 
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
@@ -64,7 +64,7 @@ class Placement:
         return values
 
     def gather_rows(self, rows: Tensor, counts: Sequence[int]) -> list[Tensor]:
-        """Return every process's `rows`, without gradient. `counts` gives their numbers, so no GPU is waited for."""
+        """Return every process's `rows`, without gradient. Knowing their `counts` avoids waiting for a GPU."""
         if self.world_size == 1:
             return [rows.detach()]
         mine = rows.new_zeros(max(counts), *rows.shape[1:])
@@ -82,7 +82,7 @@ class Placement:
         return [count > 0 for count in counts.tolist()]
 
     def wait(self) -> None:
-        """Wait until every process is here, however long rank 0 takes over work of its own."""
+        """Wait until every process is here, however long rank 0 spends on its own work."""
         self.gather(None)
 
 
@@ -92,7 +92,7 @@ def _host_group() -> Any:
 
 @cache
 def _long_timeout_group(world: object) -> Any:
-    """Return a second group of the processes of `world`, without the half-hour timeout that the gradients keep.
+    """Return a second group of the processes of `world`, without the half-hour timeout of the gradients' group.
 
     Unlike NCCL, Gloo notices at once that a process has died, and takes no GPU memory for what is gathered.
     """
@@ -101,7 +101,7 @@ def _long_timeout_group(world: object) -> Any:
 
 @atexit.register
 def _end_groups() -> None:
-    """Let Gloo's threads end while Python still runs. One that frees its last tensors any later aborts the process."""
+    """End Gloo's threads before Python exits. A thread that frees its last tensors after that aborts the process."""
     if _long_timeout_group.cache_info().currsize:
         # torch 2.7 keeps the interpreter's lock while it waits for those threads. One that has not yet freed its
         # tensors needs that lock, and both would wait for ever.

@@ -1,4 +1,4 @@
-"""Loading a Hugging Face model and its tokenizer, and telling one from another."""
+"""Loading a Hugging Face model and its tokenizer, and hashing them to tell models apart."""
 
 import hashlib
 import json
@@ -152,7 +152,7 @@ class Pretrained(nn.Module):
 
     @property
     def max_characters(self) -> int:
-        """The most characters that are read. It limits a long text with few tokens, such as one endless word."""
+        """The most characters that are read. This cuts a long text that has few tokens, such as one endless word."""
         return _MOST_CHARACTERS_A_TOKEN * max(self.max_length, 512)
 
     def _longest_input(self) -> int:

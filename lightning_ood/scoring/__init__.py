@@ -1,1 +1,1 @@
-"""Views in, scores out: which detector reads which features, and how their scores are fused."""
+"""Which detector reads which features, and how scores are fused. The detectors themselves are in `detectors/`."""

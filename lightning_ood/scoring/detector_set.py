@@ -19,12 +19,12 @@ def _key(spec: Spec) -> str:
 
 
 def _place_of(detector: nn.Module, device: torch.device) -> torch.device:
-    """Only the searches gain from a GPU. A user's class may need a CPU, and Apple's GPUs have no float64."""
+    """Only neighbour searches gain from a GPU. A user's class may need a CPU, and Apple's GPUs have no float64."""
     return device if type(detector) in (KNN, WhitenedKNN, LOF) and device.type == "cuda" else CPU
 
 
 class DetectorSet:
-    """A part that several detectors share, as `md_ft` and `gnome` do, is fitted and scored once.
+    """Named detectors. A shared part is fitted and scored once: `md_ft`, for example, is also a part of `gnome`.
 
     Detectors on views learn from the training split, and fusions from their parts' scores on the validation split.
     """

@@ -1,4 +1,4 @@
-"""From splits to scores and metrics: the path that tracking, the end of `fit` and `evaluate` all take."""
+"""Turns the splits' features into scores and metrics. Tracking, the end of `fit`, and `evaluate` all use it."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -12,7 +12,7 @@ _GNOME = {"fuse": ["md_pre", "md_ft"]}
 _BOTH = ["pre.last_cls", "ft.last_cls"]
 _OTHER_POOLINGS = ("last_avg", "first_last_avg", "avg_avg")
 
-# Most names are rows of the GNOME paper's tables. A name keeps its meaning for good: results are filed under it.
+# Most names are rows of the GNOME paper's tables. Never change what a name means: stored results use it.
 PRESETS: dict[str, dict[str, Any]] = {
     "msp": {"class_path": "MSP", "view": "ft.logits"},
     "scaling": {"class_path": "MSP", "init_args": {"temperature": 1000}, "view": "ft.logits"},
@@ -88,9 +88,9 @@ AUTO_CHOICES = ("compass", "compass+frozen", "compass+unlabelled")
 
 
 def auto(fine_tuned: bool, classes: int, views: Sequence[str] = ()) -> dict[str, dict[str, Any]]:
-    """Return what `auto` stands for in this release. Runs and guards store the settings, so a later one may differ.
+    """Return what `auto` stands for in this release. A later release may differ: runs and guards store the settings.
 
-    `views` are those of the pre-trained encoder. A part that reads one that it lacks reads its main view instead.
+    `views` are those of the pre-trained encoder. If it lacks a part's view, that part reads the main view instead.
     """
     preset = PRESETS["compass" if fine_tuned else "compass+frozen" if classes > 1 else "compass+unlabelled"]
 

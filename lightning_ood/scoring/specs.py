@@ -1,4 +1,4 @@
-"""From what a user writes about a detector to its full settings, as plain data that can be stored and compared.
+"""Expands a user's entry for a detector into a *spec*: its full settings, as plain data to store and compare.
 
 A spec is either a detector on views, `{class_path, init_args, view, combine}`, or a fusion of other specs,
 `{fuse, aggregate, normalise, weights}`.
@@ -20,7 +20,7 @@ from lightning_ood.scoring.views import View
 
 Spec = dict[str, Any]
 
-# The other columns of a table of scores, and words kept for verdicts and for a default detector.
+# Names that no detector may have: the other columns of a table of scores, the fields of a verdict, and `auto`.
 _RESERVED = (
     "text",
     "label",
@@ -75,7 +75,7 @@ def resolve(
 
 
 def _as_stored(completed: Spec, stored: Spec) -> Spec:
-    """Return `completed` with the hashes of users' source code that `stored` has, so that a changed class shows."""
+    """Copy the source-code hashes of `stored` into `completed`, so that a change to a user's class is noticed."""
     if "fuse" in completed:
         parts = zip(completed["fuse"], stored["fuse"], strict=True)
         return completed | {"fuse": [_as_stored(new, old) if isinstance(old, dict) else new for new, old in parts]}

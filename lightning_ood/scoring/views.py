@@ -34,7 +34,7 @@ class View(NamedTuple):
         return cls(*name.split(".", 1))
 
     def check_known(self, others: Collection["View"]) -> None:
-        """Refuse a view that neither a Hugging Face model gives, nor is among `others`."""
+        """Raise unless a Hugging Face model gives this view, or it is among `others`."""
         known = dict.fromkeys([*_VIEWS, *map(str, others)])
         if str(self) not in known and not re.fullmatch(r"mc\.passes[1-9][0-9]*", str(self)):
             raise unknown("view", str(self), known)

@@ -18,7 +18,7 @@ from lightning_ood.tables.writer import GridWriter, cell_string
 
 DELIMITERS = ",;\t|"
 MAX_CELL = 1 << 24  # In characters. It also bounds the memory that an unclosed quote can take.
-# The csv module needs a delimiter even for one column. Strict decoding never yields a lone surrogate.
+# The csv module needs a delimiter even for one column. This lone surrogate never occurs in strictly decoded text.
 _NO_DELIMITER = "\ud800"
 _QUOTING = 'Put a text that holds a delimiter, quote or line break in double quotes, and write its own quotes as "".'
 _UNCLOSED = f"a quote opens a cell but is not closed at the cell's end. {_QUOTING}"
@@ -90,7 +90,7 @@ def _split_head(head: list[str], delimiter: str) -> list[grid.NumberedCells]:
 
 
 def _find_dialect(head: list[str], heads: dict[str, list[grid.NumberedCells]], text_column: str) -> _Dialect | None:
-    """Find the delimiter with which the earliest row names the text column."""
+    """Try each delimiter, and choose the one that finds a header with the text column in the earliest row."""
     found = [_Dialect(key, header) for key, rows in heads.items() if (header := grid.find_header(rows, text_column))]
     if not found:
         return None
@@ -134,7 +134,7 @@ def csv_rows(lines: Iterable[str], number: int = 1, **dialect: Any) -> Iterator[
 def _quotes_wrap_cells(file: Input, dialect: _Dialect) -> bool | None:
     """Tell whether quotes wrap cells, as in a spreadsheet's export, or belong to the texts, as in most published TSV.
 
-    One line anywhere can settle it, so this takes a pass of its own.
+    Any line may settle it, so this reads the file an extra time. None means that no line did.
     """
     escaped = re.compile(r'(?:^|\t)"[^"\t]*(?:""[^"\t]*)+"(?:\t|$)')
     body = islice(file.preview(), dialect.header.number, None)

@@ -21,7 +21,7 @@ class Format(NamedTuple):
     signature: bytes | None = None
 
 
-# To add a format, write a module like `parquet.py` and list it here. Its name is also its suffix.
+# To add a format, see "A file format" in `docs/extending.md`. A format's name is also its file suffix.
 FORMATS = {
     "csv": Format(delimited.read, delimited.CsvWriter),
     "tsv": Format(delimited.read, delimited.TsvWriter),

@@ -10,7 +10,7 @@ from lightning_ood.tables.table import Records, is_blank, same_name
 
 NumberedCells = tuple[int, Sequence[Any]]
 CheckedCells = tuple[int, Sequence[Any], str | None]
-"""A row's number, its cells or else its raw line, and its fault."""
+"""A row's number, its cells (or its raw line, if it could not be parsed), and its fault if it has one."""
 
 HEADER_ROWS = 30  # How far down a header is looked for.
 
@@ -36,7 +36,7 @@ def find_header(head: Sequence[NumberedCells], text_column: str) -> Header | Non
     above: list[int] = []
     for number, cells in head:
         if any(same_name(cell, text_column) for cell in cells):
-            # Directly below a row with as many cells, "text" is a value, such as a channel or a label.
+            # If the row above has as many cells, this is data: "text" is a value, such as a channel or a label.
             narrow = [count < max(_filled(cells), 2) for count in above if count]
             return Header(number, cells, titles=len(narrow)) if all(narrow) or not above[-1] else None
         above.append(_filled(cells))
@@ -56,7 +56,7 @@ def records(source: str, header: Header, rows: Iterable[CheckedCells]) -> Record
     names = header.names
     for number, cells, fault in rows:
         if len(header.cells) == 1:
-            skip = all(cell is None for cell in cells)  # With no other cells, "" and " " are rows that the user wrote.
+            skip = all(cell is None for cell in cells)  # In a single column, "" and " " still count as rows.
         else:
             skip = not _filled(cells) or cells == header.cells  # Joining files repeats the header.
         if isinstance(cells, str):

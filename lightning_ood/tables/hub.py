@@ -15,7 +15,7 @@ from lightning_ood.tables.table import ReadOptions, Records, Table
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(?:/\w[\w.-]*)?", re.ASCII)
 _FILE_SUFFIXES = {*SUFFIXES, ".arrow", ".bz2", ".gz", ".log", ".ods", ".pq", ".xls", ".xlsm", ".xz", ".zip", ".zst"}
-# `datasets` takes these for its own loaders, which would read whatever lies in the current folder.
+# To `datasets`, these names mean its built-in loaders, which would read whatever lies in the current folder.
 _LOADERS = {"arrow", "csv", "json", "pandas", "parquet", "text", "xml"}
 
 
@@ -31,7 +31,7 @@ class _DatasetName:
 
 @contextmanager
 def open_source(source: str, options: ReadOptions, splits: Sequence[str]) -> Iterator[Table]:
-    """Open a file, or one split of a data set: the one that `source` names, the first of `splits`, or the only one."""
+    """Open a file, or a data set's split: the one `source` names, else the only one, else the first in `splits`."""
     data = _parse(source)
     if data is None:
         with open_table(source, options) as table:

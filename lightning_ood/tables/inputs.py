@@ -1,4 +1,4 @@
-"""The bytes and lines of a file or pipe. A file can be read many times, and a pipe only at its start."""
+"""The bytes and lines of a file or pipe. A file can be read many times, but only the start of a pipe can."""
 
 import io
 import logging
@@ -47,7 +47,7 @@ class Input:
         return None
 
     def require_file(self, kind: str) -> Path:
-        """Return the path for a format that cannot be piped, because its index is at the end."""
+        """Return the path, or raise for a pipe. This is for formats that have their index at the end."""
         if self.pipe:
             remedy = "Save it as a file and name that, or send CSV or JSON Lines."
             raise UserError(f"Cannot read {kind} from a pipe ({self.name}). {remedy}")

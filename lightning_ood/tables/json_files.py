@@ -114,7 +114,7 @@ def _list_items(lines: Iterator[str]) -> Iterator[Any]:
                 raise json.JSONDecodeError(cause, text, mark.start(1) if mark else position)
             item, position = DECODER.raw_decode(text, mark.end())
         except json.JSONDecodeError as error:
-            # No token spans lines, so only an error at the very end calls for more. Doubling keeps retries few.
+            # No token spans lines, so more lines can mend only an error at the very end. Doubling saves retries.
             if error.pos == len(text) and (more := "".join(islice(lines, text.count("\n", position) + 1))):
                 done = text.rfind("\n", 0, position) + 1
                 lines_dropped += text.count("\n", 0, done)

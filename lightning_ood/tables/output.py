@@ -85,7 +85,7 @@ def reporting_faults(rows: Iterable[Row], source: str) -> Iterator[Row]:
 
 
 class _Renamer:
-    """Gives each input column a name that no field has, the same in every row, even if it first appears late."""
+    """Renames input columns that clash with an added field. A new name holds for all rows, even for a late column."""
 
     def __init__(self, columns: Iterable[str], fields: Iterable[str]) -> None:
         self._reserved = set(map(folded, fields))
@@ -164,7 +164,7 @@ class _Destination:
             ) from None
 
     def _stat(self) -> os.stat_result | None:
-        # Neither a new file nor a stand-in for standard output has a status.
+        # `stat` fails for a file that does not exist yet, and if sys.stdout was replaced by an in-memory stream.
         with suppress(FileNotFoundError, ValueError):
             return self._path.stat() if self._path else os.fstat(sys.stdout.fileno())
         return None

@@ -121,7 +121,7 @@ class Table:
             raise no_texts(self.source)
 
     def text_in(self, row: Row, column: str) -> tuple[str | None, str | None]:
-        """Return the text in any column of a row and None, or else None and the cell's fault."""
+        """Return (text, None) for a row's cell in any column, or (None, fault) if the cell is faulty."""
         text, fault = self._cell_text(row.values[column], column)
         return text, fault and f"{self.where(row.number)}: {fault}"
 

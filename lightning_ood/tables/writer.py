@@ -24,7 +24,7 @@ _LINE_BREAKS = re.compile("[\x85\u2028\u2029]")
 
 @dataclass
 class Writer(ABC):
-    """Writes the rows of `table` to `stream`, followed by the added `fields`, which are given with their types.
+    """Writes each row of `table` to `stream`: its own columns, then the added `fields`, which maps names to types.
 
     `input_columns` are the output's names for the table's columns, and `folder` is the place for temporary files.
     """
@@ -90,7 +90,7 @@ class GridWriter(Writer):
 
 
 def abandon(stream: BinaryIO) -> None:
-    """Close a stream whose content no longer matters. On a full disk, closing would raise over the first error."""
+    """Close a stream whose content no longer matters. On a full disk, an error here would hide the first one."""
     with suppress(OSError):
         stream.close()
 
