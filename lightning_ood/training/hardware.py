@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from pytorch_lightning import Trainer
+from pytorch_lightning.callbacks import GradientAccumulationScheduler
 from pytorch_lightning.plugins.environments import (
     LightningEnvironment,
     MPIEnvironment,
@@ -68,13 +69,16 @@ def make_trainer(settings: Mapping[str, Any]) -> Trainer:
     """Build a Trainer. Lightning refuses a GPU that it cannot see without saying why, so this asks torch."""
     with checking_settings():
         try:
-            return Trainer(**settings)
+            trainer = Trainer(**settings)
         except MisconfigurationException as error:
             if settings["accelerator"] not in ("gpu", "cuda"):
                 raise
             if not torch.backends.mps.is_available():
                 find_device("cuda")
             raise MisconfigurationException(f"{error} Without a GPU, use --trainer.accelerator cpu.") from error
+        if cluster := getattr(trainer.strategy, "cluster_environment", None):  # Lightning checks only when it starts.
+            cluster.validate_settings(trainer.num_devices, trainer.num_nodes)
+    return trainer
 
 
 def mention_idle_gpus(trainer: Trainer) -> None:
@@ -86,9 +90,6 @@ def mention_idle_gpus(trainer: Trainer) -> None:
 @contextmanager
 def explaining_fit_failures(trainer: Trainer) -> Iterator[None]:
     """Wrap `Trainer.fit`, and turn a failure that the device or the Trainer's settings explain into a `UserError`."""
-    if cluster := getattr(trainer.strategy, "cluster_environment", None):
-        with checking_settings():
-            cluster.validate_settings(trainer.num_devices, trainer.num_nodes)
     try:
         with if_out_of_memory(_SMALLER_BATCHES):
             yield
@@ -103,12 +104,17 @@ def explaining_fit_failures(trainer: Trainer) -> Iterator[None]:
 
 
 def _settings_cannot_work(trainer: Trainer) -> bool:
-    """Return whether `fit` has met one of the two faulty settings that Lightning has no exception type for."""
-    interval, logged = trainer.val_check_interval, trainer.callback_metrics
-    if trainer.check_val_every_n_epoch and isinstance(interval, int) and interval > trainer.num_training_batches:
+    """Return whether `fit` has met one of the faulty settings that Lightning has no exception type for."""
+    interval, every, logged = trainer.val_check_interval, trainer.check_val_every_n_epoch, trainer.callback_metrics
+    if every and isinstance(interval, int) and interval > trainer.num_training_batches:
         return True
-    validated = any(key.startswith("val/") for key in logged)
-    return validated and any(each.strict and each.monitor not in logged for each in trainer.early_stopping_callbacks)
+    scheduled = any(isinstance(each, GradientAccumulationScheduler) for each in trainer.callbacks)  # type: ignore[attr-defined]
+    if scheduled and trainer.accumulate_grad_batches != 1 and not trainer.global_step:
+        return True
+    # Early stopping looks for its metric after a validation, or at the end of an epoch that has none.
+    validates = trainer.limit_val_batches and (trainer.current_epoch + 1) % (every or 1) == 0
+    has_looked = any(key.startswith("val/") for key in logged) or (trainer.is_last_batch and not validates)
+    return has_looked and any(each.strict and each.monitor not in logged for each in trainer.early_stopping_callbacks)
 
 
 @contextmanager

@@ -57,6 +57,8 @@ def complete_trainer_settings(settings: dict[str, Any], module: BaseModule, data
         settings["precision"] = settings["precision"].replace("true", "mixed")  # Only training rounds the weights.
     if settings["enable_checkpointing"] is False:
         raise UserError("A run is evaluated from its best checkpoint. Remove trainer.enable_checkpointing=false.")
+    if settings["val_check_interval"] == 0 and isinstance(settings["val_check_interval"], int):
+        raise UserError("trainer.val_check_interval is 0. For no validation, use --trainer.limit_val_batches 0.")
     if settings["overfit_batches"]:
         raise UserError("trainer.overfit_batches is not supported. Use --data.caps.train to train on a few texts.")
 

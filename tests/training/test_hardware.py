@@ -21,6 +21,9 @@ NO_MEMORY = "CUDA out of memory. Tried to allocate 2.00 GiB."
 SLURM = {"SLURM_NTASKS": "4", "SLURM_NTASKS_PER_NODE": "2", "SLURM_NNODES": "2", "SLURM_PROCID": "0"}
 SLURM |= {"SLURM_LOCALID": "0", "SLURM_NODEID": "0"}
 LOCAL = {"LOCAL_RANK": "0", "GROUP_RANK": "0"}
+STOPPER = (
+    "--trainer.callbacks+={class_path: EarlyStopping, init_args: {monitor: val/loss, check_on_train_epoch_end: true}}"
+)
 
 
 def raising(error):
@@ -125,10 +128,31 @@ def test_early_stopping_on_a_metric_that_is_not_logged_is_refused(fit_args, refu
     assert "val/loss" in message
 
 
-def test_devices_that_differ_from_slurms_tasks_are_refused(fit_args, refused, tmp_path, monkeypatch):
+@pytest.mark.parametrize("setting", ["limit_val_batches=0", "check_val_every_n_epoch=2"])
+def test_early_stopping_after_an_epoch_without_validation_is_refused(fit_args, refused, tmp_path, setting):
+    assert "Early stopping conditioned on metric" in refused(fit_args(tmp_path, STOPPER, f"--trainer.{setting}"))
+
+
+def test_early_stopping_is_not_blamed_for_a_failure_in_validation(fit_args, tmp_path, monkeypatch):
+    monkeypatch.setattr(Classifier, "summarise", raising(RuntimeError("a fault of ours")))
+    with pytest.raises(RuntimeError, match="a fault of ours"):
+        main(fit_args(tmp_path, STOPPER))
+
+
+def test_two_settings_for_accumulating_gradients_are_refused(fit_args, refused, tmp_path):
+    schedule = "--trainer.callbacks+={class_path: GradientAccumulationScheduler, init_args: {scheduling: {0: 2}}}"
+    assert "Either remove" in refused(fit_args(tmp_path, schedule, "--trainer.accumulate_grad_batches=2"))
+
+
+def test_validating_every_zero_batches_is_refused(fit_args, refused, tmp_path):
+    assert "limit_val_batches 0" in refused(fit_args(tmp_path, "--trainer.val_check_interval=0"))
+
+
+def test_devices_that_differ_from_slurms_tasks_are_refused(fit_args, finished, refused, tmp_path, monkeypatch):
     for name, value in SLURM.items():
         monkeypatch.setenv(name, value)
     assert "ntasks-per-node" in refused(fit_args(tmp_path, "--trainer.devices=3"))
+    assert "ntasks-per-node" in refused(["test", f"--run_dir={finished}", "--trainer.devices=3"])
 
 
 def test_another_failure_in_training_keeps_its_traceback(fit_args, tmp_path, monkeypatch):
