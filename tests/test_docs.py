@@ -108,12 +108,12 @@ def test_the_worked_examples_are_those_that_the_tests_run():
 
 def test_the_example_encoder_fits_saves_and_loads(clone, monkeypatch, refused):
     monkeypatch.syspath_prepend(ROOT / "docs/examples")
-    [code] = (code for code in blocks("docs/extending.md", "python") if "import Words" in code)
+    [code] = (code for code in blocks("docs/extending.md", "python") if "import Trigrams" in code)
     names = {"texts": tiny.TEXTS, "labels": tiny.LABELS}
     exec(code, names)
-    assert (names["verdict"].prediction, names["verdict"].accepted) == ("track_order", True)
-    assert "my_encoder.Words" in refused(["export", "words-guard"])
-    assert "cannot be exported" in refused(["export", "words-guard", "--allow_user_classes"])
+    assert (names["verdict"].prediction, names["verdict"].accepted) == ("cancel_order", True)
+    assert "my_encoder.Trigrams" in refused(["export", "own-guard"])
+    assert "cannot be exported" in refused(["export", "own-guard", "--allow_user_classes"])
 
 
 def test_the_api_reference_is_up_to_date():

@@ -82,3 +82,10 @@ def test_a_run_that_stopped_within_an_epoch_ends_with_the_weights_that_the_relea
     for name in ("last", "best"):
         torch.testing.assert_close(tiny.weights("stopped", name), tiny.weights("finished", name), atol=1e-4, rtol=0)
     assert max((weights - before[key]).abs().max() for key, weights in tiny.weights("stopped").items()) > 1e-3
+
+
+def test_a_run_that_stopped_after_its_last_step_keeps_its_step_counts(released):
+    before = tiny.results("finished")
+    Path("finished/results.json").unlink()
+    assert main(["fit", "--config=finished/config.yaml", "--ckpt_path=last"]) == 0
+    assert [tiny.results("finished")[key] for key in ("steps", "departures")] == [before["steps"], before["departures"]]

@@ -1,34 +1,22 @@
-"""An encoder of your own: TF-IDF of the words that the training texts have."""
+"""An encoder of your own: the character trigrams of a text, hashed into a fixed number of columns."""
 
-import json
-
-import numpy as np
-from sklearn.feature_extraction.text import CountVectorizer, TfidfVectorizer
-from sklearn.preprocessing import normalize
+from sklearn.feature_extraction.text import HashingVectorizer
 
 from lightning_ood.encoders import Encoder
 
 
-class Words(Encoder):
-    """`weights` gives the weight of each word that is counted."""
+class Trigrams(Encoder):
+    views = ("trigrams",)
 
-    views = ("words",)
-
-    def __init__(self, weights):
-        self.weights = weights
-        self.counter = CountVectorizer(vocabulary=list(weights))
-
-    @classmethod
-    def learnt_from(cls, texts):
-        tfidf = TfidfVectorizer(max_features=300).fit(texts)
-        return cls(dict(zip(tfidf.get_feature_names_out(), tfidf.idf_.tolist(), strict=True)))
+    def __init__(self, width=512):
+        self.hashing = HashingVectorizer(analyzer="char_wb", ngram_range=(3, 3), n_features=width)
 
     def encode(self, texts):
-        return {"words": normalize(self.counter.transform(texts).toarray() * np.array(list(self.weights.values())))}
+        return {"trigrams": self.hashing.transform(texts).toarray()}
 
     def save(self, folder):
-        (folder / "weights.json").write_text(json.dumps(self.weights))
+        return {"width": self.hashing.n_features}
 
     @classmethod
-    def load(cls, folder):
-        return cls(json.loads((folder / "weights.json").read_text()))
+    def load(cls, folder, width):
+        return cls(width)

@@ -103,6 +103,8 @@ class ResultsWriter(Callback, ABC):
 
 
 class OODResultsWriter(ResultsWriter):
+    state_key = "ResultsWriter"  # Stored checkpoints keep the step counts under this name.
+
     def __init__(
         self, run: Run, detectors: dict[str, Spec], plan: Plan | None, alpha: float, reporting: ReportSettings
     ) -> None:

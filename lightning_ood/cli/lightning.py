@@ -156,7 +156,8 @@ def _default_classes(args: list[str]) -> list[str]:
     """Return arguments that go before the user's, so that a config need not name the usual model and data classes."""
     configs = with_config_paths(args)[1]
     names_data = any(arg.startswith("--data") for arg in args)
-    names_data |= any(not path.is_file() or "data" in read_yaml(path) for path in configs)  # A pipe is read only once.
+    for path in configs:  # A pipe can be read only once, so it is taken to name data.
+        names_data |= not path.is_file() or any(str(key).partition(".")[0] == "data" for key in read_yaml(path))
     model = "--model=lightning_ood.modules.Classifier"
     return [model, "--data=lightning_ood.data.BenchmarkData"] if names_data else [model]
 

@@ -143,7 +143,8 @@ def _warn_of_small_classes(train: Sequence[Example]) -> None:
     counts = Counter(row.class_name for row in train if row.class_name is not None)
     if len(counts) == 1:
         log.warning(
-            "There is one class, %r, so nothing is fine-tuned. Without a given classifier, every text gets it.", *counts
+            "There is one class, %r, so nothing is fine-tuned. Every text gets it, unless you give a classifier.",
+            *counts,
         )
     if few := sorted((count, name) for name, count in counts.items() if count < _FEW_ROWS):
         listed = ", ".join(f"{name} ({count})" for count, name in few[:10]) + (", ..." if len(few) > 10 else "")

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 from tokenizers import Tokenizer
 from torch import Tensor
@@ -12,7 +13,7 @@ from torch import Tensor
 from lightning_ood.encoders.passes import Values
 from lightning_ood.encoders.placement import Placement
 from lightning_ood.errors import UserError
-from lightning_ood.tensors import Array
+from lightning_ood.tensors import Array, finite_tensor
 
 # Two outputs that every encoder has beside its views. Each has one column, which is 1 for yes and 0 for no.
 EMPTY = "is_empty"  # The encoder found nothing to read in the text.
@@ -30,6 +31,12 @@ class Encoder(ABC):
     """
 
     views: Sequence[str] = ("embedding",)
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls.__hash__ = object.__hash__  # type: ignore[method-assign]  # A dataclass would otherwise lose its hash.
+        if isinstance(cls.views, str) or not cls.views:
+            raise EncoderError(f'{cls.__name__}.views must list at least one name, as in views = ("words",).')
 
     @abstractmethod
     def encode(self, texts: Sequence[str]) -> Mapping[str, Array]:
@@ -61,14 +68,25 @@ class Encoder(ABC):
         """Prepare to encode on `device` from now on."""
 
     def _checked(self, texts: Sequence[str]) -> Values:
-        found = self.encode(texts)
-        values = {name: torch.as_tensor(found[name]).detach().cpu().float() for name in self.views if name in found}
-        for name in self.views:
-            if name not in values or values[name].ndim != 2 or len(values[name]) != len(texts):
+        """Call `encode`, and turn any mistake in it into a message that names the class."""
+        name = type(self).__name__
+        try:
+            found = self.encode(texts)
+        except Exception as error:
+            raise EncoderError(f"{name}.encode failed with {error!r}.") from error
+        values = {}
+        for view in self.views:
+            try:
+                rows = found[view]
+                dense = rows.detach().cpu().float() if isinstance(rows, Tensor) else np.array(rows, np.float32)
+                values[view] = finite_tensor(dense, "array", ndim=2)
+                if len(values[view]) != len(texts):
+                    raise ValueError(f"it has {len(values[view])} rows")
+            except (LookupError, TypeError, ValueError) as error:
                 raise EncoderError(
-                    f"{type(self).__name__}.encode must return a dict that has {name!r}, as an array with one row for "
-                    f"each of the {len(texts)} texts."
-                )
+                    f"{name}.encode must return a dict that has {view!r}, as a dense array of numbers with one row for "
+                    f"each of the {len(texts)} texts ({error!r})."
+                ) from error
         return values
 
 

@@ -84,7 +84,7 @@ class HuggingFaceEncoder(Pretrained, ExportableEncoder):
         if encoder.new_weights:
             raise UserError(f"{name} has no trained classification head. Give it as the backbone, not the classifier.")
         if config.num_labels < 2 or config.problem_type in ("regression", "multi_label_classification"):
-            raise UserError(f"{name} does not choose one class a text, as a guard's classifier must. Name another.")
+            raise UserError(f"{name} does not choose one class for each text, as a guard needs. Name another.")
         return encoder
 
     def save(self, folder: Path) -> dict[str, Any]:

@@ -22,7 +22,7 @@ class CausalModel(Pretrained):
     def __init__(self, backbone: str, max_length: int = 1024) -> None:
         config = load_config(backbone)
         if config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES:
-            raise UserError(f"{backbone} is no causal language model. Choose one such as openai-community/gpt2.")
+            raise UserError(f"{backbone} is not a causal language model. Choose one such as openai-community/gpt2.")
         super().__init__(backbone, AutoModelForCausalLM, config, max_length)
         if self.tokenizer.eos_token_id is None:
             raise UserError(f"The tokenizer of {backbone} has no end-of-text token. Give it one and save it again.")

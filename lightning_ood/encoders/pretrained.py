@@ -93,7 +93,7 @@ class Pretrained(nn.Module):
         prefix = f"{model.base_model_prefix}."
         if lacking := sorted(key for key in new_weights if key.startswith(prefix) and "pooler" not in key):
             raise UserError(
-                f"{backbone} has no fitting weights for {len(lacking)} tensors of its architecture, such as "
+                f"{backbone} has no matching weights for {len(lacking)} tensors of its architecture, such as "
                 f"{lacking[0]}. Save the model again with save_pretrained()."
             )
         if max_length <= self.tokenizer.num_special_tokens_to_add():

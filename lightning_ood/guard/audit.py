@@ -1,4 +1,4 @@
-"""How often a guard rejects held-out texts, overall and by group: an average can hide one that is always refused."""
+"""How often a guard rejects held-out texts, overall and by group. An average can hide a group's high rate."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

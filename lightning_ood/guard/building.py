@@ -1,4 +1,4 @@
-"""Building a guard from encoders and labelled features. `lightning fit` and `Guard.fit` both end here."""
+"""Building a guard from encoders and labelled features. `lightning fit` and `Guard.fit` both call `build_guard`."""
 
 from collections.abc import Mapping
 from typing import NamedTuple

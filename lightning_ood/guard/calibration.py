@@ -56,7 +56,7 @@ class Calibration:
         return len(self.scores)
 
     def at_least(self, alpha: float) -> float:
-        """Return `alpha`, or if it could reject no text, the least rate that can, rounded up to two digits."""
+        """Return `alpha`. If it is too small to reject any text, return the smallest that can, to two digits."""
         unit = 10 ** (math.ceil(math.log10(len(self) + 1)) + 1)
         return alpha if 1 / (len(self) + 1) <= alpha else -(-unit // (len(self) + 1)) / unit
 

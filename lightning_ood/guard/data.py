@@ -44,7 +44,7 @@ class GuardData:
         splits: Each of `SPLITS`. A guard that was saved in format 1 has none.
         guarantee: How far the calibration texts can be trusted to be like fresh ones.
         seen: The keys of the texts that may not calibrate this guard. Those are the training and validation texts. If
-            the calibration texts are in doubt, they are among them, and so are the test texts.
+            the guard is unverified or its calibration is skewed, the calibration and test texts are included too.
         texts: The training texts without their copies, if the user asked to keep them.
     """
 
@@ -86,7 +86,7 @@ def calibration_rows(train: Split, validation: Split, calibration: Split | None)
 def check_calibration_texts(corpus: Corpus) -> None:
     if not (rows := calibration_rows(corpus.train, corpus.validation, corpus.calibration)):
         held_out = "calibration" if corpus.calibration else "validation"
-        raise UserError(f"Every {held_out} text was also trained or validated on. Give texts of its own.")
+        raise UserError(f"Every {held_out} text was also trained or validated on. Give separate texts for that.")
     if corpus.calibration and (repeated := len(corpus.calibration) - len(rows)):
         log.warning("%d calibration text(s) are left out: they are copies, or are trained or validated on.", repeated)
 

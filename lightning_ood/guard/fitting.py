@@ -34,9 +34,11 @@ def fit_guard(
     max_length: int,
     seed: int,
 ) -> GuardState:
-    """`Guard.fit` describes the keyword arguments. Nothing is written, and the process's random state is kept."""
+    """`Guard.fit` describes the keyword arguments. Only the feature cache is written, and no seed is changed."""
     if epochs is not None and (not isinstance(epochs, int) or epochs < 1):
         raise UserError(f"epochs is {epochs!r}. Give at least 1, or freeze_encoder=True to fine-tune nothing.")
+    if isinstance(backbone, type):
+        raise UserError(f"`backbone` takes an instance of an encoder, and not its class. Write {backbone.__name__}().")
     with placement.isolated_random_state(), torch.inference_mode(False), torch.enable_grad():
         torch.manual_seed(seed)
         given = HuggingFaceEncoder.of_classifier(os.fspath(classifier), max_length) if classifier else None

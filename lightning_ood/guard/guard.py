@@ -162,7 +162,7 @@ class Guard:
         return guard
 
     def false_alarm_interval(self, alpha: float = 0.05, *, level: float = 0.95) -> tuple[float, float]:
-        """Where this guard's own long-run share of rejected familiar texts lies, for `level` of calibration sets."""
+        """Return the likely range of this guard's long-run false-alarm rate, at the confidence `level`."""
         return self._calibration.interval(alpha, level)
 
     @property

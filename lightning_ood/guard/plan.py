@@ -26,7 +26,7 @@ class Plan:
         classes: The labels that the guard predicts, or None if it only detects.
         head_view: What the linear head reads. None if the guard has no such head, because it only detects or because
             its fine-tuned encoder gives the logits.
-        neighbour_view: What the nearest training texts are found by. None if the guard keeps no texts.
+        neighbour_view: The view in which the nearest training texts are sought. None if the guard keeps no texts.
     """
 
     detector: str

@@ -55,7 +55,7 @@ class Scorer:
 
     def serve_on(self, device: torch.device) -> None:
         """Move the encoders and the detector to `device` once, so that no pass has to."""
-        device = torch.empty(0, device=device).device  # With its number, as the weights will have it.
+        device = torch.empty(0, device=device).device  # Turns `cuda` into `cuda:0`, as the weights have it.
         self.placement = Placement(device, self.placement.precision, rounded_weights={})
         with if_out_of_memory(FREE_THE_GPU):
             for encoder in self.encoders.values():
@@ -104,7 +104,7 @@ class Scorer:
         ]
 
     def judge(self, features: Features) -> tuple[Tensor, ...]:
-        """Return each row's score and its most alarmed part and, if there are classes, its class and confidence."""
+        """Return each row's score and the part that added most to it and, with classes, its class and confidence."""
         features = with_logits(features, self.plan, self.head)
         detection = self.detector_set.explain(self.plan.detector, features)
         if not self.plan.classes:

@@ -30,6 +30,7 @@ from lightning_ood.scoring.views import LOGITS, View
 
 KIND = "guard"
 _TENSORS, _FEATURES, _TEXTS = "tensors.safetensors", "features.safetensors", "texts.json"
+_TRIAL_TEXTS = ["Where is the order that I placed?", "Größe 42, 注文"]
 
 Manifest = Mapping[str, Any]
 
@@ -82,7 +83,30 @@ def _write_encoder(encoder: Encoder, folder: Path) -> dict[str, Any]:
     kind = describe_class(type(encoder))
     find_class(kind["class_path"], encoders, Encoder)  # A class that is defined inside a function could not be loaded.
     folder.mkdir()
-    return kind | {"settings": dict(encoder.save(folder) or {})}
+    if "source" not in kind:
+        return kind | {"settings": encoder.save(folder) or {}}
+    if type(encoder).__module__ == "__main__":
+        log.warning("Only this script can load the guard. Move %s into a module that it imports.", kind["class_path"])
+    return kind | {"settings": _save_users_encoder(encoder, folder)}
+
+
+def _save_users_encoder(encoder: Encoder, folder: Path) -> dict[str, Any]:
+    """Save the encoder and return its settings, after checking that loading gives the same features back."""
+    name, placement = type(encoder).__name__, Placement()
+    try:
+        settings = json.loads(json.dumps(encoder.save(folder) or {}, allow_nan=False))
+        moved = folder.rename(folder.with_name("moved"))  # A guard's folder may be moved, too.
+        again = type(encoder).load(moved, **settings).values(_TRIAL_TEXTS, encoder.views, placement)
+        moved.rename(folder)
+    except Exception as error:  # A user's class can fail in any way.
+        raise UserError(
+            f"{name} cannot be saved and loaded again: {error!r}. Its `save` must return None or a dict of JSON "
+            "values, and the class method `load` must return the encoder from those and the files in its folder."
+        ) from error
+    for view, values in encoder.values(_TRIAL_TEXTS, encoder.views, placement).items():
+        if values.shape != again[view].shape or not torch.allclose(values, again[view], rtol=1e-3, atol=1e-4):
+            raise UserError(f"{name} gives other features once it is saved and loaded. Save all that it needs.")
+    return dict(settings)
 
 
 def _write_features(splits: Mapping[str, LabelledFeatures], path: Path) -> None:
@@ -178,7 +202,7 @@ def _detector_parts(spec: Spec) -> list[Spec]:
 def _warn_if_changed(kind: type, described: Manifest) -> None:
     if describe_class(kind).get("source") != described.get("source"):
         log.warning(
-            "%s has changed since the guard was fitted. Recalibrate if its scores have.", described["class_path"]
+            "%s has changed since the guard was fitted. Recalibrate if it gives other scores.", described["class_path"]
         )
 
 

@@ -19,12 +19,12 @@ class Verdict:
     """A guard's answer for one text. A value that does not exist is None.
 
     Attributes:
-        prediction: The label, which a rejected text keeps.
+        prediction: The predicted label, given even if the text is rejected.
         confidence: The classifier's probability of that label. It says little about unfamiliar text.
         ood_score: Higher for more unfamiliar text, on a scale of this guard's own.
         p_value: About the share of familiar texts that score at least as high.
         accepted: Whether `p_value` is above alpha. False for a text that cannot be scored.
-        reason: For a rejection, `unfamiliar:` and the part of the detector that was most alarmed; or why the text
+        reason: For a rejection, `unfamiliar:` and the part of the detector that added the most; or why the text
             could not be scored: `empty`, `not_text`, `too_long`, `model_failure`, and in a file `unreadable`.
         truncated: Whether only a part of the text was read.
         neighbours: The most similar training texts, if they were asked for.
@@ -46,8 +46,8 @@ class Drift:
 
     Attributes:
         alarm: Whether `p_value` is at most `alpha` and `effect_size` at least `min_effect`.
-        effect_size: The largest excess, over all thresholds, of the batch's share above the threshold over the
-            calibration texts' share. It estimates a lower bound for the share of the batch that has moved.
+        effect_size: At each threshold, take the share of the batch above it, minus that of the calibration texts. This
+            is the largest difference. It estimates a lower bound for the share of the batch that has moved.
         p_value: The chance of so large an effect if the batch and the calibration texts come from one source.
         scored: The number of texts in the test.
         unscored: The number of texts left out because they could not be scored.

@@ -1,5 +1,6 @@
 """Mistakes, configs and the ways to start the program."""
 
+import inspect
 import json
 import os
 import shutil
@@ -14,11 +15,14 @@ from threading import Thread
 import pytest
 import yaml
 
+from lightning_ood import Guard
 from lightning_ood.catalogue import Corpus, Split, get_benchmark
 from lightning_ood.cli import main
 from lightning_ood.cli.configs import shipped_configs
 from lightning_ood.data import BenchmarkData
+from lightning_ood.data.text import CorpusData
 from lightning_ood.experiments import ood_training
+from lightning_ood.guard import fitting
 from lightning_ood.runs.claims import lock_run
 from lightning_ood.runs.directory import Run
 from tests import tiny
@@ -334,3 +338,21 @@ def test_help_starts_with_what_users_need(capsys, command, line):
     with pytest.raises(SystemExit, match="0"):
         main([command, "--help"])
     assert line in capsys.readouterr().out[:1000]
+
+
+@pytest.mark.parametrize("line", ["data.benchmark: clinc", "data: {init_args: {benchmark: clinc}}"])
+def test_a_config_need_not_name_the_data_class(line, tmp_path, capsys):
+    (tmp_path / "short.yaml").write_text(line)
+    with pytest.raises(SystemExit, match="0"):
+        main(["fit", f"--config={tmp_path / 'short.yaml'}", "--print_config"])
+    assert "benchmark: clinc" in capsys.readouterr().out
+
+
+def test_the_custom_config_has_the_defaults_of_guard_fit():
+    config = yaml.safe_load((tiny.ROOT / "configs/custom.yaml").read_text())
+    defaults = {name: each.default for name, each in inspect.signature(Guard.fit).parameters.items()}
+    defaults["backbone"] = fitting.BACKBONE
+    shared = {key: value for key, value in (config["model"]["init_args"] | config["guard"]).items() if key in defaults}
+    assert {"backbone", "lr", "max_length", "detector"} <= set(shared)
+    assert shared == {key: defaults[key] for key in shared}
+    assert config["data"]["init_args"]["batch_size"] == CorpusData(None).batch_size

@@ -1,10 +1,12 @@
 """A new kind of encoder, defined in this one file."""
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy.sparse import csr_matrix
 from sklearn.feature_extraction.text import HashingVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import NearestNeighbors
@@ -45,6 +47,7 @@ class Forgetful(Trigrams):
 class Pickling(Trigrams):
     def save(self, folder):
         (folder / "table.bin").write_bytes(b"")
+        return super().save(folder)
 
 
 @pytest.fixture(scope="module")
@@ -99,6 +102,7 @@ def test_it_can_be_the_base_of_a_given_classifier(backbone, tmp_path):
     [
         ({"detector": "md_pre"}, "cannot use 'md_pre', which reads pre.last_cls"),
         ({"detector": {"class_path": "KNN", "view": "pre.trigram"}}, "Did you mean 'pre.trigrams'"),
+        ({"backbone": Trigrams}, r"not its class. Write Trigrams\(\)"),
         ({"epochs": 2}, "Only a Hugging Face model can be fine-tuned"),
         ({"backbone": Forgetful(8)}, r"Forgetful\.encode must return a dict that has 'size'"),
     ],
@@ -116,3 +120,59 @@ def test_what_could_not_be_loaded_is_not_saved(tmp_path):
         with pytest.raises(UserError, match=message):
             Guard.fit(TEXTS, backbone=encoder).save(tmp_path)
         assert not list(tmp_path.iterdir())
+
+
+@dataclass
+class Answering(Encoder):
+    """`answer` makes what `encode` returns from the number of texts, and `settings` is what `save` returns."""
+
+    answer: object = lambda size: {"embedding": np.arange(2 * size).reshape(size, 2)[:, ::-1] % 7}
+    settings: object = None
+
+    def encode(self, texts):
+        return self.answer(len(texts))
+
+    def save(self, folder):
+        return self.settings
+
+    @classmethod
+    def load(cls, folder, words=None):
+        return cls()
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"),
+    [
+        (lambda size: None, "must return a dict that has 'embedding'"),
+        (lambda size: {"embedding": csr_matrix((size, 2))}, "dense array"),
+        (lambda size: {"embedding": np.full((size, 2), np.nan)}, "Row 0 of the array holds NaN"),
+        (lambda size: {"embedding": np.ones((1, 2))}, "it has 1 rows"),
+        (lambda size: int("one"), r"Answering\.encode failed with ValueError"),
+    ],
+)
+def test_a_faulty_encode_is_named_in_fitting_and_in_predicting(answer, message):
+    with pytest.raises(UserError, match=message):
+        Guard.fit(TEXTS, backbone=Answering(answer))
+    guard = Guard.fit(TEXTS, backbone=(encoder := Answering()))
+    encoder.answer = answer
+    with pytest.raises(UserError, match=message):
+        guard.predict(FRESH)
+
+
+@pytest.mark.parametrize(
+    ("encoder", "message"),
+    [
+        (Answering(lambda size: {"embedding": np.ones((size, 2))}), "gives other features once it is saved"),
+        (Answering(settings={"width": 3}), "unexpected keyword argument 'width'"),
+        (Answering(settings={"words": np.int64(3)}), "not JSON serializable"),
+    ],
+)
+def test_an_encoder_that_would_not_come_back_is_not_saved(encoder, message, tmp_path):
+    with pytest.raises(UserError, match=message):
+        Guard.fit(TEXTS, backbone=encoder).save(tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_settings_may_have_numbers_as_keys(tmp_path):
+    Guard.fit(TEXTS, backbone=Answering(settings={"words": dict(enumerate("abcdefghijkl"))})).save(tmp_path)
+    assert Guard.load(tmp_path, allow_user_classes=True).calibration_size == 100
