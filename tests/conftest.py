@@ -49,8 +49,9 @@ def _own_cache(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _own_example_module():
-    """Several tests import their own copy of the docs' example."""
+def _own_example_module(monkeypatch):
+    """Several tests import their own copy of the docs' example, from a folder that a command adds to the path."""
+    monkeypatch.setattr(sys, "path", [*sys.path])
     sys.modules.pop("my_ood", None)
 
 

@@ -59,6 +59,8 @@ def _start(
     options, made_offline = wandb_arguments(logger)
     if options.get("anonymous") is None:  # Lightning always passes it, and wandb then warns that it has no effect.
         options.pop("anonymous", None)
+    if options.get("dir"):  # wandb's own process stays in the folder that it was started from.
+        options["dir"] = str(Path(options["dir"]).absolute())
     options["group"] = options.get("group") or os.environ.get("WANDB_RUN_GROUP", group)
     mode = options.get("mode") or ("offline" if made_offline else wandb.Settings().mode)
     mode = os.environ.get("WANDB_MODE") or mode
