@@ -27,7 +27,7 @@ def measure(corpus: Corpus, seed: int) -> dict[str, Any]:
     both = Split(corpus.train.texts + corpus.validation.texts, corpus.train.labels + corpus.validation.labels)
     rows = random.permutation(rows_not_seen(both.texts, set())).tolist()
     fresh, rest = both.take(rows[: len(rows) // 5]), both.take(rows[len(rows) // 5 :])
-    guard = Guard.fit(rest.texts, rest.labels, freeze_encoder=True, seed=seed)
+    guard = Guard.fit(rest.texts, rest.labels, freeze_encoder=True, reject_style=True, seed=seed)
     [ood] = corpus.ood.values()
     verdicts = {
         name: guard.predict(split.texts) for name, split in {"fresh": fresh, "test": corpus.test, "ood": ood}.items()

@@ -97,7 +97,9 @@ def main() -> int:
         os.environ["LIGHTNING_OOD_CACHE"] = str(work / "cache")
         tiny.save_model(work / "model", "bert", dropout=0.1, seed=0)
         train = tiny.CORPUS.train
-        Guard.fit(train.texts, train.labels, backbone=work / "model", freeze_encoder=True).save(work / "guard")
+        Guard.fit(train.texts, train.labels, backbone=work / "model", freeze_encoder=True, reject_style=True).save(
+            work / "guard"
+        )
         print("| Format | File (MB) | Peak for a tenth (MB) | Peak for all (MB) |\n" + "|---" * 4 + "|")
         for suffix in options.formats:
             file, peaks = work / f"texts.{suffix}", []

@@ -3,10 +3,12 @@ seed_everything: 0
 model:
   class_path: lightning_ood.modules.Classifier
   init_args:
-    # It knows English. For other languages: sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2
+    # It knows English. `accurate` and `multilingual` name two others.
     backbone: sentence-transformers/all-MiniLM-L6-v2
     lr: null  # by the encoder's width
     max_length: 512
+    freeze_encoder: null  # the data decides
+    loss: null  # as suits the guard
     select_by: loss
 data:
   class_path: lightning_ood.data.CustomData
@@ -18,7 +20,8 @@ probe:
   source: derived
 guard:
   detector: auto
+  reject_style: false
 trainer:
-  max_epochs: null  # about 300 steps, in 4 to 30 epochs
+  max_epochs: null  # by the number of rows
   gradient_clip_val: 1.0
   log_every_n_steps: 10

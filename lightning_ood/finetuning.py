@@ -1,6 +1,6 @@
 """Fine-tuning in memory, for `Guard.fit`. It writes no run directory and uses no logger."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
@@ -22,6 +22,7 @@ from lightning_ood.selection import BestWeights
 def fine_tune(
     corpus: Corpus,
     backbone: str,
+    loss: Literal["ce", "prototype"],
     lr: float | None,
     epochs: int | None,
     max_length: int,
@@ -32,8 +33,8 @@ def fine_tune(
     data = CorpusData(lambda: corpus)
     data.order_seed = seed
     torch.manual_seed(seed)
-    module = Classifier(data.classes, backbone, lr, max_length, select_by="loss")
-    epochs = epochs or data.default_epochs()
+    module = Classifier(data.classes, backbone, lr, max_length, loss, select_by="loss")
+    epochs = epochs or module.default_epochs(len(corpus.train)) or data.default_epochs()
     steps = epochs * -(-len(corpus.train) // data.batch_size)
     best, device = BestWeights(module), placement.device
     remedy = "Lower `max_length`, choose a smaller `backbone`, or fine-tune nothing with freeze_encoder=True."

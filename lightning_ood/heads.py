@@ -1,16 +1,17 @@
-"""The linear head, which labels texts from the features of an encoder that is not fine-tuned."""
+"""Linear heads, which label texts from an encoder's main view."""
 
 import math
 import warnings
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, linear
+from torch.nn.functional import cross_entropy, linear, normalize
 
 from lightning_ood.progress import progress
 from lightning_ood.selection import BestWeights
 
 _INVERSE_PENALTIES = (1, 10, 100, 1000)
+COSINE_SCALE = 12
 _NEVER = -1e4  # The bias of a class that has no training row.
 
 
@@ -21,6 +22,10 @@ class LinearHead(nn.Linear):
     def empty(cls, width: int, classes: int) -> "LinearHead":
         """Return a head whose weights are yet to be fitted or loaded. It draws no random numbers."""
         return cls(width, classes, device="meta").to_empty(device="cpu")
+
+    @property
+    def num_classes(self) -> int:
+        return self.out_features
 
     def forward(self, features: Tensor) -> Tensor:
         """Compute wherever the features are."""
@@ -52,4 +57,19 @@ class LinearHead(nn.Linear):
                     break
                 bar.update()
         best.restore()
+        return self
+
+
+class CosineHead(LinearHead):
+    """A prototype for each class. The logits are the cosines to them, times `COSINE_SCALE`."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        return linear(COSINE_SCALE * normalize(features), normalize(self.weight.to(features)), self.bias.to(features))
+
+    @torch.no_grad()
+    def fit(self, train: tuple[Tensor, Tensor], validation: tuple[Tensor, Tensor]) -> "CosineHead":
+        """Start each prototype at the mean of its class, so that fine-tuning has no head to learn first."""
+        features, labels = train
+        self.weight.copy_(normalize(torch.zeros(self.weight.shape).index_add_(0, labels, normalize(features))))
+        self.bias.zero_()
         return self

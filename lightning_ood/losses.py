@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize
 
 from lightning_ood.errors import UserError
+from lightning_ood.heads import COSINE_SCALE
 
 __all__ = ["CrossEntropy", "Loss", "Margin", "SupervisedContrastive"]
 
@@ -106,6 +107,19 @@ class Margin(Loss):
         margin = (distance * positive).max()
         contrast = (_row_means(distance, positive) + _row_means((margin - distance).relu(), negative)).mean()
         return cross_entropy(logits, labels) + self.weight * contrast
+
+
+class CosineMargin(Loss):
+    """Cross-entropy that wants a text's cosine to its own class to lead by 0.2 (Wang et al., 2018).
+
+    It is named `prototype` in configs, and reads the logits of a `CosineHead`.
+    """
+
+    name = "prototype"
+
+    def forward(self, logits: Tensor, features: Tensor, labels: Tensor) -> Tensor:
+        is_own = labels[:, None] == torch.arange(logits.shape[1], device=labels.device)
+        return cross_entropy(logits - 0.2 * COSINE_SCALE * is_own, labels)
 
 
 LOSSES: dict[str, type[Loss]] = {"ce": CrossEntropy, "scl": SupervisedContrastive, "margin": Margin}

@@ -143,12 +143,17 @@ def finished(fit, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def frozen_guard(backbone):
-    return Guard.fit(tiny.TEXTS, tiny.LABELS, backbone=backbone(), freeze_encoder=True)
+    return Guard.fit(tiny.TEXTS, tiny.LABELS, backbone=backbone(), freeze_encoder=True, reject_style=True)
 
 
 @pytest.fixture(scope="session")
 def tuned_guard(backbone):
-    return Guard.fit(tiny.TEXTS, tiny.LABELS, backbone=backbone(), epochs=2)
+    return Guard.fit(tiny.TEXTS, tiny.LABELS, backbone=backbone(), epochs=2, reject_style=True)
+
+
+@pytest.fixture(scope="session")
+def kernel_guard(backbone):
+    return Guard.fit(tiny.TEXTS, tiny.LABELS, backbone=backbone(), freeze_encoder=True)
 
 
 @pytest.fixture

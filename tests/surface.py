@@ -32,7 +32,9 @@ NAMES = {
     "data.PairData": "vocabulary",
     **{f"detectors.{name}": "fit score learn compute" for name in detectors.__all__},
     **{f"metrics.{name}": "update compute" if name[0].isupper() else "" for name in metrics.__all__},
-    **dict.fromkeys(["Verdict", "guard.Guard", "guard.Verdict", "guard.Drift", "guard.Neighbour"], ""),
+    **dict.fromkeys(
+        ["Verdict", "guard.Guard", "guard.Verdict", "guard.Drift", "guard.Neighbour", "guard.Candidate"], ""
+    ),
     **dict.fromkeys(["paraphrase.Judgement", "export.onnx_guard.Verdict", "errors.UserError", "optim.Recall"], ""),
     **{f"catalogue.{name}": "" for name in ("Corpus", "Split", "get_benchmark")},
     **{f"losses.{name}": "" for name in ("CrossEntropy", "SupervisedContrastive", "Margin")},

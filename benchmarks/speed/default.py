@@ -22,7 +22,7 @@ def in_bulk(folder: Path, texts: list[str]) -> Work:
 def against_gnome(bench: Bench) -> None:
     """Short texts and a small encoder leave the detector a large share of the time. It grows with the training rows."""
     corpus, folders = get_benchmark("clinc").load(), {name: bench.folder / name for name in ("auto", "gnome")}
-    fit = partial(Guard.fit, corpus.train.texts, corpus.train.labels)
+    fit = partial(Guard.fit, corpus.train.texts, corpus.train.labels, reject_style=True)
     if not (folders["auto"] / "guard.json").exists():
         fit(epochs=1).save(folders["auto"])
     if not (folders["gnome"] / "guard.json").exists():

@@ -93,7 +93,7 @@ def guard_on_a_cpu(bench: Bench) -> None:
         return
     corpus = get_benchmark("clinc").load()
     train, fresh = stratified_sample(corpus.train, 1500), encoding.sample("clinc", 2000)
-    fit = partial(Guard.fit, train.texts, train.labels, calibration=fresh[:1000], device="cpu")
+    fit = partial(Guard.fit, train.texts, train.labels, calibration=fresh[:1000], device="cpu", reject_style=True)
     fit(epochs=2).save(exact := bench.folder / "float32-guard")
     manifest, parts = saved.read(exact, "guard")
     pre, ft = (str(parts / manifest["sources"][name]) for name in ("pre", "ft"))

@@ -69,7 +69,7 @@ def _measure(bench: Bench, kind: str, training: dict[str, Any]) -> None:
     rows = np.random.default_rng(0).permutation(rows_not_seen(pool.texts, set()))
     calibration, fresh, rest = (pool.take(part.tolist()) for part in np.split(rows, [CALIBRATION, CALIBRATION + FRESH]))
     if not (folder / "guard.json").exists():
-        Guard.fit(rest.texts, rest.labels, calibration=calibration.texts, **training).save(folder)
+        Guard.fit(rest.texts, rest.labels, calibration=calibration.texts, reject_style=True, **training).save(folder)
     (file := bench.folder / "calibration.txt").write_text("\n".join(calibration.texts), encoding="utf-8")
     exports = {"float32": bench.folder / f"{kind}-onnx", "int8": bench.folder / f"{kind}-onnx-int8"}
     with redirect_stdout(sys.stderr):

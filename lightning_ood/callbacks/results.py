@@ -8,13 +8,17 @@ import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 
 from lightning_ood.callbacks.periodic import corpus_of
+from lightning_ood.corpus.splits import Corpus
+from lightning_ood.encoders.placement import Placement
 from lightning_ood.guard import storage
-from lightning_ood.guard.audit import audit
-from lightning_ood.guard.building import build_guard
+from lightning_ood.guard.audit import GuardColumns, audit
+from lightning_ood.guard.building import GuardState, build_guard
 from lightning_ood.guard.data import guard_data
+from lightning_ood.guard.of_run import DefaultGuard, rows_of
 from lightning_ood.guard.plan import Plan
 from lightning_ood.loggers.wandb_media import upload
 from lightning_ood.loggers.wandb_runs import log_to_all_loggers
+from lightning_ood.metrics.functional import classification_metrics
 from lightning_ood.modules import Classifier
 from lightning_ood.modules.base import BaseModule, TextModule, placement_of, read_checkpoint
 from lightning_ood.report import single
@@ -106,11 +110,16 @@ class OODResultsWriter(ResultsWriter):
     state_key = "ResultsWriter"  # Stored checkpoints keep the step counts under this name.
 
     def __init__(
-        self, run: Run, detectors: dict[str, Spec], plan: Plan | None, alpha: float, reporting: ReportSettings
+        self,
+        run: Run,
+        detectors: dict[str, Spec],
+        guard: Plan | DefaultGuard | None,
+        alpha: float,
+        reporting: ReportSettings,
     ) -> None:
         super().__init__(run, reporting)
         self.detectors = detectors
-        self.plan = plan
+        self.guard = guard
         self.alpha = alpha
 
     def finish(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -121,7 +130,8 @@ class OODResultsWriter(ResultsWriter):
         if trained:
             module.float()  # As `evaluate` and the guard will run it, whatever `bf16-true` made of it.
         detector_set = DetectorSet(self.detectors if predicts else on_pretrained_views(self.detectors))
-        plan = self.plan if self.plan and bool(self.plan.classes) == predicts else None  # Not if stopped before a step.
+        # A run that stopped before its first step cannot have the guard that was planned.
+        plan = self.guard if isinstance(self.guard, Plan) and bool(self.guard.classes) == predicts else None
         features: dict[str, Features] = {}
         for name, split in corpus.splits.items():
             views = detector_set.views(name) | (plan.views() if plan else set())
@@ -134,21 +144,27 @@ class OODResultsWriter(ResultsWriter):
         if predicts and (corpus.test.labels or module.main_view != LOGITS):
             test |= module.summarise(features["test"][module.main_view], torch.tensor(corpus.test.labels or []))
         scores = score_splits(detector_set, corpus.splits, features, placement.device)
+        tables = {
+            name: score_table(corpus.splits[name], corpus.classes, probabilities_of(features[name]), columns)
+            for name, columns in scores.items()
+        }
         report = None
-        verdicts: dict[str, dict[str, Any]] = {}
-        if plan and isinstance(module, Classifier):
-            encoders, views = module.encoders(trained), plan.views()
-            encoders["pre"].warn_of_unknown_words(corpus.train.texts)
-            kept = {name: {view: found[view] for view in views} for name, found in features.items()}
-            data = guard_data(corpus, kept, keep_texts=plan.neighbour_view is not None)
-            guard = build_guard(plan, encoders, data, placement, module.network.linear)
-            storage.save(guard, self.run.guard)
-            report, verdicts = audit(guard, corpus, {name: features[name] for name in scores}, self.alpha)
+        if isinstance(module, Classifier) and (guards := self._guards(module, corpus, plan, features, placement)):
+            tested, final = guards
+            storage.save(final, self.run.guard)
+            for name, table in tables.items():
+                table |= GuardColumns.of(tested).columns(corpus.splits[name].texts, features[name])
+            report = audit(tested, corpus, tables, self.alpha)
+            if final is not tested:
+                report["refitted_on"] = len(rows_of(corpus, with_test=True))
+            if tested.scorer.plan.kernel_views:  # Its labels are the ones that the user will act on.
+                positions = {name: position for position, name in enumerate(corpus.classes)}
+                predictions = torch.tensor([positions.get(name, 0) for name in tables["test"]["prediction"]])
+                test |= classification_metrics(predictions, torch.tensor(corpus.test.labels))
         for name, split in corpus.splits.items():
             self.run.write_split(name, split)
-            if name in scores:
-                columns = score_table(split, corpus.classes, probabilities_of(features[name]), scores[name])
-                self.run.write_scores(name, columns | verdicts.get(name, {}))
+            if name in tables:
+                self.run.write_scores(name, tables[name])
         sizes = {"train": 0, "validation": 0, "calibration": 0} | {
             name: len(split) for name, split in corpus.splits.items()
         }
@@ -173,3 +189,19 @@ class OODResultsWriter(ResultsWriter):
         see = f"\nThe report, with pictures: {self.run.report}" if page else ""
         print(f"\n{results_table(results)}\nWritten to {self.run.path}{see}{use}", flush=True)
         upload(trainer.loggers, page, scores, self.reporting.upload_texts)
+
+    def _guards(
+        self, module: Classifier, corpus: Corpus, plan: Plan | None, features: dict[str, Features], placement: Placement
+    ) -> tuple[GuardState, GuardState] | None:
+        """Return the guard to report on and the guard to save, which differ if the test rows can still join."""
+        trained = self.steps["done"] > 0
+        if isinstance(self.guard, DefaultGuard):
+            return self.guard.build(corpus, module.network if trained else None, placement)
+        if not plan:
+            return None
+        encoders, views = module.encoders(trained), plan.views()
+        encoders["pre"].warn_of_unknown_words(corpus.train.texts)
+        kept = {name: {view: found[view] for view in views} for name, found in features.items()}
+        data = guard_data(corpus, kept, keep_texts=plan.neighbour_view is not None)
+        guard = build_guard(plan, encoders, data, placement, module.network.linear if plan.head_view else None)
+        return guard, guard

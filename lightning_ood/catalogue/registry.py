@@ -11,6 +11,7 @@ from lightning_ood.catalogue.entries.pairs import PAWS, PIT, QQP, QUESTIONS, STA
 from lightning_ood.catalogue.entries.sentiment import IMDB, SST2
 from lightning_ood.catalogue.entries.toxicity import JIGSAW, TWITTER
 from lightning_ood.catalogue.loading import Location, Need, data_folders, read_all
+from lightning_ood.catalogue.open_set import OPEN_SET, OpenSetTask
 from lightning_ood.catalogue.readers import damaged
 from lightning_ood.catalogue.reduced import REDUCED
 from lightning_ood.corpus.examples import Example, pairs_of
@@ -27,7 +28,7 @@ _OTHER_TASKS = (TREC, MULTI30K, WMT16, RTE, SNLI)
 _QUICKSTART_OOD = {name: (QUICKSTART, name) for name in ("new_intents", "other_style")}
 _GAPX = ("qqp", "paws", "pit", "wmt17")
 
-_ENTRIES: list[Listed | PairSet] = [
+_ENTRIES: list[Listed | PairSet | OpenSetTask] = [
     Listed("sst2", SST2, _tests(IMDB)),
     Listed("imdb", IMDB, _tests(SST2)),
     Listed("twitter", TWITTER, _tests(JIGSAW), metric="macro_f1"),
@@ -40,6 +41,7 @@ _ENTRIES: list[Listed | PairSet] = [
     *(PairSet(each, _GAPX, published=True) for each in (QQP, PAWS, PIT, WMT17)),
     PairSet(QUESTIONS, ["statements"]),
     PairSet(STATEMENTS),
+    *OPEN_SET.values(),
 ]
 CATALOGUE = {entry.name: entry for entry in _ENTRIES}
 BENCHMARKS = {name: entry for name, entry in CATALOGUE.items() if isinstance(entry, Listed)}
@@ -74,15 +76,18 @@ def _pairs(rows: list[Example]) -> Pairs:
 
 
 def describe(names: Sequence[str] = ()) -> str:
-    """Say what is on disk for these entries, or for all but the CPU suite, and how to get what is missing."""
+    """Say what is on disk for these entries, or for all but the two suites, and how to get what is missing."""
     *own, cache = data_folders()
     paragraphs = [[f"LIGHTNING_OOD_DATA: {own[0] if own else 'not set'}", f"Downloads go to:    {cache}"]]
     manual: dict[str, Need] = {}
-    for name in names or [name for name in CATALOGUE if name not in REDUCED]:
+    for name in names or [name for name in CATALOGUE if name not in REDUCED and name not in OPEN_SET]:
         if name not in CATALOGUE:
             raise unknown("benchmark", name, CATALOGUE)
         entry = CATALOGUE[name]
-        kind = "sentence pairs" if isinstance(entry, PairSet) else f"OOD: {', '.join(entry.ood) or 'hidden'}"
+        if isinstance(entry, Listed):
+            kind = f"OOD: {', '.join(entry.ood) or 'hidden'}"
+        else:
+            kind = "sentence pairs" if isinstance(entry, PairSet) else "an open-set task"
         found = [(need, need.locate()) for need in entry.needs]
         lines = [f"{name}: {_state([location for _, location in found])} ({kind})"]
         for need, location in found:

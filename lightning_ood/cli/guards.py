@@ -47,7 +47,8 @@ def _load_guard(options: Namespace) -> "Guard":
 
 def score(args: list[str]) -> int:
     parser = _guard_parser("score", "Write each row of FILE with its verdict: a label, and whether to trust it.")
-    parser.add_argument("--alpha", type=float, default=0.05, help="share of familiar texts to reject (default: 0.05)")
+    parser.add_argument("--alpha", type=float, help="share of familiar texts to reject (default: 0.05, if it can be)")
+    parser.add_argument("--top_k", type=int, default=0, metavar="K", help="add the K likeliest labels")
     parser.add_argument("--output", metavar="OUT", help=OUTPUT_HELP)
     parser.add_argument("--neighbours", type=int, default=0, metavar="K", help="add the K nearest training texts")
     options = parser.parse_args(args)
@@ -57,10 +58,12 @@ def score(args: list[str]) -> int:
 
         if options.output:
             saved.check_outside(options.output, folder)
-        outcomes = score_table(_load_guard(options), table, options.output, options.alpha, options.neighbours)
+        guard = _load_guard(options)
+        alpha = guard._calibration.checked(options.alpha)
+        outcomes = score_table(guard, table, options.output, alpha, options.neighbours, options.top_k)
     if options.output or sys.stdout.isatty():
         rows = outcomes.total()
-        print_counts(f"Scored {rows:,} row(s) at alpha {options.alpha:g}.", outcomes, rows)
+        print_counts(f"Scored {rows:,} row(s) at alpha {alpha:g}.", outcomes, rows)
     return 0
 
 

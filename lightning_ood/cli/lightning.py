@@ -10,7 +10,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, NoReturn, get_args
 
-from jsonargparse import DefaultHelpFormatter
+from jsonargparse import DefaultHelpFormatter, Namespace
 from pytorch_lightning import Trainer, seed_everything
 from pytorch_lightning.callbacks import Checkpoint, ProgressBar, TQDMProgressBar
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
@@ -22,9 +22,10 @@ from lightning_ood.cli.configs import PAIRS, named_run, peek, read_yaml, run_nam
 from lightning_ood.data.text import TextData
 from lightning_ood.encoders.pretrained import load_config
 from lightning_ood.errors import UserError
-from lightning_ood.experiments.ood_training import OODTraining
+from lightning_ood.experiments.ood_training import OODTraining, chosen_training
 from lightning_ood.guard.settings import GuardSettings
 from lightning_ood.libraries import IgnoresCheckpointSettings, quieten_libraries
+from lightning_ood.modules import Classifier
 from lightning_ood.modules.base import TextModule, read_matching_checkpoint
 from lightning_ood.paraphrase.callbacks import TransferTracker
 from lightning_ood.paraphrase.data import PairData
@@ -142,6 +143,17 @@ class Command(IgnoresCheckpointSettings, LightningCLI):
             with checking_settings():  # LightningCLI seeds next, and a seed out of range would end in a traceback.
                 seed_everything(self.options.seed_everything, verbose=False)
 
+    def choose_training(self) -> None:
+        """Settle what the config leaves to the data. The run's config.yaml then records the choice."""
+        built, seed = self.config_init[self.command], self.options.seed_everything
+        if isinstance(model := self.model, Classifier) and (
+            chosen := chosen_training(model, self.datamodule, built.guard, built.trainer)
+        ):
+            self.options.model.init_args.update(Namespace(**chosen))
+            if not isinstance(seed, bool):
+                seed_everything(seed, verbose=False)  # So that its config.yaml gives the same new weights.
+            self.model = model.with_arguments(chosen)
+
     def check_data(self) -> None:
         if not self.options.get("data"):
             raise UserError("No data is named. Start from a benchmark's config, such as --config sst2.")
@@ -211,7 +223,10 @@ With --config custom, for your own data (all options: --data.help CustomData):
   --data.text_column NAME       likewise --data.label_column, --data.group_column and --data.report_column
   --data.ood.NAME FILE          out-of-scope texts to measure detection on
   --data.holdout_classes a,b    hide these classes from training, and measure detection on them
-  --model.freeze_encoder true   train a head only
+  --model.backbone accurate     or fast (the default), multilingual, or any Hugging Face encoder
+  --model.freeze_encoder true   never fine-tune; false always does, and by default the data decides
+  --guard.reject_style true     also reject a familiar request in an unfamiliar style
+  --guard.exact true            hold rows out for calibration, for an exact guarantee
   --model.classifier NAME       guard a fine-tuned Hugging Face classifier as it is
   --guard.store_texts true      keep the training texts in the guard, to show the nearest ones
 
@@ -242,6 +257,7 @@ class FitCommand(Command):
             super().__init__("fit", args, _ABOUT_PAIRS if pairs else _ABOUT, pairs)
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        self.choose_training()
         options, built, seed = self.options, self.config_init.fit, self.options.seed_everything
         shared: dict[str, Any] = {
             "module": self.model,

@@ -26,7 +26,6 @@ from lightning_ood.texts import as_column, copy_key, rows_not_seen
 log = logging.getLogger(__name__)
 
 HOLDOUT = "holdout"
-_FEW_ROWS = 5
 _LONG_TAIL = 0.01  # Calibration counts as skewed if a larger share of the texts are the only one of their class.
 _SPLIT_NAMES = {"validation": ("validation", "valid", "val", "dev")}  # What data sets may call a split.
 _NAME_LABELS = "Name the labels' column with --data.label_column, or set that to null to train on texts alone."
@@ -60,22 +59,22 @@ def own_corpus(
         departures.append(f"hidden from training as {HOLDOUT}: {', '.join(hidden)}")
 
     missing = [name for name in ID_SPLITS if name not in parts and (with_test or name != "test")]
-    rows = len(parts["train"])
+    uncut, rows = dict(parts), len(parts["train"])
     made = cut(parts["train"], missing, seed, source)
     parts |= made
     if missing:
         copies = rows - sum(map(len, made.values()))
         note = f"; {copies} further copies of held-out texts are not used" if copies else ""
         log.info("Split %s into %s%s.", source, ", ".join(f"{len(rows)} {name}" for name, rows in made.items()), note)
-    _warn_of_small_classes(parts["train"])
+    warn_of_small_classes(parts["train"])
 
     splits = {name: split_of(rows, [] if name == "calibration" else list(classes)) for name, rows in parts.items()}
-    skewed = _calibration_shares_groups(parts) or ("calibration" in missing and _long_tailed(given["train"], hidden))
+    skewed = calibration_is_skewed(parts, uncut["train"] if "calibration" in missing else [])
     return Corpus(
         classes=list(classes),
         ood={HOLDOUT: Split(hidden_texts).take(rows_not_seen(hidden_texts, set()))} if hidden else {},
         departures=departures,
-        origin=Origin(list(classes.values()), "calibration" in given, skewed, tag_column),
+        origin=Origin(list(classes.values()), "calibration" in given, skewed, tag_column, given_rows=uncut),
         **{"test": splits["validation"]} | splits,
     )
 
@@ -102,6 +101,11 @@ def _hidden_classes(given: Mapping[str, Sequence[Example]], holdout: Collection[
     return sorted(set(holdout))
 
 
+def calibration_is_skewed(parts: Mapping[str, Sequence[Example]], cut_from: Sequence[Example]) -> bool:
+    """Return whether the calibration split is unlike fresh texts. `cut_from` has the rows that it came from."""
+    return _calibration_shares_groups(parts) or _long_tailed(cut_from)
+
+
 def _calibration_shares_groups(parts: Mapping[str, Sequence[Example]]) -> bool:
     """Return whether a calibration text is in the group of another calibration, training or validation text."""
     groups = [row.group for row in parts["calibration"] if row.group]
@@ -109,9 +113,9 @@ def _calibration_shares_groups(parts: Mapping[str, Sequence[Example]]) -> bool:
     return len(set(groups) - used) < len(groups)
 
 
-def _long_tailed(train: Sequence[Example], hidden: Collection[str]) -> bool:
+def _long_tailed(train: Sequence[Example]) -> bool:
     """Return whether many classes have only one text. Such a text goes to training, so calibration lacks its class."""
-    texts = {(row.class_name, copy_key(row.text)) for row in train if row.class_name not in hidden}
+    texts = {(row.class_name, copy_key(row.text)) for row in train}
     alone = sum(count == 1 for count in Counter(name for name, _ in texts).values())
     return alone > _LONG_TAIL * len(texts)
 
@@ -139,20 +143,20 @@ def _overlaps(parts: Mapping[str, Sequence[Example]]) -> list[str]:
     return notes
 
 
-def _warn_of_small_classes(train: Sequence[Example]) -> None:
+def warn_of_small_classes(train: Sequence[Example], fewest: int = 5) -> None:
     counts = Counter(row.class_name for row in train if row.class_name is not None)
     if len(counts) == 1:
         log.warning(
             "There is one class, %r, so nothing is fine-tuned. Every text gets it, unless you give a classifier.",
             *counts,
         )
-    if few := sorted((count, name) for name, count in counts.items() if count < _FEW_ROWS):
+    if few := sorted((count, name) for name, count in counts.items() if count < fewest):
         listed = ", ".join(f"{name} ({count})" for count, name in few[:10]) + (", ..." if len(few) > 10 else "")
         log.warning(
             "%d class(es) have fewer than %d training rows: %s. Their texts will often be mislabelled or rejected. "
             "Add rows, or merge them into other classes.",
             len(few),
-            _FEW_ROWS,
+            fewest,
             listed,
         )
 
@@ -161,6 +165,13 @@ def corpus_of(
     texts: Iterable[Any], labels: Iterable[Any] | None, groups: Iterable[Any] | None, calibration: Any, seed: int
 ) -> Corpus:
     """Check and split the arguments of `Guard.fit`."""
+    return own_corpus(examples_of(texts, labels, groups, calibration), "`texts`", seed, with_test=False)
+
+
+def examples_of(
+    texts: Iterable[Any], labels: Iterable[Any] | None, groups: Iterable[Any] | None, calibration: Any
+) -> dict[str, list[Example]]:
+    """Check the arguments of `Guard.fit`, and return the rows of `train` and, if there is one, `calibration`."""
     train = _list_examples(texts, "texts")
     if labels is not None:
         for row, label in enumerate(_one_per_text(labels, "labels", len(train))):
@@ -171,7 +182,7 @@ def corpus_of(
     given = {"train": train}
     if calibration is not None:
         given["calibration"] = _list_examples(calibration, "calibration")
-    return own_corpus(given, "`texts`", seed, with_test=False)
+    return given
 
 
 def _list_examples(texts: Iterable[Any], name: str) -> list[Example]:

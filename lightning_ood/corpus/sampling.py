@@ -114,7 +114,7 @@ def cut(examples: Sequence[Example], wanted: Collection[str], seed: int, source:
     copies = Counter(keys)
     sizes, frequent = held_out_sizes(len(copies)), _FREQUENT * median_low(copies.values())
     left = Counter(example.class_name for example in examples)
-    bundles = _bundles(examples, keys)
+    bundles = bundles_of(examples, keys)
     order = stratified_order([examples[bundle[0]].class_name for bundle in bundles], seed, staggered=True)
     queue = [bundles[position] for position in order]
     rows: dict[str, list[int]] = {}
@@ -139,7 +139,7 @@ def cut(examples: Sequence[Example], wanted: Collection[str], seed: int, source:
     return {name: [examples[row] for row in sorted(chosen)] for name, chosen in rows.items()}
 
 
-def _bundles(examples: Sequence[Example], keys: Sequence[Hashable]) -> list[list[int]]:
+def bundles_of(examples: Sequence[Example], keys: Sequence[Hashable]) -> list[list[int]]:
     """Return the sets of rows that must stay in one split: those linked by a text or a group, even via other rows."""
     parents = list(range(len(examples)))
 

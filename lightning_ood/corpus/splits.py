@@ -48,6 +48,7 @@ class Origin:
         calibration_given: The user set the calibration texts apart, so a given classifier has not seen them.
         calibration_skewed: The calibration texts are not independent draws from the same source as fresh ones.
         classifier_given: The classifier was trained elsewhere, on texts that we do not know.
+        given_rows: The `Example`s of each split that the user gave, before any others were cut from `train`.
         tag_column: The column that the test split's `tags` come from.
     """
 
@@ -56,6 +57,7 @@ class Origin:
     calibration_skewed: bool = False
     tag_column: str | None = None
     classifier_given: bool = False
+    given_rows: Mapping[str, Sequence[Any]] = field(default_factory=dict, compare=False, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)

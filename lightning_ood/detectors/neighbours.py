@@ -91,6 +91,8 @@ class LOF(Detector):
     itself. It is about 1 for a familiar row. It equals minus `score_samples` of scikit-learn's
     `LocalOutlierFactor(novelty=True)`. The features are not scaled, and labels are not used.
 
+    If a training row has more than `k` copies, the density around it would be infinite. All copies then count once.
+
     Args:
         k: The number of neighbours. It is lowered to the number of training rows minus one, if that is less.
     """
@@ -110,6 +112,9 @@ class LOF(Detector):
         self.register_buffer("bank", features.to(torch.promote_types(features.dtype, torch.float32), copy=True))
         # The nearest row is the row itself, or a copy that can stand for it.
         distances, rows = (found[:, 1:] for found in nearest(self.bank, self.bank, self._neighbours + 1))
+        if not distances[:, -1].all() and 1 < len(distinct := self.bank.unique(dim=0)) < len(self.bank):
+            self.learn(distinct, labels)
+            return
         self.register_buffer("radius", distances[:, -1].clone())
         self.register_buffer("density", self._density(distances, rows))
 

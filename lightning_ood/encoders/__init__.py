@@ -7,5 +7,12 @@ from lightning_ood.encoders.base import Encoder
 from lightning_ood.lazy import lazy_names
 
 # A saved guard names its kind of encoder by one of these names, so none of them may change.
-__all__ = ["Encoder", "HuggingFaceEncoder"]
-__getattr__ = lazy_names(__name__, {"HuggingFaceEncoder": "lightning_ood.encoders.huggingface"})
+__all__ = ["CharacterNgrams", "Encoder", "HuggingFaceEncoder", "SentenceEncoder"]
+__getattr__ = lazy_names(
+    __name__,
+    {
+        "CharacterNgrams": "lightning_ood.encoders.ngrams",
+        "HuggingFaceEncoder": "lightning_ood.encoders.huggingface",
+        "SentenceEncoder": "lightning_ood.encoders.sentence",
+    },
+)

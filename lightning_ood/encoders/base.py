@@ -13,7 +13,7 @@ from torch import Tensor
 from lightning_ood.encoders.passes import Values
 from lightning_ood.encoders.placement import Placement
 from lightning_ood.errors import UserError
-from lightning_ood.tensors import Array, finite_tensor
+from lightning_ood.tensors import Array, allocate_large_tensor, finite_tensor
 
 # Two outputs that every encoder has beside its views. Each has one column, which is 1 for yes and 0 for no.
 EMPTY = "is_empty"  # The encoder found nothing to read in the text.
@@ -60,9 +60,14 @@ class Encoder(ABC):
 
     def values(self, texts: Sequence[str], outputs: Collection[str], placement: Placement, label: str = "") -> Values:
         """Return a float32 CPU tensor for each of `outputs`, which are views, `EMPTY` or `TRUNCATED`."""
-        batches = [self._checked(texts[start : start + _BATCH_TEXTS]) for start in range(0, len(texts), _BATCH_TEXTS)]
-        flags = {name: torch.zeros(len(texts), 1) for name in outputs if name in (EMPTY, TRUNCATED)}
-        return flags | {name: torch.cat([batch[name] for batch in batches]) for name in outputs if name not in flags}
+        values = {name: torch.zeros(len(texts), 1) for name in outputs if name in (EMPTY, TRUNCATED)}
+        for start in range(0, len(texts), _BATCH_TEXTS):
+            for name, rows in self._checked(texts[start : start + _BATCH_TEXTS]).items():
+                if name in outputs:
+                    if not start:
+                        values[name] = allocate_large_tensor(len(texts), rows.shape[1])
+                    values[name][start : start + len(rows)] = rows
+        return values
 
     def serve_on(self, device: torch.device) -> None:  # noqa: B027
         """Prepare to encode on `device` from now on."""
@@ -99,9 +104,11 @@ class ExportableEncoder(Encoder):
 
     Attributes:
         architecture: What messages call the model, such as `bert`.
+        prompt: What goes before every text.
     """
 
     architecture: str
+    prompt: str
 
     @property
     @abstractmethod

@@ -41,7 +41,7 @@ class BlockwiseBatch:
         depth = model.config.num_hidden_layers
         self.pool = Pool({*poolings, "last_cls"}, depth)
         # Trimming is `_keep_first_tokens`. With dropout on, it would make the random numbers depend on the poolings.
-        self.trims = not model.training and not self.pool.averages_tokens(depth - 1)
+        self.trims = not model.training and not self.pool.reads_all_tokens(depth - 1)
         # Joined attention copies the weights, which is worth it only if a backward pass follows.
         joined = isinstance(self.layout, Padded) and torch.is_grad_enabled()
         model.base_model(**self.layout.inputs, pooled=self, joined=joined)

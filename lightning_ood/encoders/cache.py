@@ -9,9 +9,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from lightning_ood.encoders.huggingface import LENGTH, HuggingFaceEncoder
+from lightning_ood.encoders.huggingface import HuggingFaceEncoder
 from lightning_ood.encoders.passes import Values
 from lightning_ood.encoders.placement import Placement
+from lightning_ood.encoders.pooling import HEAD_POOLING
 from lightning_ood.files import cache_dir, digest, replacing
 from lightning_ood.tensors import product_precision
 
@@ -41,7 +42,8 @@ class CachedEncoder:
         self._announced = False
 
     def values(self, texts: Sequence[str], outputs: Collection[str], placement: Placement, label: str = "") -> Values:
-        values = self._pooled(texts, self.encoder.poolings(outputs) | ({LENGTH} & set(outputs)), placement, label)
+        cached = {HEAD_POOLING if name == "logits" else name for name in outputs}
+        values = self._pooled(texts, cached, placement, label)
         if "logits" in outputs:
             with torch.no_grad():
                 values["logits"] = self.encoder.linear_logits(values)

@@ -133,6 +133,19 @@ class HuggingFaceEncoder(Pretrained, ExportableEncoder):
         tokenizer.enable_padding(pad_id=pad_id, pad_token=tokenizer.id_to_token(pad_id))
         return tokenizer
 
+    def unknown_share(self, texts: Sequence[str]) -> float:
+        """Return the share of the texts' characters that lie in words which the tokenizer does not know."""
+        unknown, sample = self.tokenizer.unk_token_id, [text[:1000] for text in texts[:: len(texts) // 1000 + 1]]
+        if unknown is None or not self.tokenizer.is_fast:
+            return 0
+        found = self.tokenizer(sample, return_offsets_mapping=True, truncation=True, max_length=self.max_length)
+        sizes = [
+            (token == unknown, end - start)
+            for row, spans in zip(found["input_ids"], found["offset_mapping"], strict=True)
+            for token, (start, end) in zip(row, spans, strict=True)
+        ]
+        return sum(size for is_unknown, size in sizes if is_unknown) / max(sum(size for _, size in sizes), 1)
+
     def warn_of_unknown_words(self, training_texts: Sequence[str]) -> None:
         """Texts of unknown words all look alike, so a few of them in training make all the others look familiar."""
         special = set(self.tokenizer.all_special_ids)
@@ -196,7 +209,7 @@ class HuggingFaceEncoder(Pretrained, ExportableEncoder):
                 label,
             )
         if EMPTY in outputs:  # Invisible characters, which a tokenizer drops, are as empty as spaces.
-            special = self.tokenizer.num_special_tokens_to_add()
+            special = self.lengths([""])[0] if self.prompt else self.tokenizer.num_special_tokens_to_add()
             values[EMPTY] = torch.tensor([[len(row) <= special] for row in tokens]).float()
         if TRUNCATED in outputs:
             cut = [[self._is_truncated(text, row)] for text, row in zip(texts, tokens, strict=True)]

@@ -57,6 +57,9 @@ class Padded:
     def mean(self, states: Tensor) -> Tensor:
         return (states.float() * self._mask[..., None]).sum(1) / self._mask.sum(1, keepdim=True)
 
+    def max(self, states: Tensor) -> Tensor:
+        return states.float().masked_fill(self._mask[..., None] == 0, -torch.inf).amax(1)
+
     def in_order(self, rows: Tensor) -> Tensor:
         return rows
 
@@ -98,6 +101,9 @@ class Packed:
 
     def mean(self, states: Tensor) -> Tensor:
         return torch.cat([batch.float().mean(1) for batch in self._packing.split(states[0])])
+
+    def max(self, states: Tensor) -> Tensor:
+        return torch.cat([batch.float().amax(1) for batch in self._packing.split(states[0])])
 
     def in_order(self, rows: Tensor) -> Tensor:
         """Put the texts' rows back into the order in which the texts were given."""

@@ -2,28 +2,34 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 from torch import Tensor
 
 
 @dataclass(frozen=True)
 class Pooling:
-    """The mean, over some blocks' outputs, of the first token or of all tokens, special ones included."""
+    """The mean, over some blocks, of the first token or of the mean or maximum of all tokens, special ones included."""
 
     blocks: Callable[[range], Sequence[int]]
-    first_token: bool = False
+    tokens: Literal["mean", "first", "max"] = "mean"
 
 
 # The embedding layer does not count as a block. `last_cls` is taken before a model's own pooler.
 POOLINGS = {
-    "last_cls": Pooling(lambda blocks: blocks[-1:], first_token=True),
+    "last_cls": Pooling(lambda blocks: blocks[-1:], "first"),
     "last_avg": Pooling(lambda blocks: blocks[-1:]),
     "first_last_avg": Pooling(lambda blocks: [blocks[0], blocks[-1]]),
     "avg_avg": Pooling(lambda blocks: blocks),
 }
 # The main view of a Hugging Face encoder, which a linear head reads. Stored checkpoints depend on it.
 HEAD_POOLING = "last_avg"
+# Two more that only a sentence encoder uses. The block two thirds of the way up still knows how a text is worded.
+MIDDLE, LAST_MAX = "middle_avg", "last_max"
+_ALL_POOLINGS = POOLINGS | {
+    MIDDLE: Pooling(lambda blocks: [max(round(len(blocks) * 2 / 3) - 1, 0)]),
+    LAST_MAX: Pooling(lambda blocks: blocks[-1:], "max"),
+}
 
 
 class Layout(Protocol):
@@ -33,22 +39,26 @@ class Layout(Protocol):
 
     def mean(self, states: Tensor) -> Tensor: ...
 
+    def max(self, states: Tensor) -> Tensor: ...
+
 
 class Pool:
     """A running sum for each named pooling, so that no block's output has to be kept."""
 
     def __init__(self, names: Collection[str], depth: int) -> None:
-        self._blocks = {name: POOLINGS[name].blocks(range(depth)) for name in names}
+        self._blocks = {name: _ALL_POOLINGS[name].blocks(range(depth)) for name in names}
         self._sums: dict[str, Tensor] = {}
 
-    def averages_tokens(self, block: int) -> bool:
-        return any(block in blocks and not POOLINGS[name].first_token for name, blocks in self._blocks.items())
+    def reads_all_tokens(self, block: int) -> bool:
+        return any(block in blocks and _ALL_POOLINGS[name].tokens != "first" for name, blocks in self._blocks.items())
 
     def add(self, block: int, states: Tensor, layout: Layout) -> None:
-        mean = layout.mean(states) if self.averages_tokens(block) else None
+        pooled: dict[str, Tensor] = {}
         for name, blocks in self._blocks.items():
             for _ in range(blocks.count(block)):
-                rows = layout.first(states) if mean is None or POOLINGS[name].first_token else mean
+                if (how := _ALL_POOLINGS[name].tokens) not in pooled:
+                    pooled[how] = getattr(layout, how)(states)
+                rows = pooled[how]
                 self._sums[name] = self._sums[name] + rows if name in self._sums else rows
 
     def values(self) -> dict[str, Tensor]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +17,11 @@ from transformers.utils import logging
 from lightning_ood.errors import UserError
 from lightning_ood.files import digest
 
+NAMED_ENCODERS = {
+    "fast": "sentence-transformers/all-MiniLM-L6-v2",
+    "accurate": "sentence-transformers/all-mpnet-base-v2",
+    "multilingual": "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+}
 # Settings that say where a model came from or what its head does, and change no feature.
 _INCIDENTAL = {"_name_or_path", "architectures", "dtype", "id2label", "label2id", "transformers_version"}
 _SAMPLE = "Isn't  Café 42 open?"
@@ -52,9 +58,22 @@ def _loading(backbone: str) -> Iterator[None]:
         ) from error
 
 
+def name_and_revision(backbone: str) -> tuple[str, str | None]:
+    """Split `NAME@REVISION`, and turn one of `NAMED_ENCODERS` into its model. A folder of that name comes first.
+
+    >>> name_and_revision("fast@v1")
+    ('sentence-transformers/all-MiniLM-L6-v2', 'v1')
+    """
+    if os.path.isdir(backbone):  # noqa: PTH112 (Path.is_dir raises on some names)
+        return backbone, None
+    name, _, revision = backbone.partition("@")
+    return NAMED_ENCODERS.get(name, name), revision or None
+
+
 def load_config(backbone: str) -> Any:
     with _loading(backbone):
-        return AutoConfig.from_pretrained(backbone, trust_remote_code=False)
+        name, revision = name_and_revision(backbone)
+        return AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
 
 
 def location(backbone: str) -> str:
@@ -71,14 +90,19 @@ class Pretrained(nn.Module):
             depend on how a version of transformers writes its settings down.
         fingerprint: A stricter hash, of those weights and of all settings of the architecture and the tokenizer.
         new_weights: The names of the weights that the model did not come with.
+        prompt: Goes before every text.
     """
+
+    prompt = ""
 
     def __init__(self, backbone: str, auto_class: Any, config: Any, max_length: int, **options: Any) -> None:
         super().__init__()
+        name, revision = name_and_revision(backbone)
         with _loading(backbone):
-            self.tokenizer: Any = AutoTokenizer.from_pretrained(backbone, trust_remote_code=False)
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
             model, report = auto_class.from_pretrained(
-                backbone,
+                name,
+                revision=revision,
                 config=config,
                 dtype=torch.float32,
                 trust_remote_code=False,
@@ -123,11 +147,12 @@ class Pretrained(nn.Module):
             )
 
     def tokenize(self, texts: Sequence[str]) -> list[list[int]]:
-        return self._ids([self._kept_part(text) for text in texts], self.max_length)
+        return self._ids([self.prompt + self._kept_part(text) for text in texts], self.max_length)
 
     def lengths(self, texts: Sequence[str]) -> list[int]:
         """Count each text's tokens, special ones included, up to `max_length` + 1."""
-        return [len(row) for row in self._ids([self._kept_part(text) for text in texts], self.max_length + 1)]
+        parts = [self.prompt + self._kept_part(text) for text in texts]
+        return [len(row) for row in self._ids(parts, self.max_length + 1)]
 
     def _ids(self, texts: Sequence[str], length: int) -> list[list[int]]:
         options = {"truncation": True, "max_length": length, "return_attention_mask": False}

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+import torch
+
 from lightning_ood.corpus.splits import Split, check_ood_name
 from lightning_ood.encoders.cache import CachedEncoder, read_features
 from lightning_ood.encoders.devices import find_device
@@ -12,10 +14,9 @@ from lightning_ood.encoders.language import CausalModel
 from lightning_ood.encoders.passes import FeatureSource
 from lightning_ood.encoders.placement import Placement
 from lightning_ood.errors import UserError
-from lightning_ood.guard.audit import guard_columns
-from lightning_ood.guard.calibration import Calibration
-from lightning_ood.guard.storage import read_detector
-from lightning_ood.heads import LinearHead
+from lightning_ood.guard import storage
+from lightning_ood.guard.audit import GuardColumns, ood_metrics
+from lightning_ood.heads import CosineHead, LinearHead
 from lightning_ood.libraries import quieten_libraries
 from lightning_ood.modules import Classifier, LanguageModel
 from lightning_ood.modules.base import read_checkpoint
@@ -34,7 +35,7 @@ from lightning_ood.scoring.evaluation import (
 )
 from lightning_ood.scoring.presets import auto
 from lightning_ood.scoring.specs import Spec, resolve, views_of
-from lightning_ood.scoring.views import LM_LOSS, LOGITS, Features, View, encode
+from lightning_ood.scoring.views import HEAD_SCORE, LM_LOSS, LOGITS, Features, View, encode
 
 
 class RunSources(Mapping[str, FeatureSource]):
@@ -74,7 +75,9 @@ class RunSources(Mapping[str, FeatureSource]):
         network = self._model("classifier" if self.results["variant"] == "given" else "backbone")
         prefix = "network."
         if (head := state.get(f"{prefix}linear.weight")) is not None:
-            network.linear = LinearHead.empty(*reversed(head.shape))
+            network.linear = (CosineHead if self.results["variant"].startswith("prototype") else LinearHead).empty(
+                *reversed(head.shape)
+            )
         network.load_state_dict({key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)})
         return network
 
@@ -134,8 +137,8 @@ def extend(
         views = {name: detector_set.views(name) for name in splits}
         for name in ("train", *new_sets):
             views[name] |= {LOGITS} if "ft" in providers and needs_predictions(name, splits[name]) else set()
-        guard = _guard_of(run, results, set(providers)) if new_sets else None
-        views |= {name: views[name] | guard[0].views(name) for name in new_sets} if guard else {}
+        guard = _guard_of(run, results, set(providers), device) if new_sets else None
+        views |= {name: views[name] | guard.views() for name in new_sets} if guard else {}
         features = {name: _stored_features(run, results, name, views[name]) for name in splits}
         lm_losses = {name: _stored_lm_losses(providers.get("lm"), split, views[name]) for name, split in splits.items()}
         missing = {name: views[name] - {*features[name], *lm_losses[name]} for name in splits}
@@ -157,7 +160,11 @@ def extend(
                 run.write_split(name, split)
                 table = score_table(split, results["classes"], probabilities_of(features[name]), columns)
                 if guard:
-                    table |= guard_columns(*guard, features[name])
+                    table |= guard.columns(split.texts, features[name])
+                    if "ood" in results["guard"]:
+                        results["guard"]["ood"][name] = ood_metrics(
+                            run.read_scores("test")["ood_score"], table["ood_score"]
+                        )
                     results["guard"]["rejected"][name] = float((table["p_value"] <= results["guard"]["alpha"]).mean())
                 run.write_scores(name, table)
                 results["sizes"][name], results["data"][name] = len(split), split_digest(split)
@@ -181,12 +188,16 @@ def _new_sets(results: Mapping[str, Any], ood: Mapping[str, Split]) -> dict[str,
     return new
 
 
-def _guard_of(run: Run, results: Mapping[str, Any], sources: set[str]) -> tuple[DetectorSet, Calibration] | None:
-    """Read the detector and calibration of the run's guard, if it is still there. Its classes are trusted."""
+def _guard_of(run: Run, results: Mapping[str, Any], sources: set[str], device: torch.device) -> GuardColumns | None:
+    """Read the run's guard, if it is still there. Its classes are trusted."""
     if not results.get("guard") or not run.guard.is_dir():
         return None
-    detector_set, calibration = read_detector(run.guard)
-    return (detector_set, calibration) if {view.source for view in detector_set.views("test")} <= sources else None
+    detector_set, calibration = storage.read_detector(run.guard)
+    if HEAD_SCORE in detector_set.views("test"):
+        (state := storage.read(run.guard, allow_user_classes=True)).scorer.serve_on(device)
+        return GuardColumns.of(state)
+    guard = GuardColumns(detector_set, calibration)
+    return guard if {view.source for view in guard.views()} <= sources else None
 
 
 def _stored_features(run: Run, results: Mapping[str, Any], split: str, views: set[View]) -> Features:

@@ -1,5 +1,6 @@
 """The `fit` of a classifier or a language model, with its detectors, probes and guard."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,10 @@ from lightning_ood.callbacks import OODTracker
 from lightning_ood.callbacks.probing import Prober, ProbeSettings
 from lightning_ood.callbacks.results import OODResultsWriter, ResultsWriter
 from lightning_ood.data.text import TextData
-from lightning_ood.guard.plan import plan_guard
+from lightning_ood.guard.calibration import check_share
+from lightning_ood.guard.choosing import fine_tuning_may_pay, readable_encoder
+from lightning_ood.guard.of_run import DefaultGuard, rows_of
+from lightning_ood.guard.plan import Plan, plan_guard
 from lightning_ood.guard.settings import GuardSettings
 from lightning_ood.modules import Classifier
 from lightning_ood.modules.base import TextModule
@@ -19,6 +23,33 @@ from lightning_ood.runs.directory import Run
 from lightning_ood.scoring.detector_set import DetectorSet
 from lightning_ood.training.forecast import cpu_rate, operations
 from lightning_ood.training.run import Training
+
+
+def has_default_guard(module: Classifier, data: TextData, guard: GuardSettings) -> bool:
+    return bool(data.corpus.origin.given_rows) and guard.uses_kernel(len(data.classes), bool(module.classifier))
+
+
+def chosen_training(
+    module: Classifier, data: TextData, guard: GuardSettings, trainer: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Return the arguments of `Classifier` that the default guard chooses, where the config leaves them open."""
+    given, chosen = module.hparams, dict[str, Any]()
+    if not has_default_guard(module, data, guard):
+        return chosen
+    length_given = trainer["max_epochs"] is not None or trainer["max_steps"] != -1
+    if given["freeze_encoder"] is None:
+        if (
+            length_given
+            or given["lr"] is not None
+            or given.get("loss", "ce") not in (None, "prototype")
+            or module.variant not in ("ce", "prototype")
+        ):
+            chosen["freeze_encoder"] = False
+        elif not fine_tuning_may_pay(rows_of(data.corpus, with_test=True)):
+            return {"freeze_encoder": True, "loss": None}
+    if module.fine_tunes and module.variant == "ce" and given.get("loss", "ce") is None:
+        chosen["loss"] = "prototype"
+    return chosen
 
 
 @dataclass(kw_only=True)
@@ -31,11 +62,19 @@ class OODTraining(Training):
 
     def _plan(self, trains: bool) -> dict[str, Any]:
         self.module.align(self.data)
-        self.detectors, self.plan = self.tracker.usable(self.module, self.data.corpus, trains), None
-        if isinstance(self.module, Classifier) and self.guard.detector is not None:
-            encoder, fine_tuned = self.module.network, self.module.has_own_encoder(trains)
-            frozen = encoder.linear is not None
-            self.plan = plan_guard(self.guard, self.data.corpus, encoder, fine_tuned, frozen, self.detectors)
+        self.detectors = self.tracker.usable(self.module, self.data.corpus, trains)
+        self.plan: Plan | DefaultGuard | None = None
+        if not isinstance(module := self.module, Classifier) or self.guard.detector is None:
+            return {"ood": self.detectors}
+        if has_default_guard(module, self.data, self.guard):
+            check_share("guard.alpha", self.guard.alpha)
+            rows = rows_of(self.data.corpus, with_test=True)
+            encoder = readable_encoder(module.backbone, module.network.max_length, rows, may_switch=False)
+            undecided = module.hparams["freeze_encoder"] is None
+            self.plan = DefaultGuard(self.guard, encoder, self.data.sample_seed, may_undo_tuning=undecided)
+        else:
+            fine_tuned, frozen = module.has_own_encoder(trains), module.variant == "frozen"
+            self.plan = plan_guard(self.guard, self.data.corpus, module.network, fine_tuned, frozen, self.detectors)
         return {"ood": self.detectors}
 
     def _callbacks(self) -> tuple[list[Callback], ResultsWriter]:
@@ -63,7 +102,9 @@ class OODTraining(Training):
     def _forecast(self) -> None:
         if self.trainer.strategy.root_device.type != "cpu":
             return
-        detector_set = DetectorSet(self.detectors | ({self.plan.detector: self.plan.spec} if self.plan else {}))
+        detector_set = DetectorSet(
+            self.detectors | ({self.plan.detector: self.plan.spec} if isinstance(self.plan, Plan) else {})
+        )
         work = operations(self.trainer, self.module, self.data, detector_set)
         if (hours := work / cpu_rate() / self.trainer.num_nodes / 3600) > 1.5:
             reduced = any("capped" in departure for departure in self.data.corpus.departures)

@@ -11,7 +11,15 @@ from lightning_ood.files import replacing
 from lightning_ood.runs.directory import Run
 
 _NEEDED = {"export.json", "guard.onnx"}
-_OWN = {*_NEEDED, "guard.onnx.data", "onnx_guard.py", "tokenizer.json", "pre_tokenizer.json", "__pycache__"}
+_OWN = {
+    *_NEEDED,
+    "guard.onnx.data",
+    "onnx_guard.py",
+    "wording.py",
+    "tokenizer.json",
+    "pre_tokenizer.json",
+    "__pycache__",
+}
 
 
 def run_of(guard: Path) -> Run | None:

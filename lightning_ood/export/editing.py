@@ -6,6 +6,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from lightning_ood.export.onnx_guard import NGRAMS
+
 
 def in_int8(model: ir.Model) -> ir.Model:
     """The encoders' matrix products in 8 bits. Detectors stay as they are.
@@ -18,8 +20,10 @@ def in_int8(model: ir.Model) -> ir.Model:
 
     logging.root.removeHandler(placeholder)
     exact: set[ir.Node | None] = set()
-    for node in model.graph.all_nodes():  # A detector starts by making its features float64.
-        if any(value and (value.dtype == ir.DataType.DOUBLE or value.producer() in exact) for value in node.inputs):
+    # A detector starts by making its features float64, and a kernel head by joining the n-grams to them.
+    for node in model.graph.all_nodes():
+        inputs = [value for value in node.inputs if value]
+        if any(each.dtype == ir.DataType.DOUBLE or each.name == NGRAMS or each.producer() in exact for each in inputs):
             exact.add(node)
     names = [node.name for node in exact if node]
     quantizer = MatMulNBitsQuantizer(

@@ -12,20 +12,23 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+import torch
 from scipy.stats import spearmanr
 
-from lightning_ood import __version__
+from lightning_ood import __version__, wording
 from lightning_ood.encoders.base import ExportableEncoder
 from lightning_ood.encoders.placement import Placement
 from lightning_ood.errors import UserError
 from lightning_ood.export import editing, onnx_guard
-from lightning_ood.export.graph import input_names, readers, refusing, scoring_graph
+from lightning_ood.export.graph import FEATURES, input_names, readers, refusing, scoring_graph
 from lightning_ood.export.onnx_guard import FORMAT, GRAPH, MANIFEST, SAMPLE, WEIGHTS, OnnxGuard, Verdict
-from lightning_ood.guard.building import GuardState
+from lightning_ood.guard.building import GuardState, kernel_fit, most_familiar
 from lightning_ood.guard.calibration import Calibration, Guarantee
+from lightning_ood.guard.data import keys_of
 from lightning_ood.guard.scorer import Scorer
+from lightning_ood.kernel import unit_rows
 from lightning_ood.progress import progress
-from lightning_ood.texts import MAX_CHARACTERS
+from lightning_ood.texts import MAX_CHARACTERS, copy_key
 
 # A traced graph can get stuck on the shape that it was traced with. So these differ in length, and one is too long.
 _TRIALS = ["Hi", "Isn't  Café 42 open?", "Where is the order that I placed on Monday?", "Is it 注文, or not? " * 200]
@@ -51,14 +54,18 @@ def write(
         "classes": scorer.plan.classes,
         "reasons": scorer.reasons,
         "too_long": MAX_CHARACTERS,
+        "reader": scorer.plan.reader and scorer.plan.reader.settings(),
         "tokenizers": [_write_tokenizer(encoder, prefix, folder) for prefix, encoder in readers(scorer).items()],
     }
     shutil.copyfile(onnx_guard.__file__, folder / "onnx_guard.py")
+    if scorer.plan.reader:
+        shutil.copyfile(wording.__file__, folder / "wording.py")
 
     def store(model: ir.Model, calibration: Calibration) -> None:
         editing.calibrate(model, calibration.scores)
         ir.save(model, folder / GRAPH, external_data=WEIGHTS)  # One file could hold 2 GB at most.
         described = manifest | {"calibration_size": len(calibration), "guarantee": calibration.guarantee}
+        described["alpha"] = calibration.checked(None)
         (folder / MANIFEST).write_text(json.dumps(described, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
     log.info("Tracing the guard, which takes about a minute.")
@@ -72,7 +79,10 @@ def write(
         store(model, calibration)
     if texts is not None:
         verdicts = _verdicts(OnnxGuard(folder), texts)
-        calibration = Calibration([each.ood_score for each in verdicts if each.ood_score is not None], guarantee)
+        scores = [each.ood_score for each in verdicts if each.ood_score is not None]
+        if guard.scorer.plan.kernel_views and torch.isin(keys_of(texts), guard.data.seen).any():
+            scores = _left_out_scores(guard, OnnxGuard(folder), texts)
+        calibration = Calibration(scores, guarantee)
         if not len(calibration):
             raise UserError("The exported graph can score none of the calibration texts. Serve it with Guard.load.")
         store(model, calibration)
@@ -90,6 +100,7 @@ def _write_tokenizer(encoder: ExportableEncoder, prefix: str, folder: Path) -> d
         "inputs": input_names(prefix),
         "pad_id": (tokenizer.padding or {})["pad_id"],
         "max_characters": encoder.max_characters,
+        "prompt": encoder.prompt,
         "sample": encoder.tokenize([SAMPLE])[0],
         "made_with": f"tokenizers=={version('tokenizers')}",
     }
@@ -104,6 +115,20 @@ def _compare(scorer: Scorer, folder: Path, calibration: Calibration) -> None:
             ours, theirs = (np.array([getattr(each, field) for each in side], float) for side in (found, expected))
             if not np.allclose(ours, theirs, rtol=1e-3, atol=1e-2 * scale, equal_nan=True):
                 raise ValueError(f"on trial texts its graph's {field} is {ours}, where the guard's is {theirs}")
+
+
+def _left_out_scores(guard: GuardState, exported: OnnxGuard, texts: Sequence[str]) -> list[float]:
+    """Score the guard's own rows from the graph's features, each as if the head had been fitted without it."""
+    plan, own = guard.scorer.plan, guard.data.splits.get("calibration", guard.data.splits["validation"])
+    assert own.groups is not None
+    fit, group_of = kernel_fit(plan, guard.data), dict(zip(own.keys.tolist(), own.groups.tolist(), strict=True))
+    readings = [(copy_key(text), reading) for text in texts for reading in guard.scorer.readings(text).all]
+    found = [(key, exported._features(reading, FEATURES), reading) for key, reading in readings]
+    keys, features, spelt = zip(*(each for each in found if each[1]), strict=True)
+    views = [*map(np.concatenate, zip(*features, strict=True)), wording.ngram_features(spelt)]
+    rows = unit_rows(list(map(torch.from_numpy, views)), fit.head.centre)
+    _, scores = fit.left_out(rows, torch.tensor([group_of[key] for key in keys]))
+    return scores[most_familiar(scores, torch.tensor(keys))].tolist()
 
 
 def _verdicts(exported: OnnxGuard, texts: Sequence[str]) -> list[Verdict]:

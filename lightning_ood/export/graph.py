@@ -16,12 +16,14 @@ from torch import Tensor, nn
 from lightning_ood.detectors import Detector
 from lightning_ood.encoders.base import ExportableEncoder
 from lightning_ood.errors import UserError
-from lightning_ood.export.onnx_guard import OUTPUTS
+from lightning_ood.export.onnx_guard import NGRAMS, OUTPUTS
 from lightning_ood.guard.scorer import Scorer, with_logits
 from lightning_ood.scoring.detector_set import read_views
-from lightning_ood.scoring.views import Features, encode
+from lightning_ood.scoring.views import View, encode
+from lightning_ood.wording import ngram_features
 
 OPSET = 23
+FEATURES = ("text_embedding", "text_middle")  # Further outputs: what a kernel head reads of the encoder.
 
 
 def readers(scorer: Scorer) -> dict[str, ExportableEncoder]:
@@ -35,7 +37,8 @@ def readers(scorer: Scorer) -> dict[str, ExportableEncoder]:
 def _encoders(scorer: Scorer) -> list[ExportableEncoder]:
     """Return the one or two encoders that a verdict needs, the fine-tuned one first."""
     encoders = []
-    for encoder in dict.fromkeys(scorer.encoders[view.source] for view in sorted(scorer.plan.views(neighbours=False))):
+    sources = sorted({view.source for view in scorer.plan.views(neighbours=False)} - {"spelling"})
+    for encoder in dict.fromkeys(scorer.encoders[source] for source in sources):
         if not isinstance(encoder, ExportableEncoder):
             raise UserError(f"The guard's encoder ({type(encoder).__name__}) cannot be exported. Use Guard.load.")
         encoders.append(encoder)
@@ -55,13 +58,19 @@ class _Scoring(nn.Module):
         self.weights = nn.ModuleList([*self.encoders, scorer.head, scorer.detector_set.detectors])  # type: ignore[list-item]
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        features: Features = {}
-        needed = sorted(self.scorer.plan.views(neighbours=False))
+        plan, features = self.scorer.plan, dict[View, Tensor]()
+        if plan.kernel_views:  # The last of them is the n-grams, which are an input of the graph.
+            inputs, features[plan.kernel_views[-1]] = inputs[:-1], inputs[-1]
+        needed = sorted(plan.views(neighbours=False))
         for encoder, (ids, mask) in zip(self.encoders, (inputs[:2], inputs[-2:]), strict=False):
             views = [view for view in needed if self.scorer.encoders[view.source] is encoder]
             values = encoder.of_padded(ids, mask, [view.output for view in views])
             features |= {view: values[view.output] for view in views}
-        return self.scorer.judge(features)
+        score, reason, *classified = self.scorer.judge(features)
+        outputs = [score, reason]
+        for probabilities in classified:
+            outputs += [probabilities.argmax(1), probabilities.amax(1), probabilities]
+        return *outputs, *(features[view] for view in plan.kernel_views[:-1])
 
 
 def scoring_graph(scorer: Scorer) -> ir.Model:
@@ -77,9 +86,13 @@ def scoring_graph(scorer: Scorer) -> ir.Model:
         ids = torch.tensor(encoder.tokenize(["a " * 7]) * 2)
         inputs |= zip(input_names(prefix), (ids, torch.ones_like(ids)), strict=True)
         axes += [{0: "texts", 1: f"{prefix}tokens"}] * 2
+    outputs: Sequence[str] = OUTPUTS[1:] if scorer.plan.classes else OUTPUTS[1:3]
+    if scorer.plan.kernel_views:
+        inputs[NGRAMS], outputs = torch.from_numpy(ngram_features(["a", "b"])), (*outputs, *FEATURES)
+        axes.append({0: "texts"})
     kinds = " and ".join(sorted({encoder.architecture for encoder in _encoders(scorer)}))
     with refusing(f"The guard's model ({kinds})", "Fit one on a BERT or RoBERTa encoder, or serve it with Guard.load."):
-        return _traced(_Scoring(scorer), inputs, (tuple(axes),), OUTPUTS[1:] if scorer.plan.classes else OUTPUTS[1:-2])
+        return _traced(_Scoring(scorer), inputs, (tuple(axes),), outputs)
 
 
 def _check(name: str, detector: Detector, features: Tensor) -> None:

@@ -8,22 +8,44 @@ from __future__ import annotations
 import json
 import math
 import os
+import runpy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from numbers import Real
+from dataclasses import dataclass, replace
+from numbers import Integral, Real
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import onnxruntime
 from tokenizers import Tokenizer
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST, GRAPH, WEIGHTS = "export.json", "guard.onnx", "guard.onnx.data"
 SAMPLE = "Isn't  Café 42 open? 注文"
-OUTPUTS = ("p_value", "ood_score", "reason", "prediction", "confidence")  # The last two only with classes.
+OUTPUTS = (
+    "p_value",
+    "ood_score",
+    "reason",
+    "prediction",
+    "confidence",
+    "probabilities",
+)  # The last three with classes.
+NGRAMS = "ngrams"  # An input of a guard that has a `reader`.
 
 _CHUNK_TEXTS, _BATCH_TOKENS = 512, 1024
+
+
+if __name__.startswith("lightning_ood."):
+    from lightning_ood import wording
+elif (_beside := Path(__file__).with_name("wording.py")).is_file():
+    wording = SimpleNamespace(**runpy.run_path(str(_beside)))  # type: ignore[assignment]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    label: Any
+    probability: float
 
 
 @dataclass(frozen=True)
@@ -37,6 +59,7 @@ class Verdict:
     accepted: bool = False
     reason: str | None = None
     truncated: bool = False
+    candidates: list[Candidate] | None = None
 
 
 class _Reader:
@@ -48,8 +71,9 @@ class _Reader:
         self._length, self._side = rules["truncation"]["max_length"], rules["truncation"]["direction"]
         self._kept = self._tokenizer(rules, self._length)
         self._one_more = self._tokenizer(rules, self._length + 1)
-        self._special = len(self._kept.encode("").ids)
-        if self._kept.encode(SAMPLE).ids != settings["sample"]:
+        self._prompt = settings.get("prompt", "")
+        self._special = len(self._kept.encode(self._prompt).ids)
+        if self._kept.encode(self._prompt + SAMPLE).ids != settings["sample"]:
             raise ValueError(
                 f"This version of tokenizers reads {settings['file']} in another way. Install {settings['made_with']}."
             )
@@ -62,7 +86,7 @@ class _Reader:
     def read(self, text: str) -> tuple[list[int], bool]:
         """The ids, or none if there is nothing to read; and whether the text was cut."""
         limit = self.settings["max_characters"]
-        part = text[:limit] if self._side == "Right" else text[-limit:]
+        part = self._prompt + (text[:limit] if self._side == "Right" else text[-limit:])
         ids = self._kept.encode(part).ids
         cut = len(text) > limit or len(ids) == self._length < len(self._one_more.encode(part).ids)
         return ids if len(ids) > self._special else [], cut
@@ -92,11 +116,20 @@ class OnnxGuard:
             if not (folder / name).is_file():
                 raise FileNotFoundError(f"{folder / name} is missing. Copy the whole folder of the export.")
         self._readers = [_Reader(folder, settings) for settings in self.manifest["tokenizers"]]
+        reader = self.manifest.get("reader")
+        self._wording = reader and reader | {"boilerplate": set(reader["boilerplate"])}
         session.setdefault("providers", ["CPUExecutionProvider"])
         self._session = onnxruntime.InferenceSession(str(folder / GRAPH), **session)
 
-    def predict(self, texts: Iterable[str | None], alpha: float | Real = 0.05) -> list[Verdict]:
-        """A verdict for each text, in order. `alpha` is the share of familiar texts that may be rejected."""
+    def predict(
+        self, texts: Iterable[str | None], alpha: float | Real | None = None, *, top_k: int = 0
+    ) -> list[Verdict]:
+        """Return a verdict for each text, in order.
+
+        Args:
+            alpha: The share of familiar texts that may be rejected: by default 0.05, or the nearest that is possible.
+            top_k: How many of the likeliest labels to add, as `candidates`.
+        """
         if (
             isinstance(texts, (str, bytes, Mapping))
             or not isinstance(texts, Iterable)
@@ -104,28 +137,57 @@ class OnnxGuard:
         ):
             raise ValueError("`texts` takes a list or one column of texts. For a single one, write [text].")
         size = self.manifest["calibration_size"]
+        if not isinstance(top_k, Integral) or top_k < 0:
+            raise ValueError(f"top_k is {top_k!r}. Give a whole number, such as 3.")
+        if top_k and (not self.manifest["classes"] or self.manifest["format"] < 2):
+            raise ValueError("This export has no probabilities. Leave out top_k, or export a guard with classes again.")
+        if alpha is None:
+            alpha = self.manifest.get("alpha", max(0.05, 1 / (size + 1)))
         if not isinstance(alpha, Real) or not 1 / (size + 1) <= float(alpha) < 1:
             raise ValueError(
                 f"alpha is {alpha!r}. With {size} calibration texts, give a share from 1/{size + 1} to below 1."
             )
         given = texts.to_pylist() if hasattr(texts, "to_pylist") else list(texts)
         chunks = (given[start : start + _CHUNK_TEXTS] for start in range(0, len(given), _CHUNK_TEXTS))
-        return [verdict for chunk in chunks for verdict in self._predict(chunk, float(alpha))]
+        return [verdict for chunk in chunks for verdict in self._predict(chunk, float(alpha), int(top_k))]
 
-    def _predict(self, texts: list[Any], alpha: float) -> list[Verdict]:
-        verdicts = [Verdict(reason=self._fault(text)) for text in texts]
+    def _predict(self, texts: list[Any], alpha: float, top_k: int) -> list[Verdict]:
+        """A text's verdict is that of its most familiar reading."""
+        faults = list(map(self._fault, texts))
+        read = [([], False) if fault else self._readings(str(text)) for text, fault in zip(texts, faults, strict=True)]
+        scored = iter(self._score([each for readings, _ in read for each in readings], alpha, top_k))
+        verdicts = []
+        for fault, (readings, cut) in zip(faults, read, strict=True):
+            own = [next(scored) for _ in readings] or [Verdict(reason=fault)]
+            best = min(own, key=lambda each: math.inf if each.ood_score is None else each.ood_score)
+            cut = best.ood_score is not None and (cut or any(each.truncated for each in own))
+            verdicts.append(replace(best, truncated=cut))
+        return verdicts
+
+    def _readings(self, text: str) -> tuple[list[str], bool]:
+        if not self._wording:
+            return [text], False
+        readings = wording.read(text, **self._wording)
+        return readings.all, readings.truncated
+
+    def _score(self, texts: list[str], alpha: float, top_k: int) -> list[Verdict]:
+        verdicts = [Verdict(reason="empty")] * len(texts)
         ids, cut = {}, {}
         for row, text in enumerate(texts):
-            if not verdicts[row].reason:
-                tokens, cuts = zip(*(reader.read(str(text)) for reader in self._readers), strict=True)
-                if all(tokens):
-                    ids[row], cut[row] = tokens, any(cuts)
-                else:
-                    verdicts[row] = Verdict(reason="empty")
+            tokens, cuts = zip(*(reader.read(text) for reader in self._readers), strict=True)
+            if all(tokens):
+                ids[row], cut[row] = tokens, any(cuts)
+        names = OUTPUTS[: (6 if top_k else 5) if self.manifest["classes"] else 3]
         for rows in _batches({row: max(map(len, tokens)) for row, tokens in ids.items()}):
-            for row, values in zip(rows, self._run([ids[row] for row in rows]), strict=True):
-                verdicts[row] = self._verdict(values, alpha, cut[row])
+            columns = self._run([texts[row] for row in rows], [ids[row] for row in rows], names)
+            for row, values in zip(rows, zip(*(column.tolist() for column in columns), strict=True), strict=True):
+                verdicts[row] = self._verdict(dict(zip(names, values, strict=True)), alpha, top_k, cut[row])
         return verdicts
+
+    def _features(self, text: str, names: Sequence[str]) -> list[np.ndarray]:
+        """Return those outputs for one reading, or none if it is empty. `lightning export` calibrates with them."""
+        tokens = tuple(reader.read(text)[0] for reader in self._readers)
+        return self._run([text], [tokens], names) if all(tokens) else []
 
     def _fault(self, text: Any) -> str | None:
         if not isinstance(text, str):
@@ -141,17 +203,19 @@ class OnnxGuard:
             return "not_text"
         return None
 
-    def _run(self, batch: list[tuple[list[int], ...]]) -> list[dict[str, Any]]:
-        inputs: dict[str, np.ndarray] = {}
+    def _run(self, texts: list[str], batch: list[tuple[list[int], ...]], names: Sequence[str]) -> list[np.ndarray]:
+        inputs = {NGRAMS: wording.ngram_features(texts)} if self._wording else {}
         for reader, rows in zip(self._readers, zip(*batch, strict=True), strict=True):
             inputs |= reader.inputs(rows)
-        names = OUTPUTS if self.manifest["classes"] else OUTPUTS[:-2]
-        columns = [column.tolist() for column in self._session.run(list(names), inputs)]
-        return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
+        return list(self._session.run(list(names), inputs))
 
-    def _verdict(self, values: dict[str, Any], alpha: float, truncated: bool) -> Verdict:
+    def _verdict(self, values: dict[str, Any], alpha: float, top_k: int, truncated: bool) -> Verdict:
+        probabilities = values.pop("probabilities", None)
         if not all(map(math.isfinite, values.values())):
             return Verdict(reason="model_failure")
+        if probabilities:
+            ranked = sorted(zip(self.manifest["classes"], probabilities, strict=True), key=lambda each: -each[1])
+            values["candidates"] = [Candidate(*each) for each in ranked[:top_k]]
         accepted = bool(values["p_value"] > alpha)
         values["reason"] = None if accepted else self.manifest["reasons"][values["reason"]]
         if "prediction" in values:

@@ -1,6 +1,7 @@
 """How often a guard rejects held-out texts, overall and by group. An average can hide a group's high rate."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,25 +10,63 @@ from numpy.typing import NDArray
 from lightning_ood.corpus.splits import Corpus
 from lightning_ood.guard.building import GuardState
 from lightning_ood.guard.calibration import Calibration
-from lightning_ood.guard.scorer import with_logits
+from lightning_ood.guard.scorer import Scorer
+from lightning_ood.metrics.functional import OOD_METRICS
 from lightning_ood.scoring.detector_set import DetectorSet
 from lightning_ood.scoring.specs import auto_named
-from lightning_ood.scoring.views import LOGITS, Features
+from lightning_ood.scoring.views import Features, View
+from lightning_ood.tensors import Array
 
 _LEVEL = 0.05
 
 
-def audit(
-    guard: GuardState, corpus: Corpus, features: Mapping[str, Features], alpha: float
-) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
-    """Return the report on the test split and the OOD sets in `features`, and the guard's per-text columns for each.
+@dataclass(frozen=True)
+class GuardColumns:
+    """Gives the columns that a guard adds to a run's table of per-text scores.
+
+    A guard with a detector reads the run's features. One with a kernel head has its own `scorer` read the texts.
+    """
+
+    detector_set: DetectorSet
+    calibration: Calibration
+    scorer: Scorer | None = None
+
+    @classmethod
+    def of(cls, guard: GuardState) -> "GuardColumns":
+        return cls(
+            guard.scorer.detector_set, guard.calibration, guard.scorer if guard.scorer.plan.kernel_views else None
+        )
+
+    def views(self) -> set[View]:
+        """Return the run's views that `columns` needs."""
+        return set() if self.scorer else self.detector_set.views("test")
+
+    def columns(self, texts: Sequence[str], features: Features) -> dict[str, Any]:
+        if not self.scorer:
+            [scores] = self.detector_set.score(features).values()
+            return {"ood_score": scores.numpy(), "p_value": self.calibration.p_values(scores.numpy())}
+        verdicts = list(self.scorer.score(texts))
+        # A text that cannot be scored is rejected. No kernel head gives a score as high as 10.
+        found = np.array([10 if each.ood_score is None else each.ood_score for each in verdicts], float)
+        return {
+            "prediction": ["" if each.prediction is None else str(each.prediction) for each in verdicts],
+            "confidence": np.array([each.confidence or 0 for each in verdicts], float),
+            "ood_score": found,
+            "p_value": self.calibration.p_values(found),
+        }
+
+
+def ood_metrics(test: Array, ood: Array) -> dict[str, float]:
+    return {name: metric(test, ood) for name, metric in OOD_METRICS.items()}
+
+
+def audit(guard: GuardState, corpus: Corpus, columns: Mapping[str, Mapping[str, Any]], alpha: float) -> dict[str, Any]:
+    """Return the report on the test split and the OOD sets, from their tables of per-text scores.
 
     An `alpha` that the calibration split is too small for is raised to the least that it allows.
     """
     scorer, calibration, _ = guard
-    features = {name: with_logits(values, scorer.plan, scorer.head) for name, values in features.items()}
     alpha = calibration.at_least(alpha)
-    columns = {name: guard_columns(scorer.detector_set, calibration, values) for name, values in features.items()}
     p_values = {name: found["p_value"] for name, found in columns.items()}
     test, rejected = corpus.test, p_values["test"] <= alpha
 
@@ -35,12 +74,12 @@ def audit(
     accuracy = None
     if test.labels:
         groupings["class"] = [corpus.classes[label] for label in test.labels]
-        if LOGITS in features["test"] and not rejected.all():
-            accuracy = float((features["test"][LOGITS].argmax(1).numpy() == test.labels)[~rejected].mean())
+        if "prediction" in columns["test"] and not rejected.all():
+            accuracy = float((np.array(columns["test"]["prediction"]) == groupings["class"])[~rejected].mean())
     groupings["length"] = _length_bands(test.texts)
     if test.tags:
         groupings["column"] = test.tags
-    report = {
+    report: dict[str, Any] = {
         "detector": scorer.plan.detector,
         "stands_for": auto_named(scorer.plan.spec) if scorer.plan.detector == "auto" else None,
         "guarantee": calibration.guarantee,
@@ -52,13 +91,10 @@ def audit(
         "column": corpus.origin.tag_column,
         "by": {name: _rates(keys, rejected, calibration, alpha) for name, keys in groupings.items()},
     }
-    return report, columns
-
-
-def guard_columns(detector_set: DetectorSet, calibration: Calibration, features: Features) -> dict[str, Any]:
-    """Return the columns that a guard adds to a run's table of per-text scores."""
-    [scores] = detector_set.score(features).values()
-    return {"ood_score": scores.numpy(), "p_value": calibration.p_values(scores.numpy())}
+    if scorer.plan.kernel_views:  # Any other guard's detector can be one of the run's.
+        others = [name for name in columns if name != "test"]
+        report["ood"] = {name: ood_metrics(columns["test"]["ood_score"], columns[name]["ood_score"]) for name in others}
+    return report
 
 
 def _length_bands(texts: Sequence[str]) -> list[str]:

@@ -1,6 +1,7 @@
 """Building a guard from encoders and labelled features. `lightning fit` and `Guard.fit` both call `build_guard`."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -10,11 +11,12 @@ from lightning_ood.encoders.base import Encoder
 from lightning_ood.encoders.placement import Placement
 from lightning_ood.errors import UserError
 from lightning_ood.guard.calibration import Calibration
-from lightning_ood.guard.data import SPLITS, GuardData
+from lightning_ood.guard.data import SPLITS, GuardData, LabelledFeatures
 from lightning_ood.guard.neighbours import TrainingTexts
 from lightning_ood.guard.plan import Plan
 from lightning_ood.guard.scorer import Scorer, with_logits
 from lightning_ood.heads import LinearHead
+from lightning_ood.kernel import KernelFit, KernelHead, unit_rows
 from lightning_ood.scoring.detector_set import DetectorSet, training_classes
 from lightning_ood.scoring.views import Features
 
@@ -38,6 +40,58 @@ def build_guard(
         placement: The precision of the features, and the device on which neighbours are searched.
         head: The linear head, if it has been fitted to these features already.
     """
+    used = {source: encoders[source] for source in sorted({view.source for view in plan.views()})}
+    fitted_head: LinearHead | KernelHead | None
+    if plan.kernel_views:
+        fitted_head, scores, right = _fit_kernel(plan, data)
+        detectors, data = DetectorSet({plan.detector: plan.spec}), replace(data, right=right)
+    else:
+        fitted_head, detectors, scores = _fit_detector(plan, data, placement.device, head)
+    texts = TrainingTexts.of(data, plan)
+    scorer = Scorer(plan, used, fitted_head, detectors, Placement(precision=placement.precision), texts)
+    return GuardState(scorer, Calibration(scores.numpy(), data.guarantee), data)
+
+
+def kernel_fit(plan: Plan, data: GuardData) -> KernelFit:
+    train = data.splits["train"]
+    assert plan.classes and train.labels is not None and train.groups is not None
+    return KernelFit(
+        [train.features[view] for view in plan.kernel_views], train.labels, train.groups, len(plan.classes)
+    )
+
+
+def _fit_kernel(plan: Plan, data: GuardData) -> tuple[KernelHead, Tensor, dict[int, bool]]:
+    """Return the head, the calibration scores, and whether each validation text is labelled rightly."""
+    fit = kernel_fit(plan, data)
+
+    def left_out(split: LabelledFeatures) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the logits, the score and the row of the most familiar reading of each text."""
+        assert split.groups is not None
+        rows = unit_rows([split.features[view] for view in plan.kernel_views], fit.head.centre)
+        logits, scores = fit.left_out(rows, split.groups)
+        best = most_familiar(scores, split.keys)
+        return logits[best], scores[best], best
+
+    validation = data.splits["validation"]
+    assert validation.labels is not None
+    logits, scores, rows = left_out(validation)
+    fit.head.calibrate(logits, validation.labels[rows])
+    right = logits.argmax(1) == validation.labels[rows]
+    if "calibration" in data.splits:
+        _, scores, _ = left_out(data.splits["calibration"])
+    return fit.head, scores, dict(zip(validation.keys[rows].tolist(), right.tolist(), strict=True))
+
+
+def most_familiar(scores: Tensor, keys: Tensor) -> Tensor:
+    """Return the row with the lowest score in each stretch of equal `keys`."""
+    sizes = keys.unique_consecutive(return_counts=True)[1]
+    return torch.stack([part.argmin() for part in scores.split(sizes.tolist())]) + sizes.cumsum(0) - sizes
+
+
+def _fit_detector(
+    plan: Plan, data: GuardData, device: torch.device, head: LinearHead | None
+) -> tuple[LinearHead | None, DetectorSet, Tensor]:
+    """Return the linear head if there is one, the fitted detector, and the calibration scores."""
     train, validation = data.splits["train"], data.splits["validation"]
     if (view := plan.head_view) and head is None:
         assert plan.classes and train.labels is not None and validation.labels is not None
@@ -47,17 +101,9 @@ def build_guard(
 
     detectors = DetectorSet({plan.detector: plan.spec})
     labels = training_classes(None if train.labels is None else train.labels.tolist(), features["train"])
-    detectors.fit(features["train"], labels, features["validation"], placement.device)
+    detectors.fit(features["train"], labels, features["validation"], device)
     [scores] = detectors.score(features["calibration"]).values()
-    scorer = Scorer(
-        plan,
-        {source: encoders[source] for source in sorted({view.source for view in plan.views()})},
-        head,
-        _reloaded(detectors, features["calibration"], scores, placement.device),
-        Placement(precision=placement.precision),
-        TrainingTexts.of(data, plan),
-    )
-    return GuardState(scorer, Calibration(scores.numpy(), data.guarantee), data)
+    return head, _reloaded(detectors, features["calibration"], scores, device), scores
 
 
 def _reloaded(fitted: DetectorSet, features: Features, scores: Tensor, device: torch.device) -> DetectorSet:

@@ -13,12 +13,14 @@ from lightning_ood.chunks import chunks
 from lightning_ood.errors import UserError
 from lightning_ood.guard.verdicts import Drift
 
+DEFAULT_ALPHA = 0.05
+
 Guarantee = Literal["exact", "approximate", "unverified"]
 CAVEATS: dict[Guarantee, str] = {
     "exact": "",
     "approximate": (
-        "its calibration texts also served for validation, share a group with other texts, or lack the classes that "
-        "have only one text"
+        "its calibration texts also served for training or validation, share a group with other texts, or lack the "
+        "classes that have only one text"
     ),
     "unverified": "the given classifier may have been trained on its calibration texts",
 }
@@ -60,7 +62,10 @@ class Calibration:
         unit = 10 ** (math.ceil(math.log10(len(self) + 1)) + 1)
         return alpha if 1 / (len(self) + 1) <= alpha else -(-unit // (len(self) + 1)) / unit
 
-    def check(self, alpha: float) -> None:
+    def checked(self, alpha: float | None) -> float:
+        """Return `alpha` if this calibration allows it. None gives the usual rate, or the nearest allowed one."""
+        if alpha is None:
+            return self.at_least(DEFAULT_ALPHA)
         check_share("alpha", alpha)
         if (least := self.at_least(alpha)) > alpha:
             raise UserError(
@@ -68,6 +73,7 @@ class Calibration:
                 f"{len(self)}, so it could reject nothing. Use an alpha of at least {least:g}, or "
                 "recalibrate on more texts."
             )
+        return alpha
 
     def ranks(self, scores: ArrayLike) -> NDArray[np.int64]:
         """Count the calibration scores that lie below each score. A tie makes a text count as more familiar."""
@@ -85,30 +91,29 @@ class Calibration:
         """Where the long-run rejection rate lies: it is Beta(l, n + 1 − l), with l = ⌊α (n + 1)⌋ (Vovk, 2012)."""
         from scipy.special import betaincinv
 
-        self.check(alpha)
+        self.checked(alpha)
         check_share("level", level)
         rejected = self.rejected_ranks(alpha)
         low, high = betaincinv(rejected, len(self) + 1 - rejected, [(1 - level) / 2, (1 + level) / 2])
         return float(low), float(high)
 
     def summary(self) -> str:
-        low, high = self.interval(alpha := self.at_least(0.05))
+        low, high = self.interval(alpha := self.checked(None))
         return (
             f"{len(self)} calibration texts. At alpha {alpha:g} it rejects {low:.2%} to {high:.2%} of familiar texts "
             "in the long run (95% interval)."
         )
 
-    def warn(self) -> None:
-        if caveat := CAVEATS[self.guarantee]:
+    def warn(self, of_guarantee: bool = True) -> None:
+        if of_guarantee and (caveat := CAVEATS[self.guarantee]):
             log.warning(
                 "The guard's false-alarm rate is %s: %s. Recalibrate it on fresh texts.", self.guarantee, caveat
             )
-        if len(self) < rows_needed(0.05):
+        if len(self) < (needed := rows_needed(DEFAULT_ALPHA)):
             log.warning(
-                "With %d calibration texts, alpha must be at least %g. The default of 0.05 needs %d.",
-                len(self),
-                self.at_least(0.05),
-                rows_needed(0.05),
+                "With %d calibration texts, alpha must be at least %g, which is this guard's default. The usual %g "
+                "needs %d.",
+                *(len(self), self.checked(None), DEFAULT_ALPHA, needed),
             )
 
     def drift(self, scores: Iterable[float | None], alpha: float, min_effect: float) -> Drift:

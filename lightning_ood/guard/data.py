@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -14,22 +14,25 @@ from lightning_ood.scoring.views import Features
 from lightning_ood.texts import copy_key, rows_not_seen
 
 SPLITS = ("train", "validation", "calibration")
+NO_GROUP = -1
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class LabelledFeatures:
-    """One split, without its texts.
+    """One split, without its texts. A guard that reads a text in several ways has a row for each, side by side.
 
     Attributes:
         keys: The `copy_key` of each text, by which the same text is recognised later.
         labels: The position of each text's class, if that is known.
+        groups: For a kernel head, which training rows are left out when a row is scored: those with its number.
     """
 
     features: Features
     keys: Tensor
     labels: Tensor | None = None
+    groups: Tensor | None = None
 
     @classmethod
     def of(cls, split: Split, features: Features) -> "LabelledFeatures":
@@ -41,17 +44,20 @@ class GuardData:
     """All that a guard knows of its texts.
 
     Attributes:
-        splits: Each of `SPLITS`. A guard that was saved in format 1 has none.
+        splits: By their names in `SPLITS`. Without `calibration`, `validation` serves for it too. A guard that was
+            saved in format 1 has no splits.
         guarantee: How far the calibration texts can be trusted to be like fresh ones.
         seen: The keys of the texts that may not calibrate this guard. Those are the training and validation texts. If
             the guard is unverified or its calibration is skewed, the calibration and test texts are included too.
         texts: The training texts without their copies, if the user asked to keep them.
+        right: For each validation text's key, whether a kernel head that never saw it labels it rightly. Not saved.
     """
 
     splits: Mapping[str, LabelledFeatures]
     guarantee: Guarantee
     seen: Tensor
     texts: list[str] | None = None
+    right: Mapping[int, bool] = field(default_factory=dict)
 
 
 def guard_data(corpus: Corpus, features: Mapping[str, Features], keep_texts: bool) -> GuardData:

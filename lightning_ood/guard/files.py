@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 
 from lightning_ood.guard.guard import Guard
 from lightning_ood.guard.verdicts import Verdict
@@ -10,16 +11,21 @@ from lightning_ood.tables.output import annotate, reporting_faults
 from lightning_ood.tables.table import no_texts
 
 
-def score_table(guard: Guard, table: Table, output: str | None, alpha: float, neighbours: int) -> Counter[str]:
+def score_table(
+    guard: Guard, table: Table, output: str | None, alpha: float, neighbours: int, top_k: int
+) -> Counter[str]:
     """Write each row with its verdict, and count the accepted rows and each reason."""
-    guard.predict([], alpha, neighbours=neighbours)  # Refuses the settings before anything is written.
+    predict = partial(guard.predict, alpha=alpha, neighbours=neighbours, top_k=top_k)
+    predict([])  # Refuses the settings before anything is written.
     kinds = set(map(type, guard.classes or []))
     fields: dict[str, type] = {"prediction": kinds.pop() if len(kinds) == 1 else str}
     fields |= {"confidence": float, "ood_score": float, "p_value": float, "accepted": bool, "reason": str}
-    fields |= {"truncated": bool} | ({"neighbours": list} if neighbours else {})
+    fields |= (
+        {"truncated": bool} | ({"neighbours": list} if neighbours else {}) | ({"candidates": list} if top_k else {})
+    )
 
     def answer(rows: list[Row]) -> list[Verdict]:
-        verdicts = guard.predict([row.text for row in rows], alpha, neighbours=neighbours)
+        verdicts = predict([row.text for row in rows])
         return [Verdict(reason="unreadable") if row.fault else each for row, each in zip(rows, verdicts, strict=True)]
 
     return Counter(verdict.reason or "accepted" for verdict in annotate(table, table, output, fields, answer))

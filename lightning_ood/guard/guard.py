@@ -7,7 +7,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
-from lightning_ood.corpus.own import corpus_of
+from lightning_ood.corpus.own import examples_of
 from lightning_ood.corpus.splits import Label
 from lightning_ood.encoders.base import Encoder
 from lightning_ood.encoders.devices import find_device
@@ -16,8 +16,9 @@ from lightning_ood.errors import UserError, unknown
 from lightning_ood.guard import storage
 from lightning_ood.guard.building import GuardState
 from lightning_ood.guard.calibration import Guarantee
-from lightning_ood.guard.fitting import fit_guard
+from lightning_ood.guard.fitting import ModelSettings, fit_guard
 from lightning_ood.guard.recalibration import recalibrate
+from lightning_ood.guard.scorer import Extras
 from lightning_ood.guard.settings import DEFAULT_DETECTOR, GuardSettings
 from lightning_ood.guard.verdicts import Drift, Verdict
 from lightning_ood.runs import saved
@@ -44,7 +45,7 @@ class Guard:
         labels: Iterable[Label] | None = None,
         *,
         backbone: str | os.PathLike[str] | Encoder | None = None,
-        freeze_encoder: bool = False,
+        freeze_encoder: bool | None = None,
         epochs: int | None = None,
         lr: float | None = None,
         max_length: int = 512,
@@ -56,15 +57,21 @@ class Guard:
         seed: int = 0,
         device: str | None = None,
         precision: Literal["float32", "bfloat16"] = "float32",
+        reject_style: bool = False,
+        exact: bool = False,
+        revision: str | None = None,
     ) -> "Guard":
         """Train and calibrate a guard on familiar texts alone.
 
         Args:
-            texts: A part of them is set apart for validation and, unless `calibration` is given, for calibration.
-            labels: A string or number for each text. Without labels or a `classifier`, the guard only detects.
-            backbone: A Hugging Face text encoder, by name or folder, or an `Encoder` of your own, which is never
-                fine-tuned. By default it is all-MiniLM-L6-v2, which knows English, or the `classifier` if there is one.
-            freeze_encoder: Train a linear head only, which is quicker and halves the guard's size and cost.
+            texts: Examples of what the guard should accept. Three for each class are enough to start with.
+            labels: A string or number for each text. A label that describes its class, such as `cancel_order`, counts
+                as one more example. Without labels or a `classifier`, the guard only detects.
+            backbone: `fast` (the default, for English), `accurate` or `multilingual`; any other Hugging Face text
+                encoder, by name or folder; or an `Encoder` of your own, which is never fine-tuned. With a `classifier`,
+                the default is that classifier.
+            freeze_encoder: True leaves the encoder as it is, and False fine-tunes it. By default the data decides,
+                unless `epochs` or `lr` is given.
             epochs: The length of fine-tuning: by default about 300 steps, in 4 to 30 epochs. The best epoch is kept.
             lr: The learning rate of fine-tuning. By default it follows from the encoder's width.
             max_length: Tokens read of each text, or the model's limit if that is less.
@@ -75,31 +82,33 @@ class Guard:
             detector: A name, or settings as in a config's `ood.detectors`.
             store_texts: Keep the training texts in the guard, so that `predict` can show the nearest ones.
             seed: Chooses the splits, and seeds training.
-            device: Such as `cpu` or `cuda:1`: by default an accelerator, if there is one.
-            precision: Of the encoder's matrix products, in training, in calibration and from then on in `predict`.
+            device: Where to compute, such as `cpu` or `cuda:1`. By default it is an accelerator, if there is one.
+            precision: The precision of the encoder's matrix products, in training and from then on in `predict`.
+            reject_style: Also reject a familiar request in an unfamiliar style, such as a formal letter.
+            exact: Hold rows out for calibration however few there are, so that the guarantee is `exact`.
+            revision: The branch, tag or commit of the `backbone` on the Hugging Face Hub.
         """
         if precision not in ("float32", "bfloat16"):
             raise unknown("precision", precision, ["float32", "bfloat16"])
         placement = Placement(find_device(device), precision)
-        settings = GuardSettings(dict(detector) if isinstance(detector, Mapping) else str(detector), store_texts)
+        chosen = dict(detector) if isinstance(detector, Mapping) else str(detector)
+        settings = GuardSettings(chosen, store_texts, reject_style=reject_style, exact=exact)
         if not isinstance(seed, Integral):
             raise UserError(f"seed is {seed!r}. Give a whole number.")
-        guard = cls(
-            fit_guard(
-                corpus_of(texts, labels, groups, calibration, int(seed)),
-                settings,
-                placement,
-                backbone=backbone,
-                classifier=classifier,
-                freeze_encoder=freeze_encoder,
-                epochs=epochs,
-                lr=lr,
-                max_length=max_length,
-                seed=int(seed),
-            )
+        if revision and (not isinstance(backbone, str) or Path(backbone).is_dir()):
+            raise UserError("`revision` goes with the name of a `backbone` on the Hub. Give one, or leave it out.")
+        model = ModelSettings(
+            backbone=f"{backbone}@{revision}" if revision else backbone,
+            classifier=classifier,
+            freeze_encoder=freeze_encoder,
+            epochs=epochs,
+            lr=lr,
+            max_length=max_length,
+            seed=int(seed),
         )
+        guard = cls(fit_guard(examples_of(texts, labels, groups, calibration), settings, model, placement))
         guard._scorer.serve_on(placement.device)
-        guard._calibration.warn()
+        guard._calibration.warn(of_guarantee=exact or not guard._scorer.plan.kernel_views)
         return guard
 
     @classmethod
@@ -121,22 +130,30 @@ class Guard:
         """Write a self-contained folder. A guard that is there already is replaced, or stays whole if this fails."""
         storage.save(self._state, Path(path).expanduser())
 
-    def predict(self, texts: Iterable[str | None], alpha: float = 0.05, *, neighbours: int = 0) -> list[Verdict]:
-        """A verdict for each text, in order. One that cannot be scored is rejected, and does not stop the others.
+    def predict(
+        self, texts: Iterable[str | None], alpha: float | None = None, *, neighbours: int = 0, top_k: int = 0
+    ) -> list[Verdict]:
+        """Return a verdict for each text, in order. One that cannot be scored is rejected, and stops no other.
 
         Args:
-            alpha: The share of familiar texts that may be rejected. A larger one catches more unfamiliar texts.
+            alpha: The share of familiar texts that may be rejected. A larger one catches more unfamiliar texts. By
+                default it is 0.05, or the nearest rate that a guard with under 19 calibration texts can promise.
             neighbours: How many of the nearest training texts to add, from a guard that was fitted with `store_texts`.
+            top_k: How many of the likeliest labels to add, as `candidates`.
         """
-        self._calibration.check(alpha)
-        if not isinstance(neighbours, Integral) or neighbours < 0:
-            raise UserError(f"neighbours is {neighbours!r}. Give a whole number of texts, such as 3.")
+        alpha = self._calibration.checked(alpha)
+        for name, count in {"neighbours": neighbours, "top_k": top_k}.items():
+            if not isinstance(count, Integral) or count < 0:
+                raise UserError(f"{name} is {count!r}. Give a whole number, such as 3.")
+        if top_k and not self.classes:
+            raise UserError("This guard only detects, so it has no labels to offer. Leave out top_k.")
         if neighbours and not self._scorer.training_texts:
             raise UserError(
                 "This guard keeps no training texts, so it cannot show neighbours. Fit it with --guard.store_texts "
                 "true, or Guard.fit(..., store_texts=True)."
             )
-        return [self._decide(each, alpha) for each in self._scorer.score(as_column(texts, "texts"), int(neighbours))]
+        verdicts = self._scorer.score(as_column(texts, "texts"), Extras(int(neighbours), int(top_k)))
+        return [self._decide(each, alpha) for each in verdicts]
 
     def drift(self, texts: Iterable[str | None], alpha: float = 0.05, *, min_effect: float = 0.05) -> Drift:
         """Test whether a batch, of any size, is less familiar as a whole than the calibration texts.
@@ -161,9 +178,9 @@ class Guard:
         guard._calibration.warn()
         return guard
 
-    def false_alarm_interval(self, alpha: float = 0.05, *, level: float = 0.95) -> tuple[float, float]:
+    def false_alarm_interval(self, alpha: float | None = None, *, level: float = 0.95) -> tuple[float, float]:
         """Return the likely range of this guard's long-run false-alarm rate, at the confidence `level`."""
-        return self._calibration.interval(alpha, level)
+        return self._calibration.interval(self._calibration.checked(alpha), level)
 
     @property
     def classes(self) -> list[Label] | None:

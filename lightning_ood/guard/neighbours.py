@@ -27,7 +27,8 @@ class TrainingTexts:
         if not data.texts or not plan.neighbour_view:
             return None
         train = data.splits["train"]
-        rows = np.sort(np.unique(train.keys.numpy(), return_index=True)[1]).tolist()  # The first copy of each text.
+        rows = np.sort(np.unique(train.keys.numpy(), return_index=True)[1]).tolist()  # The first row of each text.
+        rows = rows[: len(data.texts)]  # Any further ones are class names.
         labels: list[Label | None] = [None] * len(rows)
         if plan.classes and train.labels is not None:
             labels = [plan.classes[label] for label in train.labels[rows].tolist()]

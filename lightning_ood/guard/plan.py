@@ -1,18 +1,23 @@
 """The choices that shape a guard. They are made and checked before any long work."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from lightning_ood.corpus.splits import Corpus, Label
 from lightning_ood.encoders.base import Encoder
+from lightning_ood.encoders.ngrams import CharacterNgrams
+from lightning_ood.encoders.pooling import MIDDLE
 from lightning_ood.errors import UserError
 from lightning_ood.guard.calibration import check_share
 from lightning_ood.guard.data import check_calibration_texts
+from lightning_ood.guard.requests import Reader
 from lightning_ood.guard.settings import GuardSettings
 from lightning_ood.scoring.detector_set import DetectorSet
 from lightning_ood.scoring.presets import auto
 from lightning_ood.scoring.specs import Spec, name_of, resolve, views_of
-from lightning_ood.scoring.views import LOGITS, View
+from lightning_ood.scoring.views import HEAD_SCORE, LOGITS, View
+
+KERNEL = "kernel"  # What results and verdicts call the score of the kernel head.
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,8 @@ class Plan:
         head_view: What the linear head reads. None if the guard has no such head, because it only detects or because
             its fine-tuned encoder gives the logits.
         neighbour_view: The view in which the nearest training texts are sought. None if the guard keeps no texts.
+        kernel_views: What the kernel head reads, if the guard has one. It gives both the logits and the score.
+        reader: Finds the request in a text. With None, a text is encoded as it is.
     """
 
     detector: str
@@ -35,17 +42,38 @@ class Plan:
     classes: list[Label] | None
     head_view: View | None
     neighbour_view: View | None
+    kernel_views: Sequence[View] = ()
+    reader: Reader | None = None
 
     def views(self, neighbours: bool = True) -> set[View]:
         """Return the views that the encoders must give for a text."""
         views = set(views_of(self.spec))
-        if self.head_view:
+        if self.kernel_views:
+            views = set(self.kernel_views)
+        elif self.head_view:
             views = views - {LOGITS} | {self.head_view}
         elif self.classes:
             views.add(LOGITS)
         if neighbours and self.neighbour_view:
             views.add(self.neighbour_view)
         return views
+
+
+def kernel_plan(classes: list[Label], encoder: Encoder, reader: Reader, store_texts: bool) -> Plan:
+    """Return the plan of the default guard for a user's own data."""
+    main_view = View("pre", encoder.views[0])
+    middle = [View("pre", MIDDLE)] if MIDDLE in encoder.views[1:] else []
+    entry = {"name": KERNEL, "class_path": "MeanValue", "view": str(HEAD_SCORE)}
+    return Plan(
+        detector=KERNEL,
+        spec=resolve([entry], views=[HEAD_SCORE])[KERNEL],
+        part_names=[KERNEL],
+        classes=classes,
+        head_view=None,
+        neighbour_view=main_view if store_texts else None,
+        kernel_views=[main_view, *middle, View("spelling", CharacterNgrams.views[0])],
+        reader=reader,
+    )
 
 
 def plan_guard(

@@ -1,7 +1,7 @@
 """Calibrating a guard again, on fresh texts."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import torch
@@ -9,7 +9,8 @@ import torch
 from lightning_ood.errors import UserError
 from lightning_ood.guard.building import GuardState
 from lightning_ood.guard.calibration import Calibration
-from lightning_ood.guard.data import LabelledFeatures, keys_of
+from lightning_ood.guard.data import NO_GROUP, LabelledFeatures, keys_of
+from lightning_ood.guard.scorer import Extras
 from lightning_ood.scoring.views import Features
 from lightning_ood.texts import as_column, fault_of, rows_not_seen
 
@@ -23,8 +24,8 @@ def recalibrate(state: GuardState, texts: Iterable[str | None]) -> tuple[GuardSt
     given = list(as_column(texts, "texts"))
     valid = [str(text) for text in given if not fault_of(text)]
     fresh = [valid[row] for row in rows_not_seen(valid, set(state.data.seen.tolist()))]
-    batches: list[Features] = []
-    verdicts = zip(fresh, state.scorer.score(fresh, collect=batches.append), strict=True)
+    batches: list[tuple[Sequence[str], Features]] = []
+    verdicts = zip(fresh, state.scorer.score(fresh, Extras(collect=lambda *batch: batches.append(batch))), strict=True)
     scores = {text: verdict.ood_score for text, verdict in verdicts if verdict.ood_score is not None}
     if not scores:
         raise UserError(f"There is nothing to calibrate on: all {len(given)} rows are {_LEFT_OUT}. Give fresh texts.")
@@ -38,7 +39,10 @@ def recalibrate(state: GuardState, texts: Iterable[str | None]) -> tuple[GuardSt
         )
     splits = dict(state.data.splits)
     if splits:
-        features = {view: torch.cat([batch[view] for batch in batches]) for view in batches[0]}
-        splits["calibration"] = LabelledFeatures(features, keys_of(list(scores)))
+        places = {reading: row for row, reading in enumerate(each for readings, _ in batches for each in readings)}
+        kept = [(text, places[each]) for text in scores for each in state.scorer.readings(text).all if each in places]
+        owners, rows = map(list, zip(*kept, strict=True))
+        features = {view: torch.cat([batch[view] for _, batch in batches])[rows] for view in batches[0][1]}
+        splits["calibration"] = LabelledFeatures(features, keys_of(owners), groups=torch.full([len(rows)], NO_GROUP))
     data = replace(state.data, splits=splits, guarantee="exact")
     return GuardState(state.scorer, Calibration(list(scores.values()), "exact"), data), list(scores)

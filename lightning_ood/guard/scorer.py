@@ -1,34 +1,57 @@
 """From texts to scores and labels: the part of a guard that calibration does not change."""
 
+import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress, islice
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_ood.chunks import chunks_with_progress
+from lightning_ood.chunks import chunks, chunks_with_progress
 from lightning_ood.encoders.base import EMPTY, TRUNCATED, Encoder, EncoderError
 from lightning_ood.encoders.devices import FREE_THE_GPU, OutOfMemory, if_out_of_memory
 from lightning_ood.encoders.placement import Placement
 from lightning_ood.guard.neighbours import TrainingTexts
 from lightning_ood.guard.plan import Plan
-from lightning_ood.guard.verdicts import Verdict
+from lightning_ood.guard.verdicts import Candidate, Verdict
 from lightning_ood.heads import LinearHead
+from lightning_ood.kernel import KernelHead
 from lightning_ood.scoring.detector_set import DetectorSet
-from lightning_ood.scoring.views import LOGITS, Features, View, encode
+from lightning_ood.scoring.views import HEAD_SCORE, LOGITS, Features, View, encode
 from lightning_ood.texts import fault_of
+from lightning_ood.wording import Readings
 
-Collector = Callable[[Features], object]
+Collector = Callable[[Sequence[str], Features], object]
 
 
-def with_logits(features: Features, plan: Plan, head: LinearHead | None) -> Features:
-    """Add the linear head's logits, if there is such a head."""
-    if head is None or plan.head_view is None:
-        return features
+def with_logits(features: Features, plan: Plan, head: LinearHead | KernelHead | None) -> Features:
+    """Add what the guard's head gives, if it has one: the logits and, from a kernel head, the score."""
     with torch.no_grad():
-        return features | {LOGITS: head(features[plan.head_view])}
+        if isinstance(head, KernelHead):
+            logits, scores = head([features[view] for view in plan.kernel_views])
+            return features | {LOGITS: logits, HEAD_SCORE: scores[:, None]}
+        return features | {LOGITS: head(features[plan.head_view])} if head and plan.head_view else features
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What to do beside giving a plain verdict.
+
+    Attributes:
+        neighbours: How many of the nearest training texts to add.
+        top_k: How many of the likeliest labels to add.
+        collect: Is given the readings that could be scored and their features, a batch at a time.
+    """
+
+    neighbours: int = 0
+    top_k: int = 0
+    collect: Collector | None = None
+
+
+_NO_EXTRAS = Extras()
 
 
 @dataclass
@@ -36,13 +59,13 @@ class Scorer:
     """Gives verdicts that lack only the p-value and the decision.
 
     Attributes:
-        encoders: By the name of the source, `pre` or `ft`. An encoder that has both names runs once.
+        encoders: By the name of the source: `pre`, `ft` or `spelling`. An encoder that has two names runs once.
         detector_set: Holds the one fitted detector.
     """
 
     plan: Plan
     encoders: dict[str, Encoder]
-    head: LinearHead | None
+    head: LinearHead | KernelHead | None
     detector_set: DetectorSet
     placement: Placement
     training_texts: TrainingTexts | None = None
@@ -62,21 +85,20 @@ class Scorer:
                 encoder.serve_on(device)
             self.detector_set.search_on(device)
 
-    def score(self, texts: Iterable[Any], nearest: int = 0, collect: Collector | None = None) -> Iterator[Verdict]:
-        """Yield a verdict for each value, text or not. A scored text has the `reason` that a rejection would give.
+    def readings(self, text: str) -> Readings:
+        return self.plan.reader.read(text) if self.plan.reader else Readings([text], [], False)
 
-        Args:
-            nearest: How many of the nearest training texts to add.
-            collect: Is given the features of the texts that could be scored, a batch at a time and in order.
-        """
+    def score(self, texts: Iterable[Any], extras: Extras = _NO_EXTRAS) -> Iterator[Verdict]:
+        """Yield a verdict for each value, text or not. A scored text has the `reason` that a rejection would give."""
         for chunk in chunks_with_progress(texts, "texts"):
-            faults = list(map(fault_of, chunk))
-            valid = [str(text) for text, fault in zip(chunk, faults, strict=True) if not fault]
-            scored = iter(self._score_batch(valid, nearest, collect) if valid else [])
-            yield from (Verdict(reason=fault) if fault else next(scored) for fault in faults)
+            readings = [fault_of(text) or self.readings(str(text)) for text in chunk]
+            flat = [text for found in readings if isinstance(found, Readings) for text in found.all]
+            scored = (verdict for batch in chunks(flat) for verdict in self._score_batch(batch, extras))
+            for found in readings:
+                yield Verdict(reason=found) if isinstance(found, str) else _most_familiar(found, scored)
 
-    def _score_batch(self, texts: Sequence[str], nearest: int, collect: Collector | None) -> list[Verdict]:
-        views = self.plan.views(neighbours=bool(nearest or collect))
+    def _score_batch(self, texts: Sequence[str], extras: Extras) -> list[Verdict]:
+        views = self.plan.views(neighbours=bool(extras.neighbours or extras.collect))
         flags = {View(view.source, flag) for view in views for flag in (EMPTY, TRUNCATED)}
         try:
             with self._lock:
@@ -86,14 +108,15 @@ class Scorer:
         except ValueError:  # A model can refuse a batch for one text, as BART does for a literal end-of-text token.
             if not (half := len(texts) // 2):
                 return [Verdict(reason="model_failure")]
-            return self._score_batch(texts[:half], nearest, collect) + self._score_batch(texts[half:], nearest, collect)
+            return self._score_batch(texts[:half], extras) + self._score_batch(texts[half:], extras)
         empty, cut = (
             _any(found[view][:, 0] > 0 for view in flags if view.output == flag) for flag in (EMPTY, TRUNCATED)
         )
         failed = _any(~found[view].isfinite().all(1) for view in views)
-        if collect:
-            collect({view: found[view][~(empty | failed)] for view in views})
-        scored = self._verdicts({view: found[view].masked_fill(failed[:, None], 0) for view in views}, nearest)
+        if extras.collect:
+            usable = ~(empty | failed)
+            extras.collect(list(compress(texts, usable.tolist())), {view: found[view][usable] for view in views})
+        scored = self._verdicts({view: found[view].masked_fill(failed[:, None], 0) for view in views}, extras)
         return [
             Verdict(reason="empty" if is_empty else "model_failure")
             if is_empty or has_failed
@@ -104,23 +127,39 @@ class Scorer:
         ]
 
     def judge(self, features: Features) -> tuple[Tensor, ...]:
-        """Return each row's score and the part that added most to it and, with classes, its class and confidence."""
+        """Return each row's score and the part that added most to it and, with classes, their probabilities."""
         features = with_logits(features, self.plan, self.head)
         detection = self.detector_set.explain(self.plan.detector, features)
         if not self.plan.classes:
             return detection
-        probabilities = features[LOGITS].double().softmax(1)
-        return *detection, probabilities.argmax(1), probabilities.amax(1)
+        return *detection, features[LOGITS].double().softmax(1)
 
-    def _verdicts(self, features: Features, nearest: int) -> list[Verdict]:
-        scores, parts, *classification = (column.tolist() for column in self.judge(features))
-        columns: dict[str, list[Any]] = {"ood_score": scores, "reason": list(map(self.reasons.__getitem__, parts))}
-        if self.plan.classes:
-            positions, columns["confidence"] = classification
-            columns["prediction"] = [self.plan.classes[position] for position in positions]
-        if nearest and self.training_texts and self.plan.neighbour_view:
-            columns["neighbours"] = self.training_texts.nearest_to(features[self.plan.neighbour_view], nearest)
+    def _verdicts(self, features: Features, extras: Extras) -> list[Verdict]:
+        scores, parts, *probabilities = self.judge(features)
+        columns: dict[str, list[Any]] = {"ood_score": scores.tolist()}
+        columns["reason"] = list(map(self.reasons.__getitem__, parts.tolist()))
+        if classes := self.plan.classes:
+            confidence, positions = probabilities[0].max(1)
+            columns |= {"prediction": [classes[at] for at in positions.tolist()], "confidence": confidence.tolist()}
+            if extras.top_k:
+                ranked = (
+                    each[:, : extras.top_k].tolist() for each in probabilities[0].sort(descending=True, stable=True)
+                )
+                columns["candidates"] = [
+                    [Candidate(classes[at], value) for value, at in zip(values, order, strict=True)]
+                    for values, order in zip(*ranked, strict=True)
+                ]
+        if extras.neighbours and self.training_texts and (view := self.plan.neighbour_view):
+            columns["neighbours"] = self.training_texts.nearest_to(features[view], extras.neighbours)
         return [Verdict(**dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True)]
+
+
+def _most_familiar(readings: Readings, scored: Iterator[Verdict]) -> Verdict:
+    """Take the verdict of each reading of one text from `scored`, and return the one with the lowest score."""
+    verdicts = list(islice(scored, len(readings.all)))
+    best = min(verdicts, key=lambda each: math.inf if each.ood_score is None else each.ood_score)
+    truncated = readings.truncated or any(each.truncated for each in verdicts)
+    return replace(best, truncated=True) if truncated and best.ood_score is not None else best
 
 
 def _any(flags: Iterable[Tensor]) -> Tensor:

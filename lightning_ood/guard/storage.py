@@ -11,7 +11,7 @@ from safetensors.numpy import save_file as save_arrays
 from safetensors.torch import load, load_file, save_file
 from torch import Tensor
 
-from lightning_ood import encoders
+from lightning_ood import encoders, wording
 from lightning_ood.encoders.base import Encoder
 from lightning_ood.encoders.placement import Placement
 from lightning_ood.errors import UserError
@@ -20,9 +20,11 @@ from lightning_ood.guard.calibration import Calibration
 from lightning_ood.guard.data import SPLITS, GuardData, LabelledFeatures
 from lightning_ood.guard.neighbours import TrainingTexts
 from lightning_ood.guard.plan import Plan
+from lightning_ood.guard.requests import Reader
 from lightning_ood.guard.scorer import Scorer
 from lightning_ood.heads import LinearHead
 from lightning_ood.identity import describe_class, find_class
+from lightning_ood.kernel import KernelHead
 from lightning_ood.runs import saved
 from lightning_ood.scoring.detector_set import DetectorSet
 from lightning_ood.scoring.specs import Spec
@@ -76,6 +78,8 @@ def _write_parts(state: GuardState, parts: Path) -> dict[str, Any]:
         "encoders": described,
         "head_view": plan.head_view and str(plan.head_view),
         "neighbour_view": plan.neighbour_view and str(plan.neighbour_view),
+        "kernel_views": list(map(str, plan.kernel_views)),
+        "reader": plan.reader and {"version": wording.VERSION, **plan.reader.settings()},
     }
 
 
@@ -113,7 +117,12 @@ def _write_features(splits: Mapping[str, LabelledFeatures], path: Path) -> None:
     tensors = {
         f"{name}/{column}": values.contiguous().numpy()
         for name, split in splits.items()
-        for column, values in [*split.features.items(), ("keys", split.keys), ("labels", split.labels)]
+        for column, values in [
+            *split.features.items(),
+            ("keys", split.keys),
+            ("labels", split.labels),
+            ("groups", split.groups),
+        ]
         if values is not None
     }
     save_arrays(tensors, path)  # As arrays they need no copy, even where two views share their memory.
@@ -122,10 +131,10 @@ def _write_features(splits: Mapping[str, LabelledFeatures], path: Path) -> None:
 def _read_features(path: Path) -> dict[str, LabelledFeatures]:
     """The file is memory-mapped, so the features take no memory until the guard is built again."""
     tensors, splits = load_file(path) if path.is_file() else {}, {}
-    for name in SPLITS if tensors else ():
-        own = _under(f"{name}/", tensors)
-        keys, labels = own.pop("keys"), own.pop("labels", None)
-        splits[name] = LabelledFeatures({View.parse(view): values for view, values in own.items()}, keys, labels)
+    for name in SPLITS:
+        if own := _under(f"{name}/", tensors):
+            columns = own.pop("keys"), own.pop("labels", None), own.pop("groups", None)
+            splits[name] = LabelledFeatures({View.parse(view): values for view, values in own.items()}, *columns)
     return splits
 
 
@@ -143,17 +152,11 @@ def _read_parts(manifest: Manifest, parts: Path, allow_user_classes: bool) -> Gu
             "--allow_user_classes, or Guard.load(..., allow_user_classes=True)."
         )
     detector_set, calibration = _detector(manifest, tensors)
-    head_view, neighbour_view = (manifest[key] and View.parse(manifest[key]) for key in ("head_view", "neighbour_view"))
-    plan = Plan(detector["name"], detector["spec"], detector["parts"], manifest["classes"], head_view, neighbour_view)
+    plan = _plan(manifest)
     loaded = {name: _read_encoder(described, parts / name) for name, described in manifest["encoders"].items()}
     sources = {view.source: loaded[manifest["sources"][view.source]] for view in sorted(plan.views())}
-    head = None
-    if weights := _under("head.", tensors):
-        head = LinearHead.empty(*reversed(weights["weight"].shape))
-        head.load_state_dict(weights)
-    if plan.classes and (found := head.out_features if head else sources[LOGITS.source].num_classes) != len(
-        plan.classes
-    ):
+    head = _head(plan, _under("head.", tensors))
+    if plan.classes and (found := (head or sources[LOGITS.source]).num_classes) != len(plan.classes):
         raise saved.damaged(parts.parent / "guard.json", f"its model has {found} classes")
     kept = None
     if "texts" in tensors:
@@ -163,6 +166,33 @@ def _read_parts(manifest: Manifest, parts: Path, allow_user_classes: bool) -> Gu
         _read_features(parts / _FEATURES), manifest["guarantee"], tensors["seen"], kept.texts if kept else None
     )
     return GuardState(scorer, calibration, data)
+
+
+def _plan(manifest: Manifest) -> Plan:
+    detector, reader = manifest["detector"], manifest.get("reader")
+    head_view, neighbour_view = (manifest[key] and View.parse(manifest[key]) for key in ("head_view", "neighbour_view"))
+    if reader and reader["version"] > wording.VERSION:
+        raise UserError("This guard reads texts in a way that only a later release knows. Upgrade lightning_ood.")
+    return Plan(
+        detector=detector["name"],
+        spec=detector["spec"],
+        part_names=detector["parts"],
+        classes=manifest["classes"],
+        head_view=head_view,
+        neighbour_view=neighbour_view,
+        kernel_views=list(map(View.parse, manifest.get("kernel_views", []))),
+        reader=reader and Reader(reader["part_bytes"], frozenset(reader["boilerplate"]), reader["by_sentence"]),
+    )
+
+
+def _head(plan: Plan, weights: dict[str, Tensor]) -> LinearHead | KernelHead | None:
+    if plan.kernel_views:
+        return KernelHead(weights)
+    if not plan.head_view:
+        return None
+    head = LinearHead.empty(*reversed(weights["weight"].shape))
+    head.load_state_dict(weights)
+    return head
 
 
 def _from_format_1(manifest: Manifest, tensors: dict[str, Tensor]) -> tuple[Manifest, dict[str, Tensor]]:

@@ -14,6 +14,14 @@ class Neighbour:
     similarity: float
 
 
+@dataclass(frozen=True)
+class Candidate:
+    """A label that a text may have, with its probability."""
+
+    label: Label
+    probability: float
+
+
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
     """A guard's answer for one text. A value that does not exist is None.
@@ -28,6 +36,7 @@ class Verdict:
             could not be scored: `empty`, `not_text`, `too_long`, `model_failure`, and in a file `unreadable`.
         truncated: Whether only a part of the text was read.
         neighbours: The most similar training texts, if they were asked for.
+        candidates: The likeliest labels, best first, if they were asked for with `top_k`.
     """
 
     prediction: Label | None = None
@@ -38,6 +47,7 @@ class Verdict:
     reason: str | None = None
     truncated: bool = False
     neighbours: list[Neighbour] | None = None
+    candidates: list[Candidate] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

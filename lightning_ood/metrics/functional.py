@@ -86,6 +86,25 @@ def aupr_in(id_scores: Array, ood_scores: Array) -> float:
     return aupr_out(*_mirrored(id_scores, ood_scores))
 
 
+def oscr(id_scores: Array, ood_scores: Array, correct: Array) -> float:
+    """Return the area under the open-set classification rate curve (Dhamija et al., 2018). Higher is better.
+
+    It is the chance that an ID text is labelled correctly and also scores below an OOD text, so it needs both a good
+    classifier and a good detector. A tie counts one half. With a perfect detector it equals the accuracy.
+
+    Args:
+        correct: For each ID text, whether its predicted label is the true one.
+
+    >>> oscr([1, 2, 5, 4], [3, 6], correct=[True, False, True, True])
+    0.5
+    """
+    _, outside = _sorted(id_scores, ood_scores)
+    inside, right = finite_tensor(id_scores, "ID scores", 1).cpu(), finite_tensor(correct, "`correct`", 1).cpu()
+    if len(right) != len(inside) or not ((right == 0) | (right == 1)).all():
+        raise UserError(f"`correct` needs True or False for each of the {len(inside)} ID scores.")
+    return auroc(inside[right.bool()], outside) * int(right.sum()) / len(right) if right.any() else 0.0
+
+
 OOD_METRICS: dict[str, Callable[[Array, Array], float]] = {
     metric.__name__: metric for metric in (auroc, far95, frr95, aupr_in, aupr_out)
 }

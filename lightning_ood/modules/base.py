@@ -105,6 +105,10 @@ class BaseModule(LightningModule, ABC):
     def summarise(self, values: Tensor, labels: Tensor) -> dict[str, float]:
         """Return the metrics of a whole split, from what `values` gave for it."""
 
+    def default_epochs(self, rows: int) -> int | None:
+        """Return how long to train on so many rows, if the module has a rule for that."""
+        return None
+
     def origins(self) -> dict[str, dict[str, str]]:
         """Return each loaded model's location and hashes, under the name of the option that chose it."""
         return {"backbone": {"location": location(self.backbone), **self.network.content}} if self.backbone else {}

@@ -7,8 +7,10 @@ from typing import Any, ClassVar, Literal
 
 import torch
 from pytorch_lightning.utilities import rank_zero_warn
+from pytorch_lightning.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
+from torch.optim.lr_scheduler import LambdaLR
 from tqdm.auto import trange
 
 from lightning_ood.corpus.examples import with_classes
@@ -25,15 +27,16 @@ from lightning_ood.encoders.pooling import HEAD_POOLING, POOLINGS
 from lightning_ood.encoders.pretrained import load_config, location
 from lightning_ood.errors import UserError, unknown
 from lightning_ood.files import digest
-from lightning_ood.heads import LinearHead
+from lightning_ood.heads import CosineHead, LinearHead
 from lightning_ood.identity import describe
-from lightning_ood.losses import LOSSES, Loss
+from lightning_ood.losses import LOSSES, CosineMargin, Loss
 from lightning_ood.metrics.functional import classification_metrics
 from lightning_ood.modules.base import TextModule, placement_of
 from lightning_ood.optim import RecAdam, Recall
 from lightning_ood.scoring.views import LOGITS
 from lightning_ood.selection import BestWeights
 
+_LOSSES = LOSSES | {"prototype": CosineMargin}
 _HEAD_RATE, _HEAD_BATCH_SIZE = 1e-3, 64  # For the first stage of LP-FT.
 
 
@@ -45,12 +48,15 @@ class Classifier(TextModule):
         backbone: The name of a model on huggingface.co, or a folder written by `save_pretrained`.
         lr: The learning rate. Null takes 1e-4 for an encoder of width 384, and a quarter of it for one twice as wide.
         max_length: Texts are cut at this many tokens, special ones included, or at the model's limit if that is less.
-        loss: `ce`, `scl`, `margin`, or the `class_path` of a `Loss`, which also lets you change its settings.
+        loss: `ce`, `scl`, `margin`, or the `class_path` of a `Loss`, which also lets you change its settings. Or
+            `prototype`, a short recipe that keeps the encoder's embedding useful, with a rate that falls to zero.
+            Null is `prototype` where the command builds the default guard for your own data, and otherwise `ce`.
         select_by: The validation metric that picks the best epoch. The earlier epoch wins a tie.
         head_lr_scale: The head learns this many times as fast as the encoder.
         head_epochs: LP-FT: first train the head alone on the frozen encoder, for at most this many epochs.
         recadam: Train with RecAdam, with these settings. `{}` gives the GNOME authors'.
         freeze_encoder: Leave the encoder as it is, and fit a linear head on its features. One class implies this.
+            With null, the command decides from the data where it builds the default guard, and otherwise fine-tunes.
         classifier: A Hugging Face classifier that is fine-tuned already, with `backbone` as its base. It is not
             trained, and keeps its own classes.
         compile: Put the encoder's blocks through `torch.compile`, which takes a minute or so before the first step.
@@ -77,18 +83,18 @@ class Classifier(TextModule):
         backbone: str = "FacebookAI/roberta-base",
         lr: float | None = 2e-5,
         max_length: int = 512,
-        loss: Literal["ce", "scl", "margin"] | Loss = "ce",
+        loss: Literal["ce", "scl", "margin", "prototype"] | Loss | None = "ce",
         select_by: Literal["accuracy", "macro_f1", "loss"] = "accuracy",
         head_lr_scale: float = 1.0,
         head_epochs: int = 0,
         recadam: Recall | None = None,
-        freeze_encoder: bool = False,
+        freeze_encoder: bool | None = False,
         classifier: str | None = None,
         compile: bool = False,
     ) -> None:
         super().__init__(backbone, _rate_for(backbone) if lr is None else lr)
-        if isinstance(loss, str) and loss not in LOSSES:
-            raise unknown("loss", loss, LOSSES)
+        if isinstance(loss, str) and loss not in _LOSSES:
+            raise unknown("loss", loss, _LOSSES)
         if head_lr_scale < 0 or head_epochs < 0:
             raise UserError("model.head_lr_scale and model.head_epochs cannot be negative.")
         if recadam and self.lr * recadam.strength > 1:
@@ -96,6 +102,8 @@ class Classifier(TextModule):
                 f"RecAdam's pull, lr × strength, is {self.lr * recadam.strength:g}. Above 1 it overshoots the "
                 "pre-trained weights. Lower model.lr or model.recadam.strength."
             )
+        if loss == "prototype" and (recadam or head_epochs):
+            raise UserError("The loss `prototype` has a recipe of its own. Leave out model.recadam and head_epochs.")
         self.save_hyperparameters()
         for name in ("loss", "recadam"):  # Objects given from Python would keep checkpoints from loading safely.
             if isinstance(self.hparams.get(name), Loss | Recall):
@@ -109,6 +117,8 @@ class Classifier(TextModule):
             self.network = HuggingFaceEncoder(backbone, len(classes) if self.fine_tunes else 2, max_length)
             if self.ready:
                 self.network.linear = LinearHead(self.network.model.config.hidden_size, len(classes))
+            elif self.fine_tunes and loss == "prototype":
+                self._use_prototypes(len(classes))
         if compile:
             self.network.compile_blocks()
         self.classes = self.network.own_classes if classifier else classes
@@ -116,7 +126,7 @@ class Classifier(TextModule):
             raise UserError(
                 f"LP-FT needs a backbone of type {', '.join(HEADS)}. Set model.head_epochs to 0 for {backbone}."
             )
-        self.loss = LOSSES[loss]() if isinstance(loss, str) else loss
+        self.loss = loss if isinstance(loss, Loss) else _LOSSES[loss or "ce"]()
         self.head_lr_scale = head_lr_scale
         self.head_epochs = head_epochs
         self.recadam = recadam
@@ -133,6 +143,25 @@ class Classifier(TextModule):
             if self.variant != "ce":
                 raise UserError(f"{self.variant} changes fine-tuning, which a {kind} model skips. Leave one out.")
             self.variant = kind
+
+    def with_arguments(self, changes: dict[str, Any]) -> "Classifier":
+        """Return a new classifier with some other arguments."""
+        given = {key: value for key, value in self.hparams.items() if not key.startswith("_")}
+        loss = given["loss"] if isinstance(given.get("loss", self.loss), str | None) else self.loss
+        arguments: dict[str, Any] = given | {"loss": loss, "recadam": self.recadam} | changes
+        return type(self)(**arguments)
+
+    def _use_prototypes(self, classes: int) -> None:
+        """Put a cosine head in the place of the model's own. The embedding table stays as it is."""
+        base = self.network.model.base_model
+        self.network.model.requires_grad_(False)
+        for name, part in base.named_children():
+            part.requires_grad_(name not in ("embeddings", "pooler", "shared"))
+        self.network.linear = CosineHead(self.network.model.config.hidden_size, classes)
+
+    def default_epochs(self, rows: int) -> int | None:
+        """With prototypes, about three epochs, but 1,600 to 4,800 rows in all, and at least one epoch."""
+        return max(1, round(min(max(3 * rows, 1600), 4800) / rows)) if isinstance(self.loss, CosineMargin) else None
 
     def forward(self, texts: str | Sequence[str], outputs: Collection[str] = ("logits",)) -> dict[str, Tensor]:
         """Return the `logits` of one batch of texts, or any poolings that `outputs` names."""
@@ -246,7 +275,9 @@ class Classifier(TextModule):
         key, mode = self.monitor
         return self.summarise(logits.float().cpu(), labels)[key.removeprefix("val/")] * (1 if mode == "max" else -1)
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        if isinstance(head := self.network.linear, CosineHead):
+            return self._prototype_optimiser(head)
         groups = [
             {"params": list(self.network.model.base_model.parameters()), "recall": self.recadam is not None},
             {"params": [*self._head_weights(), *self.loss.parameters()], "lr": self.lr * self.head_lr_scale},
@@ -259,6 +290,17 @@ class Classifier(TextModule):
             "fused": self.fuses,
         }
         return RecAdam(groups, self.recadam, **adam) if self.recadam else torch.optim.Adam(groups, **adam)
+
+    def _prototype_optimiser(self, head: CosineHead) -> OptimizerLRScheduler:
+        encoder = [weights for weights in self.network.model.parameters() if weights.requires_grad]
+        groups: list[dict[str, Any]] = [
+            {"params": encoder},
+            {"params": list(head.parameters()), "lr": 10 * self.lr * self.head_lr_scale},
+        ]
+        optimiser = torch.optim.AdamW(groups, lr=self.lr, fused=self.fuses)
+        steps = self.trainer.estimated_stepping_batches
+        schedule = LambdaLR(optimiser, lambda step: max(min((step + 1) / 5, 1 - step / steps), 0))
+        return {"optimizer": optimiser, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def on_train_start(self) -> None:
         super().on_train_start()

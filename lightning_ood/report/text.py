@@ -55,11 +55,13 @@ def results_table(results: Mapping[str, Any]) -> str:
         f"{results['benchmark']}: {run_title(results)}",
         f"Test ({results['sizes']['test']} texts): {', '.join(test) or 'no classifier or no labels, so no accuracy'}",
     ]
-    tables = {f"{name} ({results['sizes'][name]} texts)": rows for name, rows in results["ood"].items() if rows}
+    of_guard = {name: {"the guard": row} for name, row in (results.get("guard") or {}).get("ood", {}).items()}
+    sets = {name: of_guard.get(name, {}) | rows for name, rows in results["ood"].items()}
+    tables = {f"{name} ({results['sizes'][name]} texts)": rows for name, rows in sets.items() if rows}
     if len(tables) > 2:
-        sets = list(tables.values())
-        tables[f"mean of the {len(sets)} sets"] = {
-            name: {key: fmean(rows[name][key] for rows in sets) for key in METRICS} for name in sets[0]
+        each = list(tables.values())
+        tables[f"mean of the {len(each)} sets"] = {
+            name: {key: fmean(rows[name][key] for rows in each) for key in METRICS} for name in each[0]
         }
     for title, rows in tables.items():
         width = max(len(name) for name in [*tables, *rows])
@@ -94,13 +96,19 @@ def guard_lines(report: Mapping[str, Any]) -> list[str]:
             "let much through. Add data, or raise alpha."
         ]
     lines += [f"In the long run it rejects {low:.2%} to {high:.2%} of familiar texts (95% interval)."]
-    if caveat := CAVEATS[report["guarantee"]]:
+    if report["detector"] == "kernel" and report["guarantee"] == "approximate":
+        lines += ["That is approximate, since the calibration rows also train. --guard.exact true holds them out."]
+    elif caveat := CAVEATS[report["guarantee"]]:
         lines += [f"That is {report['guarantee']}: {caveat}. `recalibrate` on fresh texts puts it right."]
     lines += ["Rejected: " + ", ".join(f"{share:.2%} of {name}" for name, share in report["rejected"].items()) + "."]
     if report["rejected"]["test"] > high:
         lines += ["The test share is above the interval: a small test split can be so by chance, a large one by shift."]
     if report["accepted_accuracy"] is not None:
         lines += [f"Accuracy on the accepted test texts: {report['accepted_accuracy']:.2%}."]
+    if rows := report.get("refitted_on"):
+        lines += [
+            f"These figures are from before the test rows joined. The saved guard has learnt from all {rows:,} rows."
+        ]
     for kind in report["by"]:
         lines += ["", *_group_table(report, kind)]
     return lines

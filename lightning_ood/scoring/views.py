@@ -43,6 +43,7 @@ class View(NamedTuple):
 _VIEWS = [f"{source}.{pooling}" for source in ("pre", "ft") for pooling in POOLINGS]
 _VIEWS += ["pre.log_length", "ft.logits", "mc.passes5", "lm.loss"]
 LOGITS = View("ft", "logits")
+HEAD_SCORE = View("head", "score")  # From a guard's kernel head.
 LM_LOSS = View("lm", "loss")
 
 Features = dict[View, Tensor]

@@ -50,7 +50,8 @@ def print_finished(run: Run, table: str) -> None:
 def complete_trainer_settings(settings: dict[str, Any], module: BaseModule, data: BaseData) -> None:
     """Give the Trainer's settings a number of epochs, and refuse those that a run cannot work with."""
     if settings["max_epochs"] is None and settings["max_steps"] == -1:  # Lightning would take 1000.
-        settings["max_epochs"] = data.default_epochs() or module.published["max_epochs"][0]
+        own = module.default_epochs(len(data.split("train")))
+        settings["max_epochs"] = own or data.default_epochs() or module.published["max_epochs"][0]
     if 0 in (settings["max_steps"], settings["limit_train_batches"]) or not module.fine_tunes:
         settings["max_epochs"] = 0
     if settings["max_epochs"] == 0 and str(settings["precision"]).endswith("16-true"):

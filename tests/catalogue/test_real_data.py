@@ -95,6 +95,8 @@ def test_every_checksum_is_that_of_the_real_file():
         for file in at.layout.files(at.layout.parts)
         if file.download and file.download.sha256 and file.name in at.paths and file not in at.missing
     }
+    # Copies of HINT3's test files may have had their users' addresses and phone numbers taken out.
+    found = {(path, pinned) for path, pinned in found if not path.match("hint3/*_test.csv")}
     if not found:
         pytest.skip("none of the files that can be downloaded is on disk")
     assert [path for path, pinned in found if hashlib.sha256(path.read_bytes()).hexdigest() != pinned] == []

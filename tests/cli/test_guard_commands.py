@@ -57,7 +57,10 @@ def test_a_broken_line_is_named_and_does_not_stop_the_others(capsys, caplog):
 def test_a_run_stands_for_its_guard_and_shows_neighbours(fit, capsys):
     fit("run", "--guard.store_texts=true", "--trainer.max_epochs=0")
     [row, *_] = printed(capsys, "score", "run", "fresh.txt", "--neighbours", "2")
-    assert row == {"text": FRESH[0], **asdict(Guard.load("run/guard").predict(FRESH, neighbours=2)[0])}
+    assert row | {"candidates": None} == {
+        "text": FRESH[0],
+        **asdict(Guard.load("run/guard").predict(FRESH, neighbours=2)[0]),
+    }
     assert (row["prediction"], len(row["neighbours"])) == (None, 2)
 
 
@@ -116,3 +119,10 @@ def test_no_output_replaces_a_runs_files(finished, refused, tmp_path, command, o
     source = run if command == "score" else finished
     assert "--output" in refused([command, source, tmp_path / "fresh.txt", "--output", run / output])
     assert tiny.snapshot(run) == before
+
+
+def test_candidates_are_written_on_request(frozen_guard, capsys):
+    rows = printed(capsys, "score", "guard", "fresh.txt", "--top_k", "2")
+    assert [row["candidates"] for row in rows] == [
+        asdict(each)["candidates"] for each in frozen_guard.predict(FRESH, top_k=2)
+    ]

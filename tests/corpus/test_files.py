@@ -1,4 +1,4 @@
-"""`fit --config custom`."""
+"""`fit --config custom`, with a guard that has a detector. `guard/test_of_run.py` has the default guard."""
 
 import csv
 import json
@@ -34,7 +34,7 @@ def save(name, rows, header=("text", "label")):
 @pytest.fixture
 def args(backbone):
     quiet = ["--trainer.logger=false", "--trainer.enable_progress_bar=false", "--trainer.accelerator=cpu"]
-    quiet += ["--report.enabled=false"]
+    quiet += ["--report.enabled=false", "--guard.reject_style=true"]
     start = ["fit", "--config=custom", f"--model.backbone={backbone()}", "--run_dir=run", "--trainer.max_epochs=1"]
     return lambda train, *more: [*start, *quiet, f"--data.train={train}", *more]
 

@@ -215,3 +215,11 @@ def test_fusion_is_the_mean_of_z_scores():
 def test_bad_settings_are_refused(build):
     with pytest.raises(UserError):
         build()
+
+
+def test_lof_counts_a_row_once_that_has_more_copies_than_neighbours():
+    draw = np.random.default_rng(0)
+    train = draw.normal(size=(60, 4))
+    near = train[:1] + 0.01 * draw.normal(size=(5, 4))
+    expected = -LocalOutlierFactor(novelty=True).fit(train).score_samples(near)
+    np.testing.assert_allclose(LOF().fit([*train, *[train[0]] * 50]).score(near), expected, rtol=1e-6)

@@ -50,9 +50,9 @@ class Pickling(Trigrams):
         return super().save(folder)
 
 
-@pytest.fixture(scope="module")
-def guard():
-    return Guard.fit(TEXTS, LABELS, backbone=Trigrams(256), store_texts=True)
+@pytest.fixture(scope="module", params=[True, False], ids=["style", "meaning"])
+def guard(request):
+    return Guard.fit(TEXTS, LABELS, backbone=Trigrams(256), store_texts=True, reject_style=request.param)
 
 
 def test_it_labels_familiar_texts_and_rejects_others(guard):
@@ -62,7 +62,7 @@ def test_it_labels_familiar_texts_and_rejects_others(guard):
     known, fresh = (Trigrams(256).encode(texts)["trigrams"] for texts in (train.texts, test.texts))
     expected = LogisticRegression(C=10).fit(known, train.labels).score(fresh, test.labels)
     found = np.mean([guard.classes.index(each.prediction) for each in verdicts] == np.array(test.labels))
-    assert found == pytest.approx(expected, abs=0.05)
+    assert found > expected if guard._scorer.plan.kernel_views else found == pytest.approx(expected, abs=0.05)
     assert np.mean([each.accepted for each in verdicts]) > 0.85
     assert not any(each.accepted for each in guard.predict(["zxqv jjkw", "Wo ist der nächste Bahnhof?"]))
 

@@ -51,7 +51,9 @@ def test_the_multilingual_backbone_reads_several_scripts(tmp_path, detector):
     planets = ["Сколько планет в Солнечной системе?", "太阳系有多少颗行星？", "كم عدد الكواكب في النظام الشمسي؟"]
     names = {"track_order": "посылка 📦", "account_access": "账户"}
     labels = [names.get(label, label) for label in tiny.LABELS]
-    guard = Guard.fit(tiny.TEXTS, labels, backbone=tiny.MULTILINGUAL, freeze_encoder=True, detector=detector)
+    guard = Guard.fit(
+        tiny.TEXTS, labels, backbone=tiny.MULTILINGUAL, freeze_encoder=True, detector=detector, reject_style=True
+    )
     guard.save(tmp_path)
     verdicts = Guard.load(tmp_path).predict(parcel + password + planets)
     assert verdicts == guard.predict(parcel + password + planets)

@@ -216,7 +216,7 @@ def test_nothing_but_an_earlier_export_is_written_over(run, tmp_path, refused):
         assert "left alone" in refused(["export", run, "--output", output])
     assert "own files" in refused(["export", run, "--output", run / "guard" / "onnx"])
     assert "is an export" in refused(["export", tmp_path / "mine"])
-    assert json.loads((run / "onnx" / "export.json").read_text())["format"] == 1
+    assert json.loads((run / "onnx" / "export.json").read_text())["format"] == 2
 
 
 def test_the_pages_example_runs(run):

@@ -33,19 +33,19 @@ def test_the_rate_follows_the_beta_law_and_stays_under_alpha(size, alpha, rank):
 def test_the_rows_that_a_refusal_asks_for_are_just_enough(alpha):
     rows = rows_needed(alpha)
     enough = Calibration(range(rows), "exact")
-    enough.check(alpha)
+    enough.checked(alpha)
     assert enough.p_values([rows]) <= alpha
     if rows > 1:
         short = Calibration(range(rows - 1), "exact")
         with pytest.raises(UserError, match=f"needs at least {rows} calibration rows"):
-            short.check(alpha)
+            short.checked(alpha)
         assert 1 / rows <= float(f"{short.at_least(alpha):g}") < 1.11 / rows
 
 
-@pytest.mark.parametrize("alpha", [0, 1, 5, -0.1, float("nan"), "0.05", None])
+@pytest.mark.parametrize("alpha", [0, 1, 5, -0.1, float("nan"), "0.05", [0.05]])
 def test_alpha_is_a_share(alpha):
     with pytest.raises(UserError, match="between 0 and 1"):
-        Calibration(range(100), "exact").check(alpha)
+        Calibration(range(100), "exact").checked(alpha)
 
 
 @pytest.mark.parametrize("shift", [-1, 0, 0.3, 1])

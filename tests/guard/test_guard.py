@@ -81,7 +81,9 @@ def test_fitting_is_seeded_and_leaves_the_process_alone(tuned_guard, backbone, t
     monkeypatch.chdir(tmp_path)
     states = torch.get_rng_state().tolist(), random.getstate()
     with torch.no_grad():
-        again, other = (Guard.fit(TEXTS, LABELS, backbone=backbone(), epochs=2, seed=seed) for seed in (0, 1))
+        again, other = (
+            Guard.fit(TEXTS, LABELS, backbone=backbone(), epochs=2, seed=seed, reject_style=True) for seed in (0, 1)
+        )
     assert again.predict(FRESH) == tuned_guard.predict(FRESH) != other.predict(FRESH)
     assert (torch.get_rng_state().tolist(), random.getstate()) == states
     assert not list(tmp_path.iterdir())
@@ -114,7 +116,7 @@ def test_recalibrating_changes_only_the_p_values_of_a_new_guard(frozen_guard):
 def test_neighbours_are_opt_in(frozen_guard, backbone):
     with pytest.raises(UserError, match="store_texts"):
         frozen_guard.predict(FRESH, neighbours=1)
-    guard = Guard.fit(TEXTS, LABELS, backbone=backbone(), freeze_encoder=True, store_texts=True)
+    guard = Guard.fit(TEXTS, LABELS, backbone=backbone(), freeze_encoder=True, store_texts=True, reject_style=True)
     train = corpus_of(TEXTS, LABELS, None, None, seed=0).train.texts
     search = NearestNeighbors(n_neighbors=3, metric="cosine").fit(features(backbone(), train, "last_avg"))
     [distances], [rows] = search.kneighbors(features(backbone(), FRESH[:1], "last_avg"))
@@ -152,12 +154,13 @@ def test_without_labels_it_only_detects(backbone):
 
 
 def test_three_intents_of_ten_rows_and_a_class_of_one(backbone, caplog):
-    guard = Guard.fit(TEXTS[:31], [*"abc" * 10, "rare"], backbone=backbone(), epochs=1)
+    guard = Guard.fit(TEXTS[:31], [*"abc" * 10, "rare"], backbone=backbone(), epochs=1, reject_style=True)
     assert guard.classes == ["a", "b", "c", "rare"]
     assert "rare (1)" in caplog.text
     assert "alpha must be at least 0.13" in caplog.text
     with pytest.raises(UserError, match="needs at least 19 calibration rows, and this guard has 7"):
-        guard.predict(FRESH)
+        guard.predict(FRESH, alpha=0.05)
+    assert guard.predict(FRESH) == guard.predict(FRESH, alpha=0.13)
     assert {each.accepted for each in guard.predict(FRESH, alpha=0.13)} == {True, False}
 
 
@@ -234,10 +237,11 @@ def test_copies_count_once_in_drift(frozen_guard):
     assert repeated == replace(plain, copies=300, unscored=2)
 
 
-def test_many_classes_of_one_text_make_the_guarantee_approximate(backbone):
+@pytest.mark.parametrize("option", ["exact", "reject_style"])
+def test_many_classes_of_one_text_make_the_guarantee_approximate(backbone, option):
     def guarantee(alone):
         labels = [f"rare {row}" if row < alone else label for row, label in enumerate(LABELS)]
-        return Guard.fit(TEXTS, labels, backbone=backbone(), freeze_encoder=True).guarantee
+        return Guard.fit(TEXTS, labels, backbone=backbone(), freeze_encoder=True, **{option: True}).guarantee
 
     assert [guarantee(6), guarantee(7)] == ["exact", "approximate"]  # 1% of 600
 

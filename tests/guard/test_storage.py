@@ -48,6 +48,7 @@ def test_a_moved_guard_loads_offline_in_a_new_process(backbone, tmp_path):
     guards = {
         "frozen": Guard.fit(TEXTS, LABELS, backbone=model, freeze_encoder=True),
         "tuned": Guard.fit(TEXTS[:200], LABELS[:200], backbone=model, epochs=1),
+        "style": Guard.fit(TEXTS[:200], LABELS[:200], backbone=model, epochs=1, reject_style=True),
     }
     for name, guard in guards.items():
         guard.save(tmp_path / "here" / name)
@@ -66,7 +67,7 @@ def test_a_moved_guard_loads_offline_in_a_new_process(backbone, tmp_path):
     files = [file for file in there.rglob("*") if file.is_file()]
     assert {file.suffix for file in files} == {".json", ".safetensors"}
     assert {file.stat().st_mode for file in files} == {(there / "frozen/guard.json").stat().st_mode}
-    assert [len(list((there / name).rglob("model.safetensors"))) for name in guards] == [1, 2]
+    assert [len(list((there / name).rglob("model.safetensors"))) for name in guards] == [1, 1, 2]
     assert not [file for file in files for secret in (TEXTS[0], str(tmp_path)) if secret.encode() in file.read_bytes()]
 
 

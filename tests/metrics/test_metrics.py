@@ -5,7 +5,7 @@ from sklearn.metrics import average_precision_score, roc_auc_score, roc_curve
 
 from lightning_ood import metrics
 from lightning_ood.errors import UserError
-from lightning_ood.metrics.functional import classification_metrics
+from lightning_ood.metrics.functional import classification_metrics, oscr
 
 CLASSES = {"auroc": "AUROC", "far95": "FAR95", "frr95": "FRR95", "aupr_in": "AUPRIn", "aupr_out": "AUPROut"}
 
@@ -83,3 +83,14 @@ def test_a_batch_of_one_kind_counts_although_it_has_no_value_of_its_own():
 def test_macro_f1_by_hand():
     found = classification_metrics(torch.tensor([0, 0, 1, 1]), torch.tensor([0, 0, 0, 1]))
     assert found == pytest.approx({"accuracy": 3 / 4, "macro_f1": (4 / 5 + 2 / 3) / 2})
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_oscr_counts_the_pairs_that_are_labelled_and_ranked_rightly(seed):
+    draw = np.random.default_rng(seed)
+    inside, outside, correct = draw.integers(9, size=50), draw.integers(3, 12, size=30), draw.random(50) < 0.7
+    wins = (inside[:, None] < outside) + (inside[:, None] == outside) / 2
+    assert oscr(inside, outside, correct) == pytest.approx((wins * correct[:, None]).mean())
+    assert oscr(inside, outside, [False] * 50) == 0
+    with pytest.raises(UserError, match="for each of the 50"):
+        oscr(inside, outside, correct[1:])
