@@ -14,6 +14,7 @@ data:
   class_path: lightning_ood.data.CustomData
   init_args:
     batch_size: 16
+    ignore_row_order: true
 ood:
   detectors: [auto, msp, energy, md_pre, md_ft, gnome]
 probe:

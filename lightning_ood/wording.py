@@ -20,11 +20,11 @@ MAX_CHARACTERS = 100_000  # Of one text. The rest is not read.
 MAX_PARTS = 64  # A text with more sentences is read in longer parts.
 
 _GREETING = (
-    r"hi+|hello+|hey+|hiya|howdy|greetings|good (?:morning|afternoon|evening|day)|excuse me"
+    r"hi+|hello+|hey+|hiya|howdy|greetings|to whom it may concern|good (?:morning|afternoon|evening|day)|excuse me"
     r"|hallo|guten (?:morgen|tag|abend)|bonjour|bonsoir|salut|hola|buenos días|buenas tardes|ciao|buongiorno|olá"
 )
-_TITLE = r"dear|to whom it may concern|sehr geehrte[rs]?|liebe[rs]?|cher|chère|estimad[oa]s?"
-_ADDRESSEE = r"there|all|everyone|guys|team|folks|support|sir|madam"
+_TITLE = r"dear|sehr geehrte[rs]?|liebe[rs]?|cher|chère|estimad[oa]s?"
+_ADDRESSEE = r"there|all|everyone|guys|team|folks|support|customer (?:service|care)|sirs?|madam"
 _THANKS = (
     r"(?:many )?(?:thanks|thank you|thx)(?: (?:so|very) much| a lot| again)?(?: in advance| for (?:your|the) \w+)?"
     r"|vielen dank|danke|merci(?: beaucoup)?|(?:muchas )?gracias|grazie|obrigad[oa]"
@@ -35,14 +35,16 @@ _FAREWELL = (
     r"|cordialement|(?:un )?saludos?|atentamente"
 )
 _MARKS = " \t.,;:!?¡¿…~*_-–—。！？，、；："
-# A greeting includes whom it addresses: one word or a name before a comma ("Hi Anna Lee,"), or a word like "all".
+_NAME = r"(?-i:[A-ZÀ-Þ][\w.]*)"
+# A greeting includes whom it addresses: a name before a comma ("Hi Anna Lee,"), or a word like "all".
 _OPENING = re.compile(
-    rf"(?:(?:{_GREETING})(?: \w+(?-i: [A-Z]\w+){{0,2}}[,:!]| (?:{_ADDRESSEE})\b|(?![\w-]))"
-    rf"|(?:{_TITLE})(?: [\w./]+){{0,5}}(?:[,:!]|$)|[你您]好)",
+    rf"(?:{_GREETING}|{_TITLE})(?: (?:{_NAME}|{_ADDRESSEE}|or|und)){{1,4}} ?(?:[,:!]|$)"
+    rf"|(?:{_GREETING}|dear) (?:{_ADDRESSEE})\b|(?:{_GREETING})(?![\w-])|[你您]好",
     re.IGNORECASE,
 )
 _CLOSING = re.compile(rf"(?:(?<!\w)(?<!say )(?:{_THANKS})|(?:^|(?<=, ))(?:{_FAREWELL})|谢谢[你您]?)$", re.IGNORECASE)
-_SIGN_OFF = re.compile(rf"(?:{_THANKS}|{_FAREWELL})(?:,(?: \w+){{0,3}}|[.!]*)|--|sent from my .*", re.IGNORECASE)
+_SIGN_OFF = re.compile(rf"(?:({_THANKS})|{_FAREWELL})(?:,(?: {_NAME}){{0,3}}|[.!]*)|--|sent from my .*", re.IGNORECASE)
+_POSTSCRIPT = re.compile(r"p\.? ?s\b[.:]* ", re.IGNORECASE)
 _SENTENCE_END = re.compile(r"(?<=[.!?…])\s+|(?<=[。！？])")
 _SIGNATURE_LINES = 8
 _CLOSING_CHARACTERS = 60  # How far from its end a sentence is searched for thanks.
@@ -86,30 +88,40 @@ def read(text: str, part_bytes: int, boilerplate: Container[int] = (), by_senten
     >>> read("Hello!", 500).whole
     ['Hello']
     """
-    body, signature = split_sentences(text[:MAX_CHARACTERS])
+    body = split_sentences(text[:MAX_CHARACTERS])
     kept = [sentence for sentence in body if sentence_key(sentence) not in boilerplate] if boilerplate else body
     # A text that is nothing but a greeting, or but boilerplate, is read as it is.
     kept = kept or body or [text[:MAX_CHARACTERS]]
     whole = [_bare(part) for part in _joined(kept, part_bytes)] or [" "]
     sentences = []
-    if by_sentence and len(kept + signature) > 1:
-        size = sum(map(_size, kept + signature)) // MAX_PARTS
-        pieces = [part for piece in _joined(kept + signature, size, cut=False) for part in _joined([piece], part_bytes)]
+    if by_sentence and len(kept) > 1:
+        size = sum(map(_size, kept)) // MAX_PARTS
+        pieces = [part for piece in _joined(kept, size, cut=False) for part in _joined([piece], part_bytes)]
         sentences = [_bare(piece) for piece in pieces if _could_be_a_request(piece)]
     truncated = len(text) > MAX_CHARACTERS or len(whole) > MAX_PARTS
     return Readings(whole[:MAX_PARTS], sentences[: 2 * MAX_PARTS], truncated)
 
 
-def split_sentences(text: str) -> tuple[list[str], list[str]]:
-    """Return the sentences of the message, and those below its sign-off. Greetings and thanks are in neither."""
+def split_sentences(text: str) -> list[str]:
+    """Return the sentences of a message and of its postscript, without greetings, thanks and signature."""
     lines = [" ".join(line.split()) for line in text.splitlines() if line.strip()]
-    closing = range(max(1, len(lines) - _SIGNATURE_LINES), len(lines))
-    end = next((number for number in closing if _SIGN_OFF.fullmatch(lines[number])), len(lines))
-    body, below = (
-        [found for line in part for sentence in _SENTENCE_END.split(line) if (found := _without_courtesy(sentence))]
-        for part in (lines[:end], lines[end + 1 :])
-    )
-    return (body, below) if body else (below, [])
+    for end in range(max(1, len(lines) - _SIGNATURE_LINES), len(lines)):
+        below = lines[end + 1 :]
+        # Thanks can stand in the middle of a message, so they end it only if no sentence follows.
+        if (found := _SIGN_OFF.fullmatch(lines[end])) and not (found[1] and any(map(_is_a_sentence, below))):
+            lines[end:] = [line[start.end() :] for line in below if (start := _POSTSCRIPT.match(line))]
+            break
+    return [kept for line in lines for sentence in _SENTENCE_END.split(line) if (kept := _without_courtesy(sentence))]
+
+
+def _is_a_sentence(line: str) -> bool:
+    return not _is_a_title(line) and len(line.split()) >= (3 if line.endswith((".", "?", "!")) else 5)
+
+
+def _is_a_title(line: str) -> bool:
+    """Return whether every longer word starts with a capital, as in a name or a job title."""
+    words = [word for word in line.split() if len(word) > 3 and word[0].isalpha()]
+    return len(words) > 1 and all(word[0].isupper() for word in words) and not line.isupper()
 
 
 def sentence_key(sentence: str) -> int:
@@ -117,12 +129,13 @@ def sentence_key(sentence: str) -> int:
 
 
 def _without_courtesy(sentence: str) -> str:
-    if opening := _OPENING.match(sentence):
-        sentence = sentence[opening.end() :].lstrip(_MARKS)
-    bare = sentence.rstrip(_MARKS)
-    if closing := _CLOSING.search(bare, max(0, len(bare) - _CLOSING_CHARACTERS)):
-        return bare[: closing.start()].rstrip(" ,")
-    return sentence if bare else ""
+    for _ in range(2):  # As in "Hi, good morning, ...".
+        if opening := _OPENING.match(sentence):
+            sentence = sentence[opening.end() :].lstrip(_MARKS)
+        bare = sentence.rstrip(_MARKS)
+        if closing := _CLOSING.search(bare, max(0, len(bare) - _CLOSING_CHARACTERS)):
+            sentence = bare[: closing.start()].rstrip(" ,")
+    return sentence if sentence.strip(_MARKS) else ""
 
 
 def _bare(text: str) -> str:
@@ -135,7 +148,7 @@ def _size(text: str) -> int:
 
 def _could_be_a_request(sentence: str) -> bool:
     """Three words, or five characters of a script that has no spaces. Shorter ones would match too many things."""
-    return len(sentence.split()) >= 3 or _size(sentence) > len(sentence) + 10
+    return not _is_a_title(sentence) and (len(sentence.split()) >= 3 or _size(sentence) > len(sentence) + 10)
 
 
 def _joined(sentences: Sequence[str], size: int, cut: bool = True) -> list[str]:

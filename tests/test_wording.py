@@ -25,14 +25,15 @@ REQUEST = "my parcel is late"
         "Hello Anna Lee, {}. Many thanks in advance.",
         "Good morning!\r\n\r\n{}.\r\n\r\nCheers",
         "Dear Sir or Madam,\n\n{}.\n\nKind regards,\nA Customer\nOffice Manager, Example Ltd\nTel: 555 0100",
-        "{}\n--\nSome Company",
+        "{}\n--\nTrack your order online",
+        "{}\nThanks,\nKim\nHead of Payments, Example Ltd",
         "{}\n\nSent from my phone",
         "Guten Tag, {}. Vielen Dank",
         "你好，{}。谢谢",
     ],
 )
 def test_the_wrapping_comes_off(wrapping):
-    assert read(wrapping.format(REQUEST), 500).whole == [REQUEST]
+    assert read(wrapping.format(REQUEST), 500).all == [REQUEST]
 
 
 @pytest.mark.parametrize(
@@ -43,13 +44,29 @@ def test_what_only_looks_like_wrapping_stays(text):
     assert read(text, 500).all == [text]
 
 
-def test_a_greeting_does_not_take_the_request_along():
-    assert read("hey play some music, now", 500).whole == ["play some music, now"]
+@pytest.mark.parametrize(
+    ("text", "request_"),
+    [
+        ("hey play some music, now", "play some music, now"),
+        ("Hi cancel, please", "cancel, please"),
+        ("Dear support my card was stolen, please help", "my card was stolen, please help"),
+        ("Lieber per Rechnung zahlen, geht das?", "Lieber per Rechnung zahlen, geht das"),
+        ("Order 4711\nThanks, please cancel it", "Order 4711 Thanks, please cancel it"),
+        ("Hi Bob,\nIt came.\nThanks for your help.\nPlease refund it.", "It came. Please refund it"),
+    ],
+)
+def test_courtesy_does_not_take_the_request_along(text, request_):
+    assert read(text, 500).whole == [request_]
 
 
 def test_each_sentence_is_offered_unless_it_is_too_short_and_so_is_a_postscript():
     found = read("One thing. My parcel is late.\nRegards\nKim\nPS: also cancel my order", 500)
-    assert found == (["One thing. My parcel is late"], ["My parcel is late", "PS: also cancel my order"], False)
+    assert found.all == [
+        "One thing. My parcel is late. also cancel my order",
+        "My parcel is late",
+        "also cancel my order",
+    ]
+    assert read("my parcel is late\nReturns and Refunds Department", 500).sentences == [REQUEST]
     assert read("One thing. My parcel is late.", 500, by_sentence=False).sentences == []
 
 

@@ -155,6 +155,8 @@ class OODResultsWriter(ResultsWriter):
             for name, table in tables.items():
                 table |= GuardColumns.of(tested).columns(corpus.splits[name].texts, features[name])
             report = audit(tested, corpus, tables, self.alpha)
+            if isinstance(self.guard, DefaultGuard):
+                report["fine_tuned"] = final.scorer.encoders["pre"] is not self.guard.encoder
             if final is not tested:
                 report["refitted_on"] = len(rows_of(corpus, with_test=True))
             if tested.scorer.plan.kernel_views:  # Its labels are the ones that the user will act on.

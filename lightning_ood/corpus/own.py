@@ -15,7 +15,7 @@ from lightning_ood.corpus.examples import (
     read_examples,
     split_of,
 )
-from lightning_ood.corpus.sampling import cut, shuffled
+from lightning_ood.corpus.sampling import cut, in_fixed_order, shuffled
 from lightning_ood.corpus.splits import ID_SPLITS, Corpus, Origin, Split, check_ood_name
 from lightning_ood.errors import UserError, unknown
 from lightning_ood.tables import ReadOptions, Table
@@ -210,6 +210,7 @@ class CorpusFiles:
     group_column: str | None
     report_column: str | None
     seed: int
+    ignore_row_order: bool
 
     def read(self) -> Corpus:
         for name in self.ood:
@@ -227,6 +228,8 @@ class CorpusFiles:
                 group = _optional_column(table, self.group_column, name == "train")
                 tag = _optional_column(table, self.report_column, name == ("test" if "test" in sources else "train"))
                 given[name] = read_examples(table, label, group, tag)
+        if self.ignore_row_order:
+            given["train"] = in_fixed_order(given["train"])
         ood = {}
         for name, source in self.ood.items():
             with open_source(str(source), self.options, [name, "test"]) as table:

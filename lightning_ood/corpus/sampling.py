@@ -27,6 +27,11 @@ def shuffled(items: Iterable[T], seed: int = 0) -> list[T]:
     return sorted(items, key=lambda _: draw())
 
 
+def in_fixed_order(examples: Iterable[Example]) -> list[Example]:
+    """Sort the rows by a hash of their texts, so that their order in the user's file changes nothing."""
+    return sorted(examples, key=lambda row: (row.key, row.class_name or "", row.text, row.group or ""))
+
+
 def stratified_order(labels: Sequence[Hashable], seed: int, staggered: bool = False) -> list[int]:
     """Return the positions of `labels` in a random order that spreads each class evenly from start to end.
 

@@ -111,6 +111,7 @@ class CustomData(CorpusData):
         batch_size: The global batch, which is shared among the devices.
         caps: The most texts to keep of each named split, such as `{train: 2000}`.
         sample_seed: Chooses the splits, the drawn classes and what caps keep. It is apart from the run's seed.
+        ignore_row_order: Cut the same splits whatever the order of the rows in `train`.
     """
 
     def __init__(
@@ -131,6 +132,7 @@ class CustomData(CorpusData):
         batch_size: int = 16,
         caps: dict[str, int | None] | None = None,
         sample_seed: int = 0,
+        ignore_row_order: bool = False,
     ) -> None:
         if not train:
             raise UserError("Name your training data: --data.train FILE, with the columns `text` and `label`.")
@@ -147,5 +149,6 @@ class CustomData(CorpusData):
             group_column,
             report_column,
             sample_seed,
+            ignore_row_order,
         )
         super().__init__(files.read, batch_size, caps, sample_seed)

@@ -15,7 +15,7 @@ from lightning_ood.encoders.devices import without_autocast
 from lightning_ood.encoders.huggingface import HuggingFaceEncoder
 from lightning_ood.encoders.passes import Values
 from lightning_ood.encoders.pooling import LAST_MAX, MIDDLE
-from lightning_ood.encoders.pretrained import name_and_revision
+from lightning_ood.encoders.pretrained import load_config, name_and_revision
 from lightning_ood.files import digest
 
 SENTENCE = "sentence"
@@ -43,6 +43,7 @@ class SentenceEncoder(HuggingFaceEncoder):
         self, backbone: str, max_length: int = 512, recipe: dict[str, Any] | None = None, **options: Any
     ) -> None:
         if recipe is None:
+            load_config(backbone)  # A model that cannot be found is refused before anything else is asked for.
             recipe, weights = _published_recipe(backbone)
             stated = (_json(backbone, "sentence_bert_config.json") or {}).get("max_seq_length")
             max_length = min(max_length, stated or max_length)
@@ -99,9 +100,9 @@ def _published_recipe(backbone: str) -> tuple[dict[str, Any], dict[str, Tensor]]
     poolings, layers, weights = ["last_avg"], list[dict[str, Any]](), dict[str, Tensor]()
     for module in _json(backbone, "modules.json") or []:
         kind, folder = module["type"].rpartition(".")[2], module["path"]
-        config = _json(backbone, f"{folder}/config.json") if kind in ("Pooling", "Dense") else {}
+        config = (_json(backbone, f"{folder}/config.json") if kind in ("Pooling", "Dense") else None) or {}
         activation = config.get("activation_function", "").rpartition(".")[2]
-        if kind == "Pooling" and set(modes := _pooling_modes(config)) <= set(_POOLINGS):
+        if kind == "Pooling" and (modes := _pooling_modes(config)) and set(modes) <= set(_POOLINGS):
             poolings = [_POOLINGS[mode] for mode in modes]
         elif kind == "Dense" and activation in _ACTIVATIONS:
             own = _weights(backbone, folder)
@@ -111,7 +112,9 @@ def _published_recipe(backbone: str) -> tuple[dict[str, Any], dict[str, Tensor]]
         elif kind == "Normalize":
             layers.append({"kind": kind})
         elif kind not in ("Transformer", "Dropout"):
-            log.warning("%s has a %s module that is not supported, so its mean token is used instead.", backbone, kind)
+            log.warning(
+                "%s has a %s module that is not supported, or lacks its files. Using mean pooling.", backbone, kind
+            )
             poolings, layers, weights = ["last_avg"], [], {}
             break
     general = _json(backbone, "config_sentence_transformers.json") or {}
@@ -131,10 +134,11 @@ def _pooling_modes(config: dict[str, Any]) -> Sequence[str]:
 
 def _file(backbone: str, name: str) -> str | None:
     model, revision = name_and_revision(backbone)
-    quiet = {f"_raise_exceptions_for_{what}": False for what in ("missing_entries", "connection_errors", "gated_repo")}
     try:
-        return cached_file(model, name, revision=revision, **quiet)
-    except (OSError, ValueError):  # Loading the model itself will say what is wrong with its name.
+        return cached_file(model, name, revision=revision, _raise_exceptions_for_missing_entries=False)
+    except OSError:
+        if name == "modules.json":
+            log.warning("Cannot reach the Hub to ask how %s pools its tokens. Using mean pooling.", backbone)
         return None
 
 

@@ -38,6 +38,8 @@ def chosen_training(
         return chosen
     length_given = trainer["max_epochs"] is not None or trainer["max_steps"] != -1
     if given["freeze_encoder"] is None:
+        if trainer["max_epochs"] == 0 and module.variant == "ce":
+            return {"freeze_encoder": True}
         if (
             length_given
             or given["lr"] is not None

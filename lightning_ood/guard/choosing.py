@@ -13,6 +13,7 @@ from lightning_ood.guard.building import GuardState
 _MOST_UNKNOWN, _MOST_UNKNOWN_BY_DEFAULT = 0.5, 0.25
 # With fewer rows than these, in all and on average for a class, fine-tuning gained nothing on the development tasks.
 _FEWEST_ROWS, _FEWEST_A_CLASS = 300, 35
+_FEWEST_GROUPS = 20
 
 log = logging.getLogger(__name__)
 
@@ -35,9 +36,14 @@ def readable_encoder(backbone: str, max_length: int, rows: Sequence[Example], ma
 def fine_tuning_may_pay(rows: Sequence[Example]) -> bool:
     """Return whether there are enough different texts to fine-tune on, and say so."""
     texts, classes = len({row.key for row in rows}), len({row.class_name for row in rows})
+    if texts >= _FEWEST_ROWS and len({row.group or row.key for row in rows}) < _FEWEST_GROUPS:
+        log.info("There are too few groups to hold some out from fine-tuning, so the encoder stays as it is.")
+        return False
     needed = max(_FEWEST_ROWS, _FEWEST_A_CLASS * classes)
     outcome = "so it is tried" if texts >= needed else "so the encoder stays as it is"
-    log.info("Fine-tuning pays from about %d texts for %d classes. There are %d, %s.", needed, classes, texts, outcome)
+    log.info(
+        "Fine-tuning pays from about %d texts for %d classes. There are %d texts, %s.", needed, classes, texts, outcome
+    )
     return texts >= needed
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from torch import Tensor, zeros
 from torch.nn.functional import normalize
 
+_SAMPLE = 500  # How many names are tried.
 _GENERIC = {"class", "label", "intent", "category", "cat", "topic", "cluster", "type", "group"}
 
 
@@ -29,6 +30,7 @@ def names_fit_classes(names: Tensor, positions: Tensor, features: Tensor, labels
     That is not so for arbitrary words, such as team names, which would only make their like look familiar.
     """
     means = normalize(zeros(int(labels.max()) + 1, features.shape[1]).index_add_(0, labels, normalize(features)))
-    cosines = normalize(names) @ means.T
+    step = len(names) // _SAMPLE + 1
+    cosines, positions = normalize(names[::step]) @ means.T, positions[::step]
     farther = (cosines < cosines.gather(1, positions[:, None])).sum(1) / (len(means) - 1)
     return bool(farther.mean() >= 0.7)

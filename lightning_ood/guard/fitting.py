@@ -10,6 +10,7 @@ import torch
 
 from lightning_ood.corpus.examples import Example, with_classes
 from lightning_ood.corpus.own import own_corpus, warn_of_small_classes
+from lightning_ood.corpus.sampling import in_fixed_order
 from lightning_ood.corpus.splits import Corpus
 from lightning_ood.encoders.base import Encoder
 from lightning_ood.encoders.cache import CachedEncoder
@@ -20,7 +21,7 @@ from lightning_ood.errors import UserError
 from lightning_ood.guard.building import GuardState, build_guard
 from lightning_ood.guard.choosing import better_guard, fine_tuning_may_pay, readable_encoder
 from lightning_ood.guard.data import SPLITS, guard_data
-from lightning_ood.guard.kernel_guard import fit_kernel_guard, in_fixed_order, tuning_of
+from lightning_ood.guard.kernel_guard import fit_kernel_guard, tuning_of
 from lightning_ood.guard.plan import plan_guard
 from lightning_ood.guard.settings import GuardSettings
 from lightning_ood.scoring.views import encode

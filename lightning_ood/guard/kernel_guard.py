@@ -1,6 +1,7 @@
 """From a user's labelled rows to the default guard: a kernel head that every row trains."""
 
 import logging
+from collections import Counter
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 
@@ -9,7 +10,7 @@ from torch.nn.functional import normalize
 
 from lightning_ood.corpus.examples import Example, classes_of
 from lightning_ood.corpus.own import calibration_is_skewed
-from lightning_ood.corpus.sampling import bundles_of, cut, shuffled
+from lightning_ood.corpus.sampling import bundles_of, cut, in_fixed_order, shuffled
 from lightning_ood.corpus.splits import Corpus
 from lightning_ood.encoders.base import Encoder
 from lightning_ood.encoders.cache import CachedEncoder
@@ -57,11 +58,6 @@ def tuning_of(corpus: Corpus) -> Tuning:
     return Tuning(validation - train, others - validation - train)
 
 
-def in_fixed_order(examples: Sequence[Example]) -> list[Example]:
-    """Sort the rows by a hash of their texts, so that their order in the user's file changes nothing."""
-    return sorted(examples, key=lambda row: (row.key, row.class_name or "", row.text, row.group or ""))
-
-
 def fit_kernel_guard(
     examples: Sequence[Example],
     calibration: Sequence[Example] | None,
@@ -84,7 +80,8 @@ def fit_kernel_guard(
     plan = kernel_plan(list(classes.values()), encoder, reader, settings.store_texts)
     positions = {name: position for position, name in enumerate(classes)}
 
-    requests = [copy_key(" ".join(reader.read(row.text).whole)) for row in trained]
+    requests = [reader.key(row.text) for row in trained]
+    trained = trained if parts["validation"] else _without_dominant_groups(trained)
     groups = {row: number for number, bundle in enumerate(bundles_of(trained, requests)) for row in bundle}
     # Copies with one label count once. A copy with another label stays, and the head then gives both a share.
     distinct = list({(requests[row], trained[row].class_name): row for row in reversed(range(len(trained)))}.values())
@@ -93,11 +90,12 @@ def fit_kernel_guard(
     if "validation" not in entries:
         unseen = tuning.validation | tuning.unused if tuning else None
         usable = rows_not_seen([each.text for each in trained], set())
-        usable = [row for row in usable if unseen is None or trained[row].key in unseen]
+        if unseen is not None:  # With none left, the user gave calibration texts, and these only scale the confidence.
+            usable = [row for row in usable if trained[row].key in unseen] or usable
         entries["validation"] = [(trained[row], groups[row]) for row in sorted(shuffled(usable, seed)[:_MOST_LEFT_OUT])]
     cut_from = rows if parts["calibration"] else []
     if calibration is not None:
-        parts["calibration"] = _fresh(calibration, rows)
+        parts["calibration"] = _fresh(calibration, rows, reader)
         entries["calibration"] = [(row._replace(label=None), NO_GROUP) for row in parts["calibration"]]
     names = [(Example("", text, list(classes)[at]), _NAMES) for at, text in names_as_texts(list(classes)).items()]
 
@@ -113,9 +111,8 @@ def fit_kernel_guard(
     guarantee: Guarantee = "approximate"
     if parts["calibration"] and not calibration_is_skewed(parts, cut_from):
         guarantee = "exact"
-    seen = keys_of(
-        [row.text for row in (trained + parts["validation"] if guarantee == "exact" else rows + parts["calibration"])]
-    ).unique()
+    used = trained + parts["validation"] if guarantee == "exact" else rows + parts["calibration"]
+    seen = torch.cat([keys_of([row.text for row in used]), torch.tensor(requests)]).unique()
     texts = [row.text for row, _ in entries["train"]]
     kept = [texts[row] for row in rows_not_seen(texts, set())] if settings.store_texts else None
     return build_guard(plan, encoders, GuardData(splits, guarantee, seen, kept), placement)
@@ -157,9 +154,24 @@ def _divide(
     return parts, reader_of(parts["train"])
 
 
-def _fresh(calibration: Sequence[Example], rows: Sequence[Example]) -> list[Example]:
-    trained = {copy_key(row.text) for row in rows}
-    texts = [calibration[row] for row in rows_not_seen((row.text for row in calibration), trained)]
+def _without_dominant_groups(rows: list[Example]) -> list[Example]:
+    """Dissolve each group that holds most of a class. With it left out, its rows would look like out-of-scope texts."""
+    sizes = Counter(row.class_name for row in rows)
+    shares = Counter((row.group, row.class_name) for row in rows if row.group)
+    dominant = {(group, name) for (group, name), count in shares.items() if count > max(sizes[name] / 2, 2)}
+    if dominant:
+        log.warning(
+            "In %d class(es) one group, such as %r, holds most of the rows. Calibration cannot leave it out as a "
+            "whole, so the guard may reject more than alpha of the texts from new groups.",
+            *(len(dominant), min(dominant)[0]),
+        )
+    return [row._replace(group=None) if (row.group, row.class_name) in dominant else row for row in rows]
+
+
+def _fresh(calibration: Sequence[Example], rows: Sequence[Example], reader: Reader) -> list[Example]:
+    trained = {reader.key(row.text) for row in rows}
+    distinct = [calibration[row] for row in rows_not_seen((row.text for row in calibration), set())]
+    texts = [row for row in distinct if reader.key(row.text) not in trained]
     if not texts:
         raise UserError("Every calibration text is also a training text. Give other texts, or none at all.")
     if left_out := len(calibration) - len(texts):

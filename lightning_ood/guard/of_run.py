@@ -52,7 +52,7 @@ class DefaultGuard:
         encoder = self.encoder.with_weights_of(tuned) if tuned else self.encoder
 
         def fit(encoder: SentenceEncoder, with_test: bool) -> GuardState:
-            tuning = None if encoder is self.encoder else tuning_of(corpus)
+            tuning = tuning_of(corpus) if tuned else None  # The same for both encoders, so that they can be compared.
             rows = rows_of(corpus, with_test)
             state = fit_kernel_guard(rows, calibration, encoder, self.settings, placement, self.seed, tuning)
             state.scorer.serve_on(placement.device)

@@ -23,7 +23,10 @@ def recalibrate(state: GuardState, texts: Iterable[str | None]) -> tuple[GuardSt
     """Return the guard with a new calibration, and those of `texts` that could be used for it."""
     given = list(as_column(texts, "texts"))
     valid = [str(text) for text in given if not fault_of(text)]
-    fresh = [valid[row] for row in rows_not_seen(valid, set(state.data.seen.tolist()))]
+    seen = set(state.data.seen.tolist())
+    fresh = [valid[row] for row in rows_not_seen(valid, set(seen))]
+    if reader := state.scorer.plan.reader:  # A training text in another wrapping is not fresh.
+        fresh = [text for text in fresh if reader.key(text) not in seen]
     batches: list[tuple[Sequence[str], Features]] = []
     verdicts = zip(fresh, state.scorer.score(fresh, Extras(collect=lambda *batch: batches.append(batch))), strict=True)
     scores = {text: verdict.ood_score for text, verdict in verdicts if verdict.ood_score is not None}

@@ -50,7 +50,9 @@ def run_title(results: Mapping[str, Any]) -> str:
 
 
 def results_table(results: Mapping[str, Any]) -> str:
-    test = [form.format(value) for name, form in _TEST.items() if (value := results["test"].get(name)) is not None]
+    is_guards = "ood" in (results.get("guard") or {})  # The default guard labels by itself, and has no loss.
+    figures = {name: value for name, value in results["test"].items() if not (is_guards and name == "loss")}
+    test = [form.format(value) for name, form in _TEST.items() if (value := figures.get(name)) is not None]
     lines = [
         f"{results['benchmark']}: {run_title(results)}",
         f"Test ({results['sizes']['test']} texts): {', '.join(test) or 'no classifier or no labels, so no accuracy'}",
@@ -70,6 +72,8 @@ def results_table(results: Mapping[str, Any]) -> str:
             name.ljust(width) + "".join(f"{100 * row[key]:10.2f}" for key in METRICS) for name, row in rows.items()
         ]
     lines += ["", *(LEGEND if tables else [NO_OOD])]
+    if of_guard:
+        lines += ["The rows below `the guard` are other detectors, for comparison. They use the training split alone."]
     if results.get("guard"):
         lines += ["", *guard_lines(results["guard"]), ""]
     return "\n".join(lines + departure_lines(results["departures"]))
@@ -105,9 +109,11 @@ def guard_lines(report: Mapping[str, Any]) -> list[str]:
         lines += ["The test share is above the interval: a small test split can be so by chance, a large one by shift."]
     if report["accepted_accuracy"] is not None:
         lines += [f"Accuracy on the accepted test texts: {report['accepted_accuracy']:.2%}."]
+    if "fine_tuned" in report:
+        lines += [f"Its encoder is {'fine-tuned' if report['fine_tuned'] else 'not fine-tuned'}."]
     if rows := report.get("refitted_on"):
         lines += [
-            f"These figures are from before the test rows joined. The saved guard has learnt from all {rows:,} rows."
+            f"These figures are from a guard without the test rows. The saved one has learnt from all {rows:,} rows."
         ]
     for kind in report["by"]:
         lines += ["", *_group_table(report, kind)]

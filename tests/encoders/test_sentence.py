@@ -64,8 +64,11 @@ def test_prompt_length_pooling_and_layers(backbone, tmp_path, kind, pooling, mod
         torch.testing.assert_close(found["middle_avg"], torch.stack(middle))
 
 
-def test_a_pooling_that_is_not_supported_is_named(backbone, tmp_path, caplog):
+@pytest.mark.parametrize("missing", [False, True])
+def test_a_pooling_that_is_not_supported_is_named(backbone, tmp_path, caplog, missing):
     publish(backbone(), tmp_path / "model", {"pooling_mode_lasttoken": True}, ["last"])
+    if missing:
+        shutil.rmtree(tmp_path / "model/1_Pooling")
     assert SentenceEncoder(str(tmp_path / "model")).encode(FRESH[:1])["sentence"].shape == (1, 16)
     assert "Pooling module that is not supported" in caplog.text
 
@@ -75,7 +78,6 @@ def test_a_revision_reaches_the_hub_client(monkeypatch, backbone):
         raise OSError(f"asked for {name} at {revision}")
 
     monkeypatch.setattr(AutoConfig, "from_pretrained", refuse)
-    monkeypatch.setattr("lightning_ood.encoders.sentence.cached_file", lambda *args, **options: None)
     with pytest.raises(UserError, match=f"asked for {MINILM} at v2"):
         Guard.fit(TEXTS, LABELS, backbone="fast", revision="v2")
     with pytest.raises(UserError, match="`revision` goes with the name"):

@@ -175,7 +175,7 @@ def test_the_data_decides_whether_to_fine_tune(backbone, said, monkeypatch, kern
     with monkeypatch.context() as patch:
         patch.setattr(fitting.ModelSettings, "fine_tune", None)
         Guard.fit(TEXTS[:340], LABELS[:340], backbone=backbone())
-    assert "pays from about 350 texts for 10 classes. There are 340, so the encoder stays as it is" in said.text
+    assert "pays from about 350 texts for 10 classes. There are 340 texts, so the encoder stays as it is" in said.text
     guard = Guard.fit(TEXTS, LABELS, backbone=backbone())
     assert "The guard uses the fine-tuned encoder" in said.text
     assert guard.calibration_size == 160  # The rows that fine-tuning never trained on.
@@ -228,3 +228,21 @@ def test_typos_and_refusals_with_the_real_encoder():
     new = ["Please do not cancel the order", "Don't change the address", "I do not want to return this"]
     assert [each.prediction for each in taught.predict(new)] == ["no_action"] * 3
     assert fmean(each.prediction == "no_action" for each in taught.predict(test)) < 0.03
+
+
+def test_a_few_wrong_labels_do_not_turn_a_request_into_boilerplate():
+    texts = [f"{ask} The number is {number}." for number in range(40) for ask in ("Cancel it now.", "Where is it?")]
+    guard = Guard.fit(texts, [1, 0, *[0, 1] * 39], backbone=Trigrams(256))
+    assert not guard._scorer.plan.reader.boilerplate
+
+
+def test_a_group_that_holds_most_of_a_class_is_dissolved(backbone, caplog):
+    plain = Guard.fit(TEXTS, LABELS, backbone=backbone(), freeze_encoder=True)
+    assert Guard.fit(TEXTS, LABELS, backbone=backbone(), groups=LABELS).predict(FRESH) == plain.predict(FRESH)
+    assert "In 10 class(es) one group" in caplog.text
+
+
+def test_training_texts_in_another_wrapping_are_not_fresh(frozen, kernel_guard):
+    wrapped = [f"Hello, {text} Thanks!" for text in TEXTS[:100]]
+    assert kernel_guard.recalibrate([*wrapped, *FRESH[:30]]).calibration_size == 30
+    assert frozen(TEXTS[:100], LABELS[:100], calibration=[*wrapped, *FRESH[:30]]).calibration_size == 30

@@ -103,3 +103,19 @@ def test_the_export_gives_the_same_verdicts_also_alone_and_in_int8(custom):
     )
     # Calibrating on rows that stayed in the head would give far lower p-values.
     assert np.abs(np.array(rounded) - exact).mean() < 0.02
+
+
+def test_the_order_of_the_rows_changes_nothing_even_with_fine_tuning(custom):
+    first = custom(ROWS, "--trainer.max_epochs=1")[1]
+    Path("run").rename("first")
+    assert custom(ROWS[::-1], "--trainer.max_epochs=1")[1].predict(FRESH) == first.predict(FRESH)
+
+
+def test_a_validation_file_may_repeat_training_rows(custom):
+    files = {
+        "validation": ROWS[:30],
+        "test": zip(FRESH[:20], LABELS, strict=False),
+        "calibration": zip(FRESH[20:], LABELS, strict=False),
+    }
+    options = [f"--data.{name}={save(f'{name}.csv', rows)}" for name, rows in files.items()]
+    assert custom(ROWS, "--trainer.max_epochs=1", *options)[1].calibration_size == 80
