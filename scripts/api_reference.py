@@ -17,7 +17,7 @@ PUBLIC = {
         "Guard fit load save predict drift recalibrate false_alarm_interval classes calibration_size guarantee",
         "Verdict",
     ],
-    "lightning_ood.guard": ["Drift", "Neighbour"],
+    "lightning_ood.guard": ["Candidate", "Drift", "Neighbour"],
     "lightning_ood.encoders": ["Encoder encode save load"],
     "lightning_ood.detectors": ["Detector fit score learn compute", *sorted(set(detectors.__all__) - {"Detector"})],
     "lightning_ood.metrics": [

@@ -78,7 +78,7 @@ def test_the_engineers_tutorial(capsys, clone, backbone):
     follow("docs/tutorial-guard.md", {"fit": [f"--model.backbone={backbone()}", "--trainer.logger=false"]})
     printed = capsys.readouterr().out
     assert "ask a person (empty)" in printed
-    assert "Guard: detector auto (compass+frozen), 100 calibration texts, alpha 0.05" in printed
+    assert "Guard: detector kernel, 510 calibration texts, alpha 0.05" in printed
     scored = pd.read_csv("scored.csv")
     assert list(scored.accepted) == [each.accepted for each in Guard.load("my-guard").predict(scored.text)]
 
