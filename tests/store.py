@@ -5,6 +5,8 @@ In a checkout of that commit: `python -m tests.store release-COMMIT.zip`.
 The archive has a tiny `model`; a `finished` run, with a `compass` guard and its export; the same run `stopped`
 within an epoch; a guard in `bfloat16`; and in `expected.json` what the release answered. Dropout is off, so that the
 continued weights do not depend on the processor's random numbers.
+
+`python -m tests.store guard-format-N.zip` stores only the `default` guard of `Guard.fit`, with its export.
 """
 
 import json
@@ -64,6 +66,17 @@ def write():
         torch.save(checkpoint | {"callbacks": without_this_folder(checkpoint["callbacks"])}, path)
 
 
+def write_default_guard():
+    tiny.save_model("model", "roberta", dropout=0.0, seed=0)
+    Guard.fit(tiny.TEXTS, tiny.LABELS, backbone="model", freeze_encoder=True).save("default")
+    assert main(["export", "default", "--output=export"]) == 0
+    shutil.rmtree("model")
+    texts = [*TEXTS, f"Hello! {TEXTS[0]} Best regards, the customer"]
+    guards = {"default": Guard.load("default"), "export": OnnxGuard("export")}
+    verdicts = {name: list(map(asdict, guard.predict(texts))) for name, guard in guards.items()}
+    Path("expected.json").write_text(json.dumps({"texts": texts, **verdicts}))
+
+
 def without_this_folder(value):
     """So that the archive opens anywhere, and says nothing of where it was made."""
     if isinstance(value, dict):
@@ -75,5 +88,5 @@ if __name__ == "__main__":
     archive = Path(sys.argv[1]).resolve()
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        write()
+        (write_default_guard if archive.name.startswith("guard-") else write)()
         shutil.make_archive(str(archive.with_suffix("")), "zip")

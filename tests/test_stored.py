@@ -2,7 +2,7 @@
 
 Each `format-N.zip` holds a tiny `model`, a `finished` and a `stopped` run of it on the quickstart sample, a `frozen`
 guard, a run on `pairs`, and in `expected.json` what the release that wrote them answered. `store.py` makes and
-describes each `release-COMMIT.zip`.
+describes each `release-COMMIT.zip` and `guard-format-N.zip`.
 """
 
 import json
@@ -66,6 +66,15 @@ def test_a_stopped_run_continues_to_the_same_weights(expected):
 def test_a_compass_guard_and_its_export_give_the_same_verdicts(released, name, load):
     for verdict, then in zip(load(name).predict(released["texts"]), released[name], strict=True):
         assert {key: asdict(verdict)[key] for key in then} == pytest.approx(then, abs=1e-3)
+
+
+@pytest.mark.parametrize("archive", sorted(tiny.ROOT.glob("tests/stored/guard-*.zip")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(("name", "load"), [("default", Guard.load), ("export", OnnxGuard)])
+def test_a_default_guard_and_its_export_give_the_same_verdicts(archive, name, load, tmp_path, monkeypatch):
+    stored = unpacked(archive, tmp_path, monkeypatch)
+    for verdict, then in zip(load(name).predict(stored["texts"]), stored[name], strict=True):
+        for key in ("prediction", "accepted", "confidence", "ood_score", "p_value"):
+            assert getattr(verdict, key) == pytest.approx(then[key], abs=1e-3)
 
 
 def test_a_bfloat16_guard_decides_as_it_did(released):
