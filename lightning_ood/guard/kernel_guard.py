@@ -240,7 +240,7 @@ def _with_near_copies_grouped(splits: dict[str, LabelledFeatures], plan: Plan) -
     texts = train.groups != _NAMES
     groups, labels, spelling = train.groups[texts], train.labels[texts], train.features[plan.kernel_views[-1]][texts]
     alike = (normalize(spelling) @ normalize(spelling).T >= _NEAR_COPY) & (labels[:, None] == labels)
-    first, second = groups[alike.nonzero().T].numpy()
+    first, second = groups[alike.nonzero().T].int().numpy()  # With 64-bit indices, scipy 1.11 finds no components.
     size = int(groups.max()) + 1
     chains = torch.from_numpy(connected_components(coo_array((first >= 0, (first, second)), (size, size)))[1]).long()
     too_long = chains[groups][3 * chains[groups].bincount()[chains[groups]] > labels.bincount()[labels]]
