@@ -84,10 +84,7 @@ class ParquetWriter(GridWriter):
         )
         with pq.ParquetWriter(self.stream, schema) as writer:
             for group in _groups(rows):
-                arrays = [
-                    pa.array(list(map(cell_string, values)) if kind == pa.string() else values, kind)
-                    for values, kind in zip(zip(*group, strict=True), schema.types, strict=True)
-                ]
+                arrays = list(map(_array, zip(*group, strict=True), schema.types))
                 writer.write_batch(pa.record_batch(arrays, schema=schema))
 
     def _type(self, column: str) -> str:
@@ -99,6 +96,14 @@ class ParquetWriter(GridWriter):
         if kinds == {"int64", "double"}:
             return "double"
         return next(iter(kinds)) if len(kinds) == 1 else "string"
+
+
+def _array(values: tuple[Any, ...], kind: Any) -> Any:
+    import pyarrow as pa
+
+    if kind == pa.uuid():  # pyarrow 18 reads these as UUID objects, but takes only their bytes.
+        return pa.array([value and value.bytes for value in values], kind)
+    return pa.array(list(map(cell_string, values)) if kind == pa.string() else values, kind)
 
 
 def _kind(value: Any) -> str:
