@@ -259,30 +259,28 @@ def test_the_cell_limit(save):
     assert "line 2: a cell has over 16,777,216 characters, or a quote" in refusal(path, encoding="utf-8")
 
 
+def assert_3000_rows_stream(path):
+    tracemalloc.start()
+    try:
+        with open_table(path, ReadOptions(encoding="utf-8")) as table:
+            assert sum(1 for _ in table) == 3000
+        assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 4
+    finally:
+        tracemalloc.stop()
+
+
 @pytest.mark.parametrize(
     ("name", "head", "line"),
     [("a.csv", "text,n\n", "%s,1\n"), ("a.tsv", "text\tn\n", "%s\t1\n"), ("a.jsonl", "", '{"text": "%s"}\n')],
 )
 def test_text_formats_stream(save, name, head, line):
     path = save(name, head + line % ("word " * 400) * 3000)
-    tracemalloc.start()
-    try:
-        with open_table(path, ReadOptions(encoding="utf-8")) as table:
-            assert sum(1 for _ in table) == 3000
-        assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 4
-    finally:
-        tracemalloc.stop()
+    assert_3000_rows_stream(path)
 
 
 def test_a_json_list_streams(save):
     path = save("a.json", json.dumps([{"text": "word " * 400}] * 3000, indent=1))
-    tracemalloc.start()
-    try:
-        with open_table(path, ReadOptions(encoding="utf-8")) as table:
-            assert sum(1 for _ in table) == 3000
-        assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 4
-    finally:
-        tracemalloc.stop()
+    assert_3000_rows_stream(path)
 
 
 def test_parquet(tmp_path):
