@@ -5,12 +5,15 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, normalize, one_hot
+from torch.nn.functional import cross_entropy, normalize
 
 from lightning_ood.progress import progress
 
 MAX_LANDMARKS = 4096
 """Up to this many training rows, the fit is exact and rows can be left out of it. More are summed up by this many."""
+
+OUT_OF_SCOPE = -1
+"""The label of a row that shows what to reject."""
 
 _RIDGE = 0.1
 _NEAREST_WEIGHT = 0.5
@@ -27,25 +30,28 @@ class KernelHead(nn.Module):
     all outputs fall to zero far from the training rows.
 
     A text's score is minus the sum of three signs that it is familiar: the output of its predicted class, its cosine to
-    that class's mean, and half of its similarity to the nearest training row.
+    that class's mean, and half of its similarity to the nearest training row. Out-of-scope rows have one more output,
+    which is added to the score. They are no class, and never count as the nearest row.
 
     Attributes:
         centre: What is subtracted from the views. Some encoders put all texts close together, and this spreads them.
         landmarks: The training rows that a text is compared with.
-        coefficients: Of each landmark for each class.
+        in_scope: 1 for each landmark that has a class, and 0 for the others.
+        coefficients: Of each landmark for each class and, in the last column, for being out of scope.
         class_means: Of length one, or zero for a class without rows.
         temperature: Divides the outputs, to give logits whose softmax is calibrated.
     """
 
     centre: Tensor
     landmarks: Tensor
+    in_scope: Tensor
     coefficients: Tensor
     class_means: Tensor
     temperature: Tensor
 
     def __init__(self, tensors: dict[str, Tensor]) -> None:
         super().__init__()
-        for name in ("centre", "landmarks", "coefficients", "class_means", "temperature"):
+        for name in ("centre", "landmarks", "in_scope", "coefficients", "class_means", "temperature"):
             self.register_buffer(name, tensors[name])
 
     @property
@@ -56,13 +62,14 @@ class KernelHead(nn.Module):
         """Return the logits and the score of each row."""
         rows = unit_rows(views, self.centre)
         similarities = rows @ self.landmarks.T
-        return self.judge(similarities.square() @ self.coefficients, rows @ self.class_means.T, similarities.amax(1))
+        return self.judge(similarities.square() @ self.coefficients, rows @ self.class_means.T, similarities)
 
-    def judge(self, outputs: Tensor, to_means: Tensor, to_nearest: Tensor) -> tuple[Tensor, Tensor]:
+    def judge(self, outputs: Tensor, to_means: Tensor, similarities: Tensor) -> tuple[Tensor, Tensor]:
+        outputs, outside, to_nearest = outputs[:, :-1], outputs[:, -1], (similarities * self.in_scope).amax(1)
         # With few rows for each class, the class means help to choose the label.
         votes = outputs + min(1, len(self.class_means) / len(self.landmarks)) * to_means
         of_prediction = (outputs + to_means).gather(1, votes.argmax(1, keepdim=True))[:, 0]
-        return votes / self.temperature, -of_prediction - _NEAREST_WEIGHT * to_nearest
+        return votes / self.temperature, outside - of_prediction - _NEAREST_WEIGHT * to_nearest
 
     def calibrate(self, logits: Tensor, labels: Tensor) -> None:
         """Set the temperature at which held-out `logits` best predict their `labels`."""
@@ -109,31 +116,34 @@ class KernelFit:
     rows the regression is restricted to that many landmarks (Nyström's method), which takes linear time.
 
     Args:
-        labels: The position of each row's class, below `classes`.
+        labels: The position of each row's class, below `classes`, or `OUT_OF_SCOPE`.
         groups: A number for each row. Rows with the same one are left out together.
+        emphasis: The least weight of each row, where an average row has 1. The last rows that have one are landmarks.
     """
 
-    def __init__(self, views: Sequence[Tensor], labels: Tensor, groups: Tensor, classes: int) -> None:
-        self._labels, self._groups, self._classes = labels, groups, classes
-        sizes = labels.bincount(minlength=classes).float()
-        weights = (len(labels) / sizes.count_nonzero() / sizes)[labels]
-        centre, chosen = _centre(views), _spread_over_classes(labels)[:MAX_LANDMARKS].sort().values
+    def __init__(
+        self, views: Sequence[Tensor], labels: Tensor, groups: Tensor, classes: int, emphasis: Tensor | None = None
+    ) -> None:
+        labels = labels.where(labels != OUT_OF_SCOPE, classes)
+        emphasis = torch.zeros(len(labels)) if emphasis is None else emphasis
+        self._labels, self._groups, self._outputs = labels, groups, classes + 1
+        weights = _balancing_weights(labels, classes).maximum(emphasis)
+        centre, chosen = _centre(views), _landmark_rows(labels, emphasis)
         landmarks = unit_rows([view[chosen] for view in views], centre)
-        similarities = landmarks @ landmarks.T
-        sums = torch.zeros(classes, landmarks.shape[1])
+        sums = torch.zeros(self._outputs, landmarks.shape[1])
         self.is_exact = len(labels) <= MAX_LANDMARKS
         if self.is_exact:
             sums.index_add_(0, labels, landmarks)
-            kernel = similarities.double().square_()
-            kernel.diagonal().add_(_RIDGE / weights)
-            inverse = torch.cholesky_inverse(torch.linalg.cholesky(kernel))
-            coefficients = inverse.new_zeros(classes, len(labels)).index_add_(0, labels, inverse).T
-            self._prepare_leaving_out(inverse, coefficients, similarities, (landmarks * sums[labels]).sum(1))
+            self._similarities = _similarities(landmarks)
+            inverse = _inverse(self._similarities, _RIDGE / weights)
+            coefficients = inverse.new_zeros(self._outputs, len(labels)).index_add_(0, labels, inverse).T
+            self._prepare_leaving_out(inverse, coefficients)
         else:
             coefficients = self._through_landmarks(views, centre, landmarks, weights, sums)
         self._squared_sums = sums.square().sum(1)
-        fitted = {"centre": centre, "landmarks": landmarks, "coefficients": coefficients.float().contiguous()}
-        self.head = KernelHead(fitted | {"class_means": normalize(sums), "temperature": torch.ones(())})
+        fitted = {"centre": centre, "landmarks": landmarks, "in_scope": (labels[chosen] < classes).float()}
+        fitted |= {"coefficients": coefficients.float().contiguous(), "class_means": normalize(sums[:-1])}
+        self.head = KernelHead(fitted | {"temperature": torch.ones(())})
 
     def _through_landmarks(
         self, views: Sequence[Tensor], centre: Tensor, landmarks: Tensor, weights: Tensor, sums: Tensor
@@ -141,8 +151,8 @@ class KernelFit:
         """Return the coefficients, from one pass over all rows. It also adds each row to its class in `sums`."""
         size = len(landmarks)
         identity = torch.eye(size, dtype=torch.float64)
-        factor = torch.linalg.cholesky((landmarks @ landmarks.T).double().square_() + 1e-3 * identity)
-        gram, targets, quick_factor = _RIDGE * identity, torch.zeros(self._classes, size), factor.float()
+        factor = torch.linalg.cholesky(_similarities(landmarks).double().square_() + 1e-3 * identity)
+        gram, targets, quick_factor = _RIDGE * identity, torch.zeros(self._outputs, size), factor.float()
         with progress("Fitting the head", "rows", len(weights)) as bar:
             for part in torch.arange(len(weights)).split(_CHUNK_ROWS):
                 rows, labels = unit_rows([view[part] for view in views], centre), self._labels[part]
@@ -158,40 +168,78 @@ class KernelFit:
         )
         return solver.float() @ targets.T
 
-    def _prepare_leaving_out(self, inverse: Tensor, coefficients: Tensor, similarities: Tensor, to_sum: Tensor) -> None:
+    def _prepare_leaving_out(self, inverse: Tensor, coefficients: Tensor) -> None:
         """With A the inverse and c the coefficients, leaving out the rows G takes A[:, G] A[G, G]⁻¹ c[G] from c."""
+        labels, similarities = self._labels, self._similarities
         corrections = coefficients / inverse.diagonal()[:, None]
+        to_leaving = similarities.diagonal().clone()
         numbers, sizes = self._groups.unique(return_counts=True)
         for number in numbers[sizes > 1]:
             rows = (self._groups == number).nonzero()[:, 0]
-            corrections[rows] = torch.linalg.solve(inverse[rows][:, rows], coefficients[rows])
-        self._inverse, self._corrections = inverse.float(), corrections.float()
-        together = (self._groups[:, None] == self._groups) & (self._labels[:, None] == self._labels)
+            block = rows[:, None], rows
+            corrections[rows] = torch.linalg.solve(inverse[block], coefficients[rows])
+            to_leaving[rows] = (similarities[block] * (labels[rows, None] == labels[rows])).sum(1)
+        self._inverse, self._corrections = inverse, corrections.float()
+        to_class = torch.zeros(self._outputs, len(labels)).index_add_(0, labels, similarities).gather(0, labels[None])
         # How much of the squared length of its class's sum goes when a row leaves along with its group.
-        self._lost_squares = 2 * to_sum - (similarities * together).sum(1)
+        self._lost_squares = 2 * to_class[0] - to_leaving
 
     def left_out(self, rows: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
         """Return the logits and the score of each of `unit_rows`, as if no training row were in its group."""
-        results = [self._left_out(*chunk) for chunk in zip(rows.split(512), groups.split(512), strict=True)]
+        results = [self._left_out(*chunk) for chunk in zip(rows.split(256), groups.split(256), strict=True)]
         logits, scores = zip(*results, strict=True)
         return torch.cat(logits), torch.cat(scores)
 
     def _left_out(self, rows: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
-        head, similarities = self.head, rows @ self.head.landmarks.T
-        outputs = similarities.square() @ head.coefficients
-        if not torch.isin(groups, self._groups).any():
-            return head.judge(outputs, rows @ head.class_means.T, similarities.amax(1))
+        head, leaving = self.head, torch.isin(self._groups, groups).nonzero()[:, 0]
+        if not len(leaving):
+            similarities = rows @ head.landmarks.T
+            return head.judge(similarities.square() @ head.coefficients, rows @ head.class_means.T, similarities)
         assert self.is_exact, "Rows cannot be left out of a fit through landmarks."
-        own, members = groups[:, None] == self._groups, one_hot(self._labels, self._classes).float()
-        outputs -= (similarities.square() @ self._inverse * own) @ self._corrections
-        lengths = (self._squared_sums - (own * self._lost_squares) @ members).clamp_min(1e-3).sqrt()
-        others = similarities.masked_fill(own, 0)
-        return head.judge(outputs, others @ members / lengths, others.amax(1))
+        similarities, own = self._similarities_of(rows), groups[:, None] == self._groups[leaving]
+        kernel = similarities.square()
+        outputs = kernel @ head.coefficients
+        outputs -= (kernel @ self._inverse[leaving].float().T * own) @ self._corrections[leaving]
+        lost = torch.zeros_like(outputs).index_add_(1, self._labels[leaving], own * self._lost_squares[leaving])
+        similarities[:, leaving] *= ~own
+        to_sums = torch.zeros_like(outputs).index_add_(1, self._labels, similarities)
+        to_means = to_sums / (self._squared_sums - lost).clamp_min(1e-3).sqrt()
+        return head.judge(outputs, to_means[:, :-1], similarities)
+
+    def _similarities_of(self, rows: Tensor) -> Tensor:
+        """Most rows that are left out are training rows, whose similarities can be looked up."""
+        landmarks = self.head.landmarks
+        first_values, order = landmarks[:, 0].sort()
+        matches = order[torch.searchsorted(first_values, rows[:, 0].contiguous()).clamp_max(len(order) - 1)]
+        similarities, others = self._similarities[matches], (landmarks[matches] != rows).any(1)
+        similarities[others] = rows[others] @ landmarks.T
+        return similarities
 
 
-def _spread_over_classes(labels: Tensor) -> Tensor:
-    """Order the rows so that any first stretch has each class in proportion to the square root of its size."""
+def _similarities(rows: Tensor) -> Tensor:
+    """NumPy computes only half of this symmetric product, and torch all of it."""
+    array = rows.numpy()
+    return torch.from_numpy(array @ array.T)
+
+
+def _inverse(similarities: Tensor, ridges: Tensor) -> Tensor:
+    """Invert the kernel matrix with `ridges` on its diagonal, in float64."""
+    kernel = similarities.double().square_()
+    kernel.diagonal().add_(ridges)
+    return torch.cholesky_inverse(torch.linalg.cholesky(kernel)).T  # The same matrix, with its rows contiguous.
+
+
+def _balancing_weights(labels: Tensor, classes: int) -> Tensor:
+    """An out-of-scope row weighs as much as an average row, unless such rows outnumber the others."""
+    sizes = labels.bincount(minlength=classes + 1).float()
+    inside, outside = sizes[:-1], sizes[-1:]
+    return torch.cat([inside.sum() / inside.count_nonzero() / inside, (inside.sum() / outside).clamp_max(1)])[labels]
+
+
+def _landmark_rows(labels: Tensor, emphasis: Tensor) -> Tensor:
+    """Choose the last emphasised rows, and then rows of each class in proportion to the square root of its size."""
     order, sizes = labels.argsort(stable=True), labels.bincount()
     turn = torch.empty_like(labels)
     turn[order] = torch.arange(len(labels)) - (sizes.cumsum(0) - sizes)[labels[order]]
-    return (turn / sizes[labels].sqrt()).argsort(stable=True)
+    turn[emphasis.nonzero()[-MAX_LANDMARKS // 4 :, 0]] = -1
+    return (turn / sizes[labels].sqrt()).argsort(stable=True)[:MAX_LANDMARKS].sort().values

@@ -82,7 +82,7 @@ def write(
         scores = [each.ood_score for each in verdicts if each.ood_score is not None]
         if guard.scorer.plan.kernel_views and torch.isin(keys_of(texts), guard.data.seen).any():
             scores = _left_out_scores(guard, OnnxGuard(folder), texts)
-        calibration = Calibration(scores, guarantee)
+        calibration = calibration.with_scores(scores, guarantee)
         if not len(calibration):
             raise UserError("The exported graph can score none of the calibration texts. Serve it with Guard.load.")
         store(model, calibration)

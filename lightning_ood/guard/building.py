@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from hashlib import sha256
 from typing import NamedTuple
 
 import torch
@@ -10,8 +11,9 @@ from torch import Tensor
 from lightning_ood.encoders.base import Encoder
 from lightning_ood.encoders.placement import Placement
 from lightning_ood.errors import UserError
+from lightning_ood.files import digest
 from lightning_ood.guard.calibration import Calibration
-from lightning_ood.guard.data import SPLITS, GuardData, LabelledFeatures
+from lightning_ood.guard.data import SPLITS, GuardData, LabelledFeatures, LeftOut
 from lightning_ood.guard.neighbours import TrainingTexts
 from lightning_ood.guard.plan import Plan
 from lightning_ood.guard.scorer import Scorer, with_logits
@@ -19,6 +21,7 @@ from lightning_ood.heads import LinearHead
 from lightning_ood.kernel import KernelFit, KernelHead, unit_rows
 from lightning_ood.scoring.detector_set import DetectorSet, training_classes
 from lightning_ood.scoring.views import Features
+from lightning_ood.texts import copy_key
 
 
 class GuardState(NamedTuple):
@@ -27,6 +30,18 @@ class GuardState(NamedTuple):
     scorer: Scorer
     calibration: Calibration
     data: GuardData
+
+    @property
+    def fingerprint(self) -> str:
+        """Any change to the models or the training rows shows in the calibration scores."""
+        scores, plan = sha256(self.calibration.scores.tobytes()).hexdigest(), self.scorer.plan
+        return digest([scores, self.calibration.alpha, plan.classes, list(plan.out_of_scope)])
+
+    def knows(self, text: str) -> bool:
+        """Return whether the guard was trained or validated on `text`, in this or another wrapping."""
+        reader, seen = self.scorer.plan.reader, self.data.seen.numpy()
+        keys = [copy_key(text), *([reader.key(text)] if reader else [])]
+        return any(seen[min(int(seen.searchsorted(key)), len(seen) - 1)] == key for key in keys)
 
 
 def build_guard(
@@ -43,8 +58,8 @@ def build_guard(
     used = {source: encoders[source] for source in sorted({view.source for view in plan.views()})}
     fitted_head: LinearHead | KernelHead | None
     if plan.kernel_views:
-        fitted_head, scores, right = _fit_kernel(plan, data)
-        detectors, data = DetectorSet({plan.detector: plan.spec}), replace(data, right=right)
+        fitted_head, scores, left_out = _fit_kernel(plan, data)
+        detectors, data = DetectorSet({plan.detector: plan.spec}), replace(data, left_out=left_out)
     else:
         fitted_head, detectors, scores = _fit_detector(plan, data, placement.device, head)
     texts = TrainingTexts.of(data, plan)
@@ -55,13 +70,12 @@ def build_guard(
 def kernel_fit(plan: Plan, data: GuardData) -> KernelFit:
     train = data.splits["train"]
     assert plan.classes and train.labels is not None and train.groups is not None
-    return KernelFit(
-        [train.features[view] for view in plan.kernel_views], train.labels, train.groups, len(plan.classes)
-    )
+    views = [train.features[view] for view in plan.kernel_views]
+    return KernelFit(views, train.labels, train.groups, len(plan.classes), train.emphasis)
 
 
-def _fit_kernel(plan: Plan, data: GuardData) -> tuple[KernelHead, Tensor, dict[int, bool]]:
-    """Return the head, the calibration scores, and whether each validation text is labelled rightly."""
+def _fit_kernel(plan: Plan, data: GuardData) -> tuple[KernelHead, Tensor, LeftOut]:
+    """Return the head, the calibration scores, and the answers for the validation texts."""
     fit = kernel_fit(plan, data)
 
     def left_out(split: LabelledFeatures) -> tuple[Tensor, Tensor, Tensor]:
@@ -76,16 +90,17 @@ def _fit_kernel(plan: Plan, data: GuardData) -> tuple[KernelHead, Tensor, dict[i
     assert validation.labels is not None
     logits, scores, rows = left_out(validation)
     fit.head.calibrate(logits, validation.labels[rows])
-    right = logits.argmax(1) == validation.labels[rows]
+    confidence, predictions = (logits / fit.head.temperature).softmax(1).max(1)
     if "calibration" in data.splits:
         _, scores, _ = left_out(data.splits["calibration"])
-    return fit.head, scores, dict(zip(validation.keys[rows].tolist(), right.tolist(), strict=True))
+    return fit.head, scores, LeftOut(validation.keys[rows], validation.labels[rows], predictions, confidence)
 
 
 def most_familiar(scores: Tensor, keys: Tensor) -> Tensor:
     """Return the row with the lowest score in each stretch of equal `keys`."""
-    sizes = keys.unique_consecutive(return_counts=True)[1]
-    return torch.stack([part.argmin() for part in scores.split(sizes.tolist())]) + sizes.cumsum(0) - sizes
+    _, stretches, sizes = keys.unique_consecutive(return_inverse=True, return_counts=True)
+    by_score = scores.argsort(stable=True)
+    return by_score[stretches[by_score].argsort(stable=True)][sizes.cumsum(0) - sizes]
 
 
 def _fit_detector(

@@ -44,18 +44,30 @@ def rows_needed(alpha: float) -> int:
 
 
 class Calibration:
-    """The scores of n familiar texts that nothing was fitted on.
+    """The scores of n familiar texts that nothing was fitted on, and the guard's own `alpha` if it was tuned.
 
     >>> Calibration([1, 2, 2, 3], "exact").p_values([0, 2, 9]).tolist()
     [1.0, 0.8, 0.2]
     """
 
-    def __init__(self, scores: ArrayLike, guarantee: Guarantee) -> None:
+    def __init__(self, scores: ArrayLike, guarantee: Guarantee, alpha: float | None = None) -> None:
         self.scores = np.sort(np.asarray(scores, dtype=np.float64))
         self.guarantee = guarantee
+        self.alpha = alpha
 
     def __len__(self) -> int:
         return len(self.scores)
+
+    def with_scores(self, scores: ArrayLike, guarantee: Guarantee) -> "Calibration":
+        """Calibrate the same scorer on other texts. A tuned alpha changes so that the threshold on the score stays.
+
+        It can only lie at a calibration score, so it moves down to the next one.
+        """
+        other = Calibration(scores, guarantee)
+        if self.alpha is not None and len(other):
+            threshold = self.scores[len(self) - self.rejected_ranks(self.checked(None))]
+            other.alpha = min(int((other.scores > threshold).sum()) + 1, len(other)) / (len(other) + 1)
+        return other
 
     def at_least(self, alpha: float) -> float:
         """Return `alpha`. If it is too small to reject any text, return the smallest that can, to two digits."""
@@ -63,9 +75,9 @@ class Calibration:
         return alpha if 1 / (len(self) + 1) <= alpha else -(-unit // (len(self) + 1)) / unit
 
     def checked(self, alpha: float | None) -> float:
-        """Return `alpha` if this calibration allows it. None gives the usual rate, or the nearest allowed one."""
+        """Return `alpha` if this calibration allows it. None gives the guard's own, or the nearest allowed one."""
         if alpha is None:
-            return self.at_least(DEFAULT_ALPHA)
+            return self.at_least(self.alpha or DEFAULT_ALPHA)
         check_share("alpha", alpha)
         if (least := self.at_least(alpha)) > alpha:
             raise UserError(

@@ -53,12 +53,9 @@ def better_guard(frozen: GuardState, tuned: GuardState) -> GuardState:
     Fine-tuning mostly helps to reject texts, which cannot be measured without out-of-scope ones. So it has only to do
     no harm: it may break more texts than it mends, but not by more than chance explains (one standard deviation).
     """
-    shared = frozen.data.right.keys() & tuned.data.right.keys()
-    changes = [tuned.data.right[key] - frozen.data.right[key] for key in shared]
-    mended, broken = changes.count(1), changes.count(-1)
+    assert frozen.data.left_out and tuned.data.left_out
+    shared, mended, broken = tuned.data.left_out.changes_since(frozen.data.left_out)
     harmed = broken - mended > math.sqrt(broken + mended)
     outcome = "keeps the encoder as it was" if harmed else "uses the fine-tuned encoder"
-    log.info(
-        "Of %d held-out texts, fine-tuning mended %d and broke %d. The guard %s.", len(shared), mended, broken, outcome
-    )
+    log.info("Of %d held-out texts, fine-tuning mended %d and broke %d. The guard %s.", shared, mended, broken, outcome)
     return frozen if harmed else tuned

@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +16,8 @@ from lightning_ood.texts import copy_key, rows_not_seen
 
 SPLITS = ("train", "validation", "calibration")
 NO_GROUP = -1
+NAMES = -2  # The group of the class names, which are never left out.
+COLUMNS = ("keys", "labels", "groups", "requests", "emphasis")
 
 log = logging.getLogger(__name__)
 
@@ -27,16 +30,55 @@ class LabelledFeatures:
         keys: The `copy_key` of each text, by which the same text is recognised later.
         labels: The position of each text's class, if that is known.
         groups: For a kernel head, which training rows are left out when a row is scored: those with its number.
+        requests: For a kernel head, a key that is equal for texts with the same request, however they are wrapped.
+        emphasis: For a kernel head, the least weight of each training row. Rows that `update` added have one.
     """
 
     features: Features
     keys: Tensor
     labels: Tensor | None = None
     groups: Tensor | None = None
+    requests: Tensor | None = None
+    emphasis: Tensor | None = None
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    @property
+    def columns(self) -> dict[str, Tensor]:
+        return {name: values for name in COLUMNS if (values := getattr(self, name)) is not None}
+
+    def take(self, rows: Tensor | slice) -> "LabelledFeatures":
+        columns = {name: values[rows] for name, values in self.columns.items()}
+        return LabelledFeatures({view: values[rows] for view, values in self.features.items()}, **columns)
+
+    def __add__(self, other: "LabelledFeatures") -> "LabelledFeatures":
+        features = {view: torch.cat([values, other.features[view]]) for view, values in self.features.items()}
+        columns = {name: torch.cat([values, other.columns[name]]) for name, values in self.columns.items()}
+        return LabelledFeatures(features, **columns)
 
     @classmethod
     def of(cls, split: Split, features: Features) -> "LabelledFeatures":
         return cls(features, keys_of(split.texts), torch.tensor(split.labels) if split.labels else None)
+
+
+class LeftOut(NamedTuple):
+    """What a kernel head answers for each validation text when it has not seen that text. Labels are positions."""
+
+    keys: Tensor
+    labels: Tensor
+    predictions: Tensor
+    confidence: Tensor
+
+    @property
+    def right(self) -> dict[int, bool]:
+        return dict(zip(self.keys.tolist(), (self.labels == self.predictions).tolist(), strict=True))
+
+    def changes_since(self, earlier: "LeftOut") -> tuple[int, int, int]:
+        """Count the texts that both have, and those of them that are now labelled rightly, and now wrongly."""
+        now, before = self.right, earlier.right
+        changes = [now[key] - before[key] for key in now.keys() & before.keys()]
+        return len(changes), changes.count(1), changes.count(-1)
 
 
 @dataclass(frozen=True)
@@ -47,17 +89,19 @@ class GuardData:
         splits: By their names in `SPLITS`. Without `calibration`, `validation` serves for it too. A guard that was
             saved in format 1 has no splits.
         guarantee: How far the calibration texts can be trusted to be like fresh ones.
-        seen: The keys of the texts that may not calibrate this guard. Those are the training and validation texts. If
+        seen: The sorted keys of the texts that may not calibrate this guard: the training and validation texts. If
             the guard is unverified or its calibration is skewed, the calibration and test texts are included too.
         texts: The training texts without their copies, if the user asked to keep them.
-        right: For each validation text's key, whether a kernel head that never saw it labels it rightly. Not saved.
+        left_out: None unless the guard has a kernel head.
+        parent: The fingerprint of the guard that this one was made from, if it was.
     """
 
     splits: Mapping[str, LabelledFeatures]
     guarantee: Guarantee
     seen: Tensor
     texts: list[str] | None = None
-    right: Mapping[int, bool] = field(default_factory=dict)
+    left_out: LeftOut | None = None
+    parent: str | None = None
 
 
 def guard_data(corpus: Corpus, features: Mapping[str, Features], keep_texts: bool) -> GuardData:

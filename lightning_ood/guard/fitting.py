@@ -9,6 +9,7 @@ from typing import Literal
 import torch
 
 from lightning_ood.corpus.examples import Example, with_classes
+from lightning_ood.corpus.out_of_scope import OutOfScope, set_apart, warn_of_unnamed
 from lightning_ood.corpus.own import own_corpus, warn_of_small_classes
 from lightning_ood.corpus.sampling import in_fixed_order
 from lightning_ood.corpus.splits import Corpus
@@ -19,6 +20,7 @@ from lightning_ood.encoders.passes import FeatureSource
 from lightning_ood.encoders.placement import Placement
 from lightning_ood.errors import UserError
 from lightning_ood.guard.building import GuardState, build_guard
+from lightning_ood.guard.checks import warn_of_findings
 from lightning_ood.guard.choosing import better_guard, fine_tuning_may_pay, readable_encoder
 from lightning_ood.guard.data import SPLITS, guard_data
 from lightning_ood.guard.kernel_guard import fit_kernel_guard, tuning_of
@@ -65,29 +67,53 @@ class ModelSettings:
 
 
 def fit_guard(
-    given: Mapping[str, Sequence[Example]], settings: GuardSettings, model: ModelSettings, placement: Placement
+    given: Mapping[str, Sequence[Example]],
+    out_of_scope_labels: Sequence[str],
+    settings: GuardSettings,
+    model: ModelSettings,
+    placement: Placement,
 ) -> GuardState:
     """Fit on the rows of `train` and any of `calibration`. Only the feature cache is written, and no seed changes."""
+    inside, outside = set_apart(given["train"], out_of_scope_labels)
+    classes = {row.class_name for row in inside} - {None}
+    warn_of_unnamed(inside, outside.labels)
     with placement.isolated_random_state(), torch.inference_mode(False), torch.enable_grad():
         torch.manual_seed(model.seed)
-        if settings.uses_kernel(len({row.class_name for row in given["train"]}), bool(model.classifier)):
-            return _fit_default(given, settings, model, placement)
-        return _fit_with_detector(own_corpus(given, "`texts`", model.seed, with_test=False), settings, model, placement)
+        if settings.uses_kernel(len(classes), bool(model.classifier), bool(outside.labels)):
+            state = _fit_default({**given, "train": inside}, outside, settings, model, placement)
+        else:
+            corpus = own_corpus(given, "`texts`", model.seed, with_test=False)
+            state = _fit_with_detector(corpus, settings, model, placement)
+    warn_of_findings(given["train"], state)
+    return state
 
 
 def _fit_default(
-    given: Mapping[str, Sequence[Example]], settings: GuardSettings, model: ModelSettings, placement: Placement
+    given: Mapping[str, Sequence[Example]],
+    outside: OutOfScope,
+    settings: GuardSettings,
+    model: ModelSettings,
+    placement: Placement,
 ) -> GuardState:
     """Fit the guard with a kernel head. Its encoder is fine-tuned if the user asks for that, or if it pays."""
     rows = in_fixed_order(given["train"])
     calibration = given.get("calibration")
-    fit = partial(fit_kernel_guard, rows, calibration, settings=settings, placement=placement, seed=model.seed)
+    fit = partial(
+        fit_kernel_guard,
+        rows,
+        calibration,
+        settings=settings,
+        placement=placement,
+        seed=model.seed,
+        out_of_scope=outside,
+    )
     warn_of_small_classes(rows, fewest=3)
     if isinstance(source := model.source, Encoder):
         return fit(source)
     encoder = readable_encoder(source, model.max_length, rows, may_switch=model.backbone is None)
     asked_for = model.freeze_encoder is False or bool(model.epochs or model.lr)
-    if model.freeze_encoder or not (asked_for or fine_tuning_may_pay(rows)):
+    one_class = len({row.class_name for row in rows}) == 1  # Fine-tuning needs classes to tell apart.
+    if model.freeze_encoder or one_class or not (asked_for or fine_tuning_may_pay(rows)):
         return fit(encoder)
     corpus = own_corpus({**given, "train": rows}, "`texts`", model.seed, with_test=False)
     network = model.fine_tune(corpus, encoder.backbone, "prototype", placement)

@@ -7,6 +7,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
+from lightning_ood.corpus.out_of_scope import label_names
 from lightning_ood.corpus.own import examples_of
 from lightning_ood.corpus.splits import Label
 from lightning_ood.encoders.base import Encoder
@@ -60,6 +61,7 @@ class Guard:
         reject_style: bool = False,
         exact: bool = False,
         revision: str | None = None,
+        out_of_scope_label: Label | Iterable[Label] | None = None,
     ) -> "Guard":
         """Train and calibrate a guard on familiar texts alone.
 
@@ -87,6 +89,8 @@ class Guard:
             reject_style: Also reject a familiar request in an unfamiliar style, such as a formal letter.
             exact: Hold rows out for calibration however few there are, so that the guarantee is `exact`.
             revision: The branch, tag or commit of the `backbone` on the Hugging Face Hub.
+            out_of_scope_label: A label, or several, whose rows teach the guard what to reject. It is never predicted.
+                Such rows need not exist yet: the guard remembers the label for `update` and `assess`.
         """
         if precision not in ("float32", "bfloat16"):
             raise unknown("precision", precision, ["float32", "bfloat16"])
@@ -106,7 +110,8 @@ class Guard:
             max_length=max_length,
             seed=int(seed),
         )
-        guard = cls(fit_guard(examples_of(texts, labels, groups, calibration), settings, model, placement))
+        given = examples_of(texts, labels, groups, calibration)
+        guard = cls(fit_guard(given, label_names(out_of_scope_label), settings, model, placement))
         guard._scorer.serve_on(placement.device)
         guard._calibration.warn(of_guarantee=exact or not guard._scorer.plan.kernel_views)
         return guard

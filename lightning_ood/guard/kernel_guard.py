@@ -2,13 +2,13 @@
 
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass, replace
+from collections.abc import Sequence, Set
+from dataclasses import dataclass
 
 import torch
-from torch.nn.functional import normalize
 
 from lightning_ood.corpus.examples import Example, classes_of
+from lightning_ood.corpus.out_of_scope import OutOfScope
 from lightning_ood.corpus.own import calibration_is_skewed
 from lightning_ood.corpus.sampling import bundles_of, cut, in_fixed_order, shuffled
 from lightning_ood.corpus.splits import Corpus
@@ -22,18 +22,18 @@ from lightning_ood.errors import UserError
 from lightning_ood.guard.building import GuardState, build_guard
 from lightning_ood.guard.calibration import Guarantee
 from lightning_ood.guard.class_names import names_as_texts, names_fit_classes
-from lightning_ood.guard.data import NO_GROUP, GuardData, LabelledFeatures, keys_of
+from lightning_ood.guard.data import NAMES, NO_GROUP, GuardData, LabelledFeatures, keys_of
+from lightning_ood.guard.kernel_rows import encoded, readings_to_learn, with_near_copies_grouped
 from lightning_ood.guard.plan import Plan, kernel_plan
 from lightning_ood.guard.requests import Reader
 from lightning_ood.guard.settings import GuardSettings
-from lightning_ood.kernel import MAX_LANDMARKS
+from lightning_ood.kernel import MAX_LANDMARKS, OUT_OF_SCOPE
 from lightning_ood.scoring.views import encode
 from lightning_ood.texts import copy_key, rows_not_seen
 
 _DEFAULT_LENGTH = 256  # For an encoder that does not state how many tokens it reads.
 _MOST_LEFT_OUT = 3000  # More calibration texts than this would hardly move the threshold.
-_NEAR_COPY = 0.85  # The cosine of two texts' character n-grams from which they count as near-copies.
-_NAMES = -2  # The group of the class names, which are never left out.
+_NONE_OUT_OF_SCOPE = OutOfScope()
 
 log = logging.getLogger(__name__)
 
@@ -66,19 +66,21 @@ def fit_kernel_guard(
     placement: Placement,
     seed: int,
     tuning: Tuning | None = None,
+    out_of_scope: OutOfScope = _NONE_OUT_OF_SCOPE,
 ) -> GuardState:
     """Encode the rows and build the guard.
 
     Args:
         calibration: Texts that the user set apart. Without them, the guard is calibrated on its own rows.
+        out_of_scope: Rows that teach the guard what to reject. They all train, and none calibrates.
     """
     rows = in_fixed_order(examples)
     classes = classes_of(rows)
     max_length = encoder.max_length if isinstance(encoder, HuggingFaceEncoder) else _DEFAULT_LENGTH
-    parts, reader = _divide(rows, settings.exact, calibration is None, max_length, seed, tuning)
+    outside = list({row.key: row for row in in_fixed_order(out_of_scope.rows)}.values())
+    parts, reader = _divide(rows, outside, settings.exact, calibration is None, max_length, seed, tuning)
     trained = parts["train"]
-    plan = kernel_plan(list(classes.values()), encoder, reader, settings.store_texts)
-    positions = {name: position for position, name in enumerate(classes)}
+    plan = kernel_plan(list(classes.values()), out_of_scope.labels, encoder, reader, settings.store_texts)
 
     requests = [reader.key(row.text) for row in trained]
     trained = trained if parts["validation"] else _without_dominant_groups(trained)
@@ -86,6 +88,8 @@ def fit_kernel_guard(
     # Copies with one label count once. A copy with another label stays, and the head then gives both a share.
     distinct = list({(requests[row], trained[row].class_name): row for row in reversed(range(len(trained)))}.values())
     entries = {"train": [(trained[row], groups[row]) for row in sorted(distinct)]}
+    # An out-of-scope row is never left out. Only familiar texts calibrate, and a fresh one would meet all such rows.
+    entries["train"] += [(row, len(trained) + number) for number, row in enumerate(outside)]
     entries |= {name: [(row, NO_GROUP) for row in own] for name, own in parts.items() if own and name != "train"}
     if "validation" not in entries:
         unseen = tuning.validation | tuning.unused if tuning else None
@@ -95,37 +99,46 @@ def fit_kernel_guard(
         entries["validation"] = [(trained[row], groups[row]) for row in sorted(shuffled(usable, seed)[:_MOST_LEFT_OUT])]
     cut_from = rows if parts["calibration"] else []
     if calibration is not None:
-        parts["calibration"] = _fresh(calibration, rows, reader)
+        parts["calibration"] = _fresh(calibration, rows + outside, reader)
         entries["calibration"] = [(row._replace(label=None), NO_GROUP) for row in parts["calibration"]]
-    names = [(Example("", text, list(classes)[at]), _NAMES) for at, text in names_as_texts(list(classes)).items()]
+    names = [(Example("", text, list(classes)[at]), NAMES) for at, text in names_as_texts(list(classes)).items()]
 
     encoders = {"pre": encoder, "spelling": CharacterNgrams()}
     sources: dict[str, FeatureSource] = dict(encoders)
     if isinstance(encoder, HuggingFaceEncoder) and not tuning:
         sources["pre"] = CachedEncoder(encoder)
-    splits = _encoded(entries | {"train": entries["train"] + names}, positions, plan, sources, placement)
+    with_names = entries | {"train": entries["train"] + names}
+    splits = encoded(with_names, plan, lambda texts: encode(texts, plan.views(), sources, placement, "Encoding"))
     splits["train"] = _without_unfitting_names(splits["train"], plan)
     if not parts["validation"]:
-        splits = _with_near_copies_grouped(splits, plan)
+        splits = with_near_copies_grouped(splits, plan)
 
     guarantee: Guarantee = "approximate"
     if parts["calibration"] and not calibration_is_skewed(parts, cut_from):
         guarantee = "exact"
     used = trained + parts["validation"] if guarantee == "exact" else rows + parts["calibration"]
-    seen = torch.cat([keys_of([row.text for row in used]), torch.tensor(requests)]).unique()
+    requests += [reader.key(row.text) for row in outside]
+    seen = torch.cat([keys_of([row.text for row in used + outside]), torch.tensor(requests)]).unique()
     texts = [row.text for row, _ in entries["train"]]
     kept = [texts[row] for row in rows_not_seen(texts, set())] if settings.store_texts else None
     return build_guard(plan, encoders, GuardData(splits, guarantee, seen, kept), placement)
 
 
 def _divide(
-    rows: list[Example], exact: bool, calibrates: bool, max_length: int, seed: int, tuning: Tuning | None
+    rows: list[Example],
+    outside: list[Example],
+    exact: bool,
+    calibrates: bool,
+    max_length: int,
+    seed: int,
+    tuning: Tuning | None,
 ) -> tuple[dict[str, list[Example]], Reader]:
     """Return the rows of `train`, `validation` and `calibration`, and the reader that is learnt from the first.
 
     Rows are held out only for an `exact` guarantee, or if there are too many for each to be left out in turn.
 
     Args:
+        outside: The out-of-scope rows, which count towards too many.
         calibrates: Whether calibration is to use these rows, because the user gave no texts for it.
     """
 
@@ -134,10 +147,11 @@ def _divide(
         return Reader.learnt_from([row.text for row in distinct], [row.class_name for row in distinct], max_length)
 
     distinct = {(row.key, row.class_name): row for row in rows}.values()
-    size = len(distinct) + len({row.class_name for row in rows})
+    size = len(distinct) + len(outside) + len({row.class_name for row in rows})
     if size <= MAX_LANDMARKS:  # A long text gives several rows.
         reader = reader_of(rows)
         size += sum(len(reader.read(row.text).whole) - 1 for row in distinct)
+        size += sum(len(readings_to_learn(reader.read(row.text), out_of_scope=True)) - 1 for row in outside)
     wanted = ["validation"] if size > MAX_LANDMARKS else []
     if calibrates and (exact or wanted):
         wanted.append("calibration")
@@ -179,73 +193,11 @@ def _fresh(calibration: Sequence[Example], rows: Sequence[Example], reader: Read
     return texts
 
 
-def _encoded(
-    entries: Mapping[str, Sequence[tuple[Example, int]]],
-    positions: Mapping[str, int],
-    plan: Plan,
-    sources: Mapping[str, FeatureSource],
-    placement: Placement,
-) -> dict[str, LabelledFeatures]:
-    """Encode each split's rows with their groups. Training reads a text whole, and the others as `predict` will."""
-    assert plan.reader
-    readings = {
-        name: [
-            (text, row, group)
-            for row, group in split
-            for found in [plan.reader.read(row.text)]
-            for text in (found.whole if name == "train" else found.all)
-        ]
-        for name, split in entries.items()
-    }
-    # The training split comes first and keeps its copies, so that its features are one stretch and need no copying.
-    texts = [text for text, *_ in readings["train"]]
-    places = {text: place for place, text in enumerate(texts)}
-    for text in (text for split in readings.values() for text, *_ in split if text not in places):
-        places[text] = len(texts)
-        texts.append(text)
-    features = encode(texts, plan.views(), sources, placement, "Encoding")
-    splits = {}
-    for name, split in readings.items():
-        taken = slice(len(split)) if name == "train" else [places[text] for text, *_ in split]
-        labels = [positions[row.class_name] for _, row, _ in split if row.class_name is not None]
-        splits[name] = LabelledFeatures(
-            {view: values[taken] for view, values in features.items()},
-            keys_of([row.text for _, row, _ in split]),
-            torch.tensor(labels) if labels else None,
-            torch.tensor([group for *_, group in split]),
-        )
-    return splits
-
-
 def _without_unfitting_names(train: LabelledFeatures, plan: Plan) -> LabelledFeatures:
     """Drop the class names, which are the last rows of `train`, unless they describe their classes."""
     assert train.groups is not None and train.labels is not None
-    texts, main = int((train.groups != _NAMES).sum()), train.features[plan.kernel_views[0]]
-    if texts == len(main) or names_fit_classes(main[texts:], train.labels[texts:], main[:texts], train.labels[:texts]):
+    names, main = train.groups == NAMES, train.features[plan.kernel_views[0]]
+    texts = int((~names & (train.labels != OUT_OF_SCOPE)).sum())  # They are the first rows.
+    if not names.any() or names_fit_classes(main[names], train.labels[names], main[:texts], train.labels[:texts]):
         return train
-    features = {view: values[:texts] for view, values in train.features.items()}
-    return LabelledFeatures(features, train.keys[:texts], train.labels[:texts], train.groups[:texts])
-
-
-def _with_near_copies_grouped(splits: dict[str, LabelledFeatures], plan: Plan) -> dict[str, LabelledFeatures]:
-    """Join the groups of texts that are spelt almost alike, so that one cannot vouch for the other when it is left out.
-
-    A chain of them that covers a third of its class is that class's usual wording, and is not joined.
-    """
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
-
-    train, validation = splits["train"], splits["validation"]
-    assert train.groups is not None and train.labels is not None and validation.groups is not None
-    texts = train.groups != _NAMES
-    groups, labels, spelling = train.groups[texts], train.labels[texts], train.features[plan.kernel_views[-1]][texts]
-    alike = (normalize(spelling) @ normalize(spelling).T >= _NEAR_COPY) & (labels[:, None] == labels)
-    first, second = groups[alike.nonzero().T].int().numpy()  # With 64-bit indices, scipy 1.11 finds no components.
-    size = int(groups.max()) + 1
-    chains = torch.from_numpy(connected_components(coo_array((first >= 0, (first, second)), (size, size)))[1]).long()
-    too_long = chains[groups][3 * chains[groups].bincount()[chains[groups]] > labels.bincount()[labels]]
-    joined = torch.where(torch.isin(chains, too_long), torch.arange(size), size + chains)
-    return splits | {
-        "train": replace(train, groups=torch.cat([joined[groups], train.groups[~texts]])),
-        "validation": replace(validation, groups=joined[validation.groups]),
-    }
+    return train.take(slice(int((~names).sum())))

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
@@ -12,6 +11,7 @@ from lightning_ood.detectors.search import nearest
 from lightning_ood.guard.data import GuardData
 from lightning_ood.guard.plan import Plan
 from lightning_ood.guard.verdicts import Neighbour
+from lightning_ood.texts import copy_key
 
 
 @dataclass(frozen=True)
@@ -27,11 +27,12 @@ class TrainingTexts:
         if not data.texts or not plan.neighbour_view:
             return None
         train = data.splits["train"]
-        rows = np.sort(np.unique(train.keys.numpy(), return_index=True)[1]).tolist()  # The first row of each text.
-        rows = rows[: len(data.texts)]  # Any further ones are class names.
+        first_rows = {key: row for row, key in reversed(list(enumerate(train.keys.tolist())))}
+        rows = [first_rows[copy_key(text)] for text in data.texts]
         labels: list[Label | None] = [None] * len(rows)
         if plan.classes and train.labels is not None:
-            labels = [plan.classes[label] for label in train.labels[rows].tolist()]
+            named = [*plan.classes, *plan.out_of_scope[:1]]  # The position of `OUT_OF_SCOPE` is the last.
+            labels = [named[label] for label in train.labels[rows].tolist()]
         return cls(data.texts, labels, normalize(train.features[plan.neighbour_view][rows]))
 
     def nearest_to(self, features: Tensor, count: int) -> list[list[Neighbour]]:

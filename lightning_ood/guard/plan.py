@@ -34,6 +34,7 @@ class Plan:
         neighbour_view: The view in which the nearest training texts are sought. None if the guard keeps no texts.
         kernel_views: What the kernel head reads, if the guard has one. It gives both the logits and the score.
         reader: Finds the request in a text. With None, a text is encoded as it is.
+        out_of_scope: The labels that mark a row as out of scope, as strings. They are not among the `classes`.
     """
 
     detector: str
@@ -44,6 +45,7 @@ class Plan:
     neighbour_view: View | None
     kernel_views: Sequence[View] = ()
     reader: Reader | None = None
+    out_of_scope: Sequence[str] = ()
 
     def views(self, neighbours: bool = True) -> set[View]:
         """Return the views that the encoders must give for a text."""
@@ -59,7 +61,9 @@ class Plan:
         return views
 
 
-def kernel_plan(classes: list[Label], encoder: Encoder, reader: Reader, store_texts: bool) -> Plan:
+def kernel_plan(
+    classes: list[Label], out_of_scope: Sequence[str], encoder: Encoder, reader: Reader, store_texts: bool
+) -> Plan:
     """Return the plan of the default guard for a user's own data."""
     main_view = View("pre", encoder.views[0])
     middle = [View("pre", MIDDLE)] if MIDDLE in encoder.views[1:] else []
@@ -73,6 +77,7 @@ def kernel_plan(classes: list[Label], encoder: Encoder, reader: Reader, store_te
         neighbour_view=main_view if store_texts else None,
         kernel_views=[main_view, *middle, View("spelling", CharacterNgrams.views[0])],
         reader=reader,
+        out_of_scope=out_of_scope,
     )
 
 

@@ -8,7 +8,6 @@ import torch
 
 from lightning_ood.errors import UserError
 from lightning_ood.guard.building import GuardState
-from lightning_ood.guard.calibration import Calibration
 from lightning_ood.guard.data import NO_GROUP, LabelledFeatures, keys_of
 from lightning_ood.guard.scorer import Extras
 from lightning_ood.scoring.views import Features
@@ -23,10 +22,7 @@ def recalibrate(state: GuardState, texts: Iterable[str | None]) -> tuple[GuardSt
     """Return the guard with a new calibration, and those of `texts` that could be used for it."""
     given = list(as_column(texts, "texts"))
     valid = [str(text) for text in given if not fault_of(text)]
-    seen = set(state.data.seen.tolist())
-    fresh = [valid[row] for row in rows_not_seen(valid, set(seen))]
-    if reader := state.scorer.plan.reader:  # A training text in another wrapping is not fresh.
-        fresh = [text for text in fresh if reader.key(text) not in seen]
+    fresh = [valid[row] for row in rows_not_seen(valid, set()) if not state.knows(valid[row])]
     batches: list[tuple[Sequence[str], Features]] = []
     verdicts = zip(fresh, state.scorer.score(fresh, Extras(collect=lambda *batch: batches.append(batch))), strict=True)
     scores = {text: verdict.ood_score for text, verdict in verdicts if verdict.ood_score is not None}
@@ -46,6 +42,8 @@ def recalibrate(state: GuardState, texts: Iterable[str | None]) -> tuple[GuardSt
         kept = [(text, places[each]) for text in scores for each in state.scorer.readings(text).all if each in places]
         owners, rows = map(list, zip(*kept, strict=True))
         features = {view: torch.cat([batch[view] for _, batch in batches])[rows] for view in batches[0][1]}
-        splits["calibration"] = LabelledFeatures(features, keys_of(owners), groups=torch.full([len(rows)], NO_GROUP))
-    data = replace(state.data, splits=splits, guarantee="exact")
-    return GuardState(state.scorer, Calibration(list(scores.values()), "exact"), data), list(scores)
+        reader, groups = state.scorer.plan.reader, torch.full([len(rows)], NO_GROUP)
+        requests = torch.tensor(list(map(reader.key, owners))) if reader else None
+        splits["calibration"] = LabelledFeatures(features, keys_of(owners), groups=groups, requests=requests)
+    data = replace(state.data, splits=splits, guarantee="exact", parent=state.fingerprint)
+    return GuardState(state.scorer, state.calibration.with_scores(list(scores.values()), "exact"), data), list(scores)

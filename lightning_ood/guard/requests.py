@@ -49,7 +49,11 @@ class Reader:
 
     def key(self, text: str) -> int:
         """Return a hash that is equal for texts with the same request, however they are wrapped."""
-        return copy_key(" ".join(self.read(text).whole))
+        return self.key_of(self.read(text))
+
+    @staticmethod
+    def key_of(readings: Readings) -> int:
+        return copy_key(" ".join(readings.whole))
 
     def settings(self) -> dict[str, object]:
         """Return the arguments of `wording.read`, as JSON values."""

@@ -69,8 +69,9 @@ class Scorer:
     detector_set: DetectorSet
     placement: Placement
     training_texts: TrainingTexts | None = None
-    # A tokenizer's settings and a model's mode change during a pass. Threads take turns, a chunk at a time.
-    _lock: threading.Lock = field(default_factory=threading.Lock, init=False)
+    # A tokenizer's settings and a model's mode change during a pass. Threads take turns, a chunk at a time, and a
+    # guard that is made from this one shares the lock along with the encoders.
+    _lock: threading.Lock = field(default_factory=threading.Lock)
 
     @property
     def reasons(self) -> list[str]:
@@ -88,6 +89,10 @@ class Scorer:
     def readings(self, text: str) -> Readings:
         return self.plan.reader.read(text) if self.plan.reader else Readings([text], [], False)
 
+    def features(self, texts: Sequence[str], views: Iterable[View], label: str = "", finite: bool = True) -> Features:
+        with self._lock:
+            return encode(texts, views, self.encoders, self.placement, label, finite)
+
     def score(self, texts: Iterable[Any], extras: Extras = _NO_EXTRAS) -> Iterator[Verdict]:
         """Yield a verdict for each value, text or not. A scored text has the `reason` that a rejection would give."""
         for chunk in chunks_with_progress(texts, "texts"):
@@ -101,8 +106,7 @@ class Scorer:
         views = self.plan.views(neighbours=bool(extras.neighbours or extras.collect))
         flags = {View(view.source, flag) for view in views for flag in (EMPTY, TRUNCATED)}
         try:
-            with self._lock:
-                found = encode(texts, views | flags, self.encoders, self.placement, finite=False)
+            found = self.features(texts, views | flags, finite=False)
         except (OutOfMemory, EncoderError):
             raise
         except ValueError:  # A model can refuse a batch for one text, as BART does for a literal end-of-text token.

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from lightning_ood.errors import UserError
+
 DEFAULT_DETECTOR = "auto"
 
 
@@ -25,6 +27,18 @@ class GuardSettings:
     reject_style: bool = True
     exact: bool = False
 
-    def uses_kernel(self, classes: int, classifier_given: bool) -> bool:
-        """Return whether the guard is the default one for a user's own data, which has a kernel head."""
-        return self.detector == DEFAULT_DETECTOR and not self.reject_style and classes > 1 and not classifier_given
+    def uses_kernel(self, classes: int, classifier_given: bool, out_of_scope: bool = False) -> bool:
+        """Return whether the guard is the default one for a user's own data, which has a kernel head.
+
+        Args:
+            out_of_scope: Whether an `out_of_scope_label` is named. Only that guard can learn from such rows.
+        """
+        default = self.detector == DEFAULT_DETECTOR and not self.reject_style and not classifier_given
+        if out_of_scope and not classes:
+            raise UserError("Beside out_of_scope_label, give rows with another label: the texts to accept.")
+        if out_of_scope and not default:
+            raise UserError(
+                "Only the default guard learns from out-of-scope rows. Leave out `reject_style`, `detector` and "
+                "`classifier`, or else leave out those rows and out_of_scope_label."
+            )
+        return default and (classes > 1 or out_of_scope)

@@ -17,7 +17,7 @@ from lightning_ood.encoders.placement import Placement
 from lightning_ood.errors import UserError
 from lightning_ood.guard.building import GuardState
 from lightning_ood.guard.calibration import Calibration
-from lightning_ood.guard.data import SPLITS, GuardData, LabelledFeatures
+from lightning_ood.guard.data import COLUMNS, SPLITS, GuardData, LabelledFeatures, LeftOut
 from lightning_ood.guard.neighbours import TrainingTexts
 from lightning_ood.guard.plan import Plan
 from lightning_ood.guard.requests import Reader
@@ -62,6 +62,8 @@ def _write_parts(state: GuardState, parts: Path) -> dict[str, Any]:
     tensors |= scorer.detector_set.detectors.state_dict(prefix="detectors.")
     if scorer.head is not None:
         tensors |= scorer.head.state_dict(prefix="head.")
+    if data.left_out:
+        tensors |= {f"left_out.{name}": values for name, values in data.left_out._asdict().items()}
     if kept := scorer.training_texts:
         tensors["texts"] = kept.features
         (parts / _TEXTS).write_text(json.dumps({"texts": kept.texts, "labels": kept.labels}), encoding="utf-8")
@@ -70,6 +72,10 @@ def _write_parts(state: GuardState, parts: Path) -> dict[str, Any]:
         _write_features(data.splits, parts / _FEATURES)
     return {
         "classes": plan.classes,
+        "out_of_scope": list(plan.out_of_scope),
+        "fingerprint": state.fingerprint,
+        "parent": data.parent,
+        "alpha": calibration.alpha,
         "guarantee": calibration.guarantee,
         "calibration_size": len(calibration),
         "precision": scorer.placement.precision,
@@ -117,13 +123,7 @@ def _write_features(splits: Mapping[str, LabelledFeatures], path: Path) -> None:
     tensors = {
         f"{name}/{column}": values.contiguous().numpy()
         for name, split in splits.items()
-        for column, values in [
-            *split.features.items(),
-            ("keys", split.keys),
-            ("labels", split.labels),
-            ("groups", split.groups),
-        ]
-        if values is not None
+        for column, values in [*split.features.items(), *split.columns.items()]
     }
     save_arrays(tensors, path)  # As arrays they need no copy, even where two views share their memory.
 
@@ -133,8 +133,8 @@ def _read_features(path: Path) -> dict[str, LabelledFeatures]:
     tensors, splits = load_file(path) if path.is_file() else {}, {}
     for name in SPLITS:
         if own := _under(f"{name}/", tensors):
-            columns = own.pop("keys"), own.pop("labels", None), own.pop("groups", None)
-            splits[name] = LabelledFeatures({View.parse(view): values for view, values in own.items()}, *columns)
+            columns = {column: own.pop(column) for column in COLUMNS if column in own}
+            splits[name] = LabelledFeatures({View.parse(view): values for view, values in own.items()}, **columns)
     return splits
 
 
@@ -163,7 +163,12 @@ def _read_parts(manifest: Manifest, parts: Path, allow_user_classes: bool) -> Gu
         kept = TrainingTexts(**json.loads((parts / _TEXTS).read_bytes()), features=tensors["texts"])
     scorer = Scorer(plan, sources, head, detector_set, Placement(precision=manifest["precision"]), kept)
     data = GuardData(
-        _read_features(parts / _FEATURES), manifest["guarantee"], tensors["seen"], kept.texts if kept else None
+        splits=_read_features(parts / _FEATURES),
+        guarantee=manifest["guarantee"],
+        seen=tensors["seen"].sort().values,
+        texts=kept.texts if kept else None,
+        left_out=LeftOut(**_under("left_out.", tensors)) if plan.kernel_views else None,
+        parent=manifest.get("parent"),
     )
     return GuardState(scorer, calibration, data)
 
@@ -182,6 +187,7 @@ def _plan(manifest: Manifest) -> Plan:
         neighbour_view=neighbour_view,
         kernel_views=list(map(View.parse, manifest.get("kernel_views", []))),
         reader=reader and Reader(reader["part_bytes"], frozenset(reader["boilerplate"]), reader["by_sentence"]),
+        out_of_scope=manifest.get("out_of_scope", []),
     )
 
 
@@ -222,7 +228,7 @@ def _detector(manifest: Manifest, tensors: Mapping[str, Tensor]) -> tuple[Detect
     for part in detector_set.parts:
         _warn_if_changed(type(detector_set.detector_of(part)), part)
     detector_set.detectors.load_state_dict(_under("detectors.", tensors))
-    return detector_set, Calibration(tensors["calibration"].numpy(), manifest["guarantee"])
+    return detector_set, Calibration(tensors["calibration"].numpy(), manifest["guarantee"], manifest.get("alpha"))
 
 
 def _detector_parts(spec: Spec) -> list[Spec]:

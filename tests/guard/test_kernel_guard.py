@@ -2,6 +2,7 @@
 
 import logging
 import random
+from dataclasses import replace
 from statistics import fmean
 
 import numpy as np
@@ -13,6 +14,7 @@ from lightning_ood.errors import UserError
 from lightning_ood.guard import choosing, fitting
 from lightning_ood.guard.building import build_guard
 from lightning_ood.guard.class_names import names_fit_classes
+from lightning_ood.guard.data import LeftOut
 from tests import tiny
 from tests.encoders.test_own_encoder import Trigrams
 from tests.tiny import FRESH, LABELS, TEXTS
@@ -186,10 +188,9 @@ def test_the_data_decides_whether_to_fine_tune(backbone, said, monkeypatch, kern
 @pytest.mark.parametrize(("mended", "broken", "kept"), [(0, 0, True), (4, 6, True), (0, 2, False), (3, 9, False)])
 def test_fine_tuning_is_undone_if_it_clearly_did_harm(kernel_guard, mended, broken, kept):
     def having(right):
-        data = kernel_guard._state.data
-        return kernel_guard._state._replace(
-            data=type(data)(data.splits, "exact", data.seen, right=dict(enumerate(right)))
-        )
+        size = len(right)
+        left_out = LeftOut(torch.arange(size), torch.ones(size), torch.tensor(right).float(), torch.ones(size))
+        return kernel_guard._state._replace(data=replace(kernel_guard._state.data, left_out=left_out))
 
     before, after = having([False] * mended + [True] * broken), having([True] * mended + [False] * broken)
     assert choosing.better_guard(before, after) is (after if kept else before)

@@ -1,0 +1,89 @@
+"""A user's rows as the features, labels and groups that a kernel head is fitted to."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch.nn.functional import normalize
+
+from lightning_ood.corpus.examples import Example
+from lightning_ood.guard.data import NAMES, LabelledFeatures, keys_of
+from lightning_ood.guard.plan import Plan
+from lightning_ood.kernel import OUT_OF_SCOPE
+from lightning_ood.scoring.views import Features
+from lightning_ood.wording import Readings
+
+_NEAR_COPY = 0.85  # The cosine of two texts' character n-grams from which they count as near-copies.
+
+
+def positions_of(plan: Plan) -> dict[str, int]:
+    """Map the name of each label to the number that a row with that label gets."""
+    positions = {str(label): position for position, label in enumerate(plan.classes or [])}
+    return positions | dict.fromkeys(plan.out_of_scope, OUT_OF_SCOPE)
+
+
+def readings_to_learn(readings: Readings, out_of_scope: bool) -> list[str]:
+    """One familiar sentence gets a text accepted, so each sentence of an out-of-scope text is learnt as well."""
+    return readings.all if out_of_scope else readings.whole
+
+
+def encoded(
+    entries: Mapping[str, Sequence[tuple[Example, int]]], plan: Plan, encode: Callable[[list[str]], Features]
+) -> dict[str, LabelledFeatures]:
+    """Encode each split's rows with their groups. Splits other than `train` read a text as `predict` will."""
+    assert plan.reader
+    read = {row.text: plan.reader.read(row.text) for split in entries.values() for row, _ in split}
+    readings = {
+        name: [
+            (text, row, group)
+            for row, group in split
+            for found in [read[row.text]]
+            for text in (
+                readings_to_learn(found, row.class_name in plan.out_of_scope) if name == "train" else found.all
+            )
+        ]
+        for name, split in entries.items()
+    }
+    # The training split comes first and keeps its copies, so that its features are one stretch and need no copying.
+    texts = [text for text, *_ in readings["train"]]
+    places = {text: place for place, text in enumerate(texts)}
+    for text in (text for split in readings.values() for text, *_ in split if text not in places):
+        places[text] = len(texts)
+        texts.append(text)
+    features, positions, splits = encode(texts), positions_of(plan), {}
+    for name, split in readings.items():
+        taken = slice(len(split)) if name == "train" else [places[text] for text, *_ in split]
+        labels = [positions[row.class_name] for _, row, _ in split if row.class_name is not None]
+        splits[name] = LabelledFeatures(
+            features={view: values[taken] for view, values in features.items()},
+            keys=keys_of([row.text for _, row, _ in split]),
+            labels=torch.tensor(labels) if labels else None,
+            groups=torch.tensor([group for *_, group in split]),
+            requests=torch.tensor([plan.reader.key_of(read[row.text]) for _, row, _ in split]),
+            emphasis=torch.zeros(len(split)),
+        )
+    return splits
+
+
+def with_near_copies_grouped(splits: dict[str, LabelledFeatures], plan: Plan) -> dict[str, LabelledFeatures]:
+    """Join the groups of texts that are spelt almost alike, so that one cannot vouch for the other when it is left out.
+
+    A chain of them that covers a third of its class is that class's usual wording, and is not joined.
+    """
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    train, validation = splits["train"], splits["validation"]
+    assert train.groups is not None and train.labels is not None and validation.groups is not None
+    texts = train.groups != NAMES
+    groups, labels, spelling = train.groups[texts], train.labels[texts], train.features[plan.kernel_views[-1]][texts]
+    alike = (normalize(spelling) @ normalize(spelling).T >= _NEAR_COPY) & (labels[:, None] == labels)
+    first, second = groups[alike.nonzero().T].int().numpy()  # With 64-bit indices, scipy 1.11 finds no components.
+    size = int(groups.max()) + 1
+    chains = torch.from_numpy(connected_components(coo_array((first >= 0, (first, second)), (size, size)))[1]).long()
+    too_long = chains[groups][3 * chains[groups].bincount()[chains[groups]] > (labels + 1).bincount()[labels + 1]]
+    joined = torch.where(torch.isin(chains, too_long), torch.arange(size), size + chains)
+    return splits | {
+        "train": replace(train, groups=torch.cat([joined[groups], train.groups[~texts]])),
+        "validation": replace(validation, groups=joined[validation.groups]),
+    }
