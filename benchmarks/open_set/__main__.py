@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 from argparse import ArgumentParser
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -19,6 +19,7 @@ import numpy as np
 from sklearn.metrics import matthews_corrcoef
 
 from benchmarks.open_set import methods
+from benchmarks.open_set.printing import print_table
 from lightning_ood.catalogue.open_set import OPEN_SET
 from lightning_ood.encoders.pretrained import NAMED_ENCODERS
 from lightning_ood.metrics import auroc, far95, oscr
@@ -49,12 +50,6 @@ def measure(task: Mapping[str, Any], result: Mapping[str, Any]) -> Figures:
     if p_values[0] is not None:
         shares["False alarms"] = fmean((each or 0) <= 0.05 for each in p_values[:size])
     return {name: 100 * float(value) for name, value in shares.items()} | {"Seconds": result["seconds"]}
-
-
-def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    print(f"\n{title}\n\n| {' | '.join(header)} |\n|{'---|' * len(header)}")
-    for row in rows:
-        print(f"| {' | '.join(f'{cell:.1f}' if isinstance(cell, float) else str(cell) for cell in row)} |")
 
 
 def report(figures: Mapping[str, Mapping[str, Figures]], tasks: Sequence[str]) -> None:

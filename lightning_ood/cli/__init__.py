@@ -21,6 +21,9 @@ from lightning_ood.slurm import requeue_on_warning
 _COMMANDS = {
     "fit": ("fit:fit", "train, track OOD scores each epoch, evaluate the best checkpoint and write its guard"),
     "score": ("guards:score", "give each row of a file a label, and say whether to trust it"),
+    "assess": ("learning:assess", "measure a guard on labelled texts, tune its threshold, or compare two guards"),
+    "discover": ("learning:discover", "group the texts that a guard rejects, for a person to label"),
+    "update": ("learning:update", "write a new guard that has learnt further rows, corrections and classes"),
     "drift": ("guards:drift", "test whether a batch of texts has moved away from a guard's calibration texts"),
     "recalibrate": ("guards:recalibrate", "write a new guard, calibrated on fresh texts"),
     "export": ("guards:export", "write a guard as ONNX, to serve it without torch"),

@@ -4,6 +4,7 @@ import json
 import sys
 import traceback
 from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
 from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
@@ -26,28 +27,59 @@ from lightning_ood.tables import open_table, read_texts
 if TYPE_CHECKING:
     from lightning_ood.guard import Guard
 
+Command = Callable[[list[str]], int]
 
-def _guard_parser(command: str, description: str, reads_file: bool = True) -> ArgumentParser:
+
+def guard_parser(
+    command: str, description: str, reads_file: bool = True, optional_file: bool = False
+) -> ArgumentParser:
     """Return a parser with a guard's options and, if the command `reads_file`, those for a file of texts."""
     parser = new_parser(command, description)
     parser.add_argument("run", type=Path, metavar="RUN", help="a finished run, or a guard's folder")
     parser.add_argument("--allow_user_classes", action="store_true", help="import classes that the guard names")
     if reads_file:
-        parser.add_argument("file", metavar="FILE", help="a file of texts, or - for standard input")
+        about = "a file of texts, or - for standard input"
+        parser.add_argument("file", nargs="?" if optional_file else None, metavar="FILE", help=about)
         parser.add_argument("--device", help=DEVICE_HELP)
         add_reading_options(parser)
     return parser
 
 
-def _load_guard(options: Namespace) -> "Guard":
+def load_guard(options: Namespace, path: Path | None = None) -> "Guard":
     from lightning_ood.guard import Guard
 
-    return Guard.load(options.run, device=options.device, allow_user_classes=options.allow_user_classes)
+    return Guard.load(path or options.run, device=options.device, allow_user_classes=options.allow_user_classes)
+
+
+def check_new_guard(options: Namespace) -> Path:
+    """Return `--output`, if a guard that is made from RUN may be saved there."""
+    output: Path = options.output.expanduser()
+    if output.resolve().is_relative_to(saved.find(options.run, "guard").resolve()):
+        raise UserError(f"--output {output} would change the guard that is read. Name a new folder.")
+    if output.name == "guard" and Run(output.resolve().parent).finished:
+        raise UserError(f"--output {output} is a run's own guard, which its results describe. Name a new folder.")
+    saved.check_free(output, "guard")
+    return output
+
+
+def crash_is_no_alarm(command: Command) -> Command:
+    """Exit with 3 after a fault of our own. Python would exit with 1, which this command uses for its finding."""
+
+    def guarded(args: list[str]) -> int:
+        try:
+            return command(args)
+        except (UserError, BrokenPipeError):
+            raise
+        except Exception:
+            traceback.print_exc()
+            return 3
+
+    return guarded
 
 
 def score(args: list[str]) -> int:
-    parser = _guard_parser("score", "Write each row of FILE with its verdict: a label, and whether to trust it.")
-    parser.add_argument("--alpha", type=float, help="share of familiar texts to reject (default: 0.05, if it can be)")
+    parser = guard_parser("score", "Write each row of FILE with its verdict: a label, and whether to trust it.")
+    parser.add_argument("--alpha", type=float, help="share of familiar texts to reject (default: the guard's own)")
     parser.add_argument("--top_k", type=int, default=0, metavar="K", help="add the K likeliest labels")
     parser.add_argument("--output", metavar="OUT", help=OUTPUT_HELP)
     parser.add_argument("--neighbours", type=int, default=0, metavar="K", help="add the K nearest training texts")
@@ -58,7 +90,7 @@ def score(args: list[str]) -> int:
 
         if options.output:
             saved.check_outside(options.output, folder)
-        guard = _load_guard(options)
+        guard = load_guard(options)
         alpha = guard._calibration.checked(options.alpha)
         outcomes = score_table(guard, table, options.output, alpha, options.neighbours, options.top_k)
     if options.output or sys.stdout.isatty():
@@ -67,8 +99,9 @@ def score(args: list[str]) -> int:
     return 0
 
 
+@crash_is_no_alarm
 def drift(args: list[str]) -> int:
-    parser = _guard_parser(
+    parser = guard_parser(
         "drift",
         "Test whether FILE as a whole is less familiar than the guard's calibration texts. "
         "Prints one JSON object, and exits with 1 on an alarm.",
@@ -76,31 +109,20 @@ def drift(args: list[str]) -> int:
     parser.add_argument("--alpha", type=float, default=0.05, help="the level of the test (default: 0.05)")
     parser.add_argument("--min_effect", type=float, default=0.05, help="smallest effect to flag (default: 0.05)")
     options = parser.parse_args(args)
-    try:
-        with open_table(options.file, read_options(options), lenient=True) as table:
-            from lightning_ood.guard.files import texts_of
+    with open_table(options.file, read_options(options), lenient=True) as table:
+        from lightning_ood.guard.files import texts_of
 
-            drift = _load_guard(options).drift(texts_of(table), options.alpha, min_effect=options.min_effect)
-    except UserError:
-        raise
-    except Exception:  # Python would exit with 1, which a monitor takes for an alarm.
-        traceback.print_exc()
-        return 3
+        drift = load_guard(options).drift(texts_of(table), options.alpha, min_effect=options.min_effect)
     print(json.dumps(asdict(drift)), flush=True)
     return int(drift.alarm)
 
 
 def recalibrate(args: list[str]) -> int:
-    parser = _guard_parser("recalibrate", "Write a new guard, calibrated on the fresh, familiar texts of FILE alone.")
+    parser = guard_parser("recalibrate", "Write a new guard, calibrated on the fresh, familiar texts of FILE alone.")
     parser.add_argument("--output", type=Path, required=True, metavar="OUT", help="a folder for the new guard")
     options = parser.parse_args(args)
-    texts, output = read_texts(options.file, read_options(options)), options.output.expanduser()
-    if output.resolve().is_relative_to(saved.find(options.run, "guard").resolve()):
-        raise UserError(f"--output {output} would change the guard that is read. Name a new folder.")
-    if output.name == "guard" and Run(output.resolve().parent).finished:
-        raise UserError(f"--output {output} is a run's own guard, which its results describe. Name a new folder.")
-    saved.check_free(output, "guard")
-    guard = _load_guard(options).recalibrate(texts)
+    texts, output = read_texts(options.file, read_options(options)), check_new_guard(options)
+    guard = load_guard(options).recalibrate(texts)
     guard.save(output)
     print(f"Written to {output}, with {guard._calibration.summary()}")
     return 0
@@ -108,7 +130,7 @@ def recalibrate(args: list[str]) -> int:
 
 def export(args: list[str]) -> int:
     about = "Write a guard, with its detector and calibration, as ONNX that needs only onnxruntime and tokenizers."
-    parser = _guard_parser("export", about, reads_file=False)
+    parser = guard_parser("export", about, reads_file=False)
     parser.add_argument("--output", type=Path, metavar="OUT", help="a folder (default: RUN/onnx, or GUARD-onnx)")
     parser.add_argument("--int8", action="store_true", help="quantise the encoders, and calibrate again")
     parser.add_argument("--calibration", metavar="FILE", help="fresh familiar texts (default: the run's own)")

@@ -1,5 +1,6 @@
 """A classifier that knows when to refuse."""
 
+import logging
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -7,6 +8,10 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
+import numpy as np
+from numpy.typing import NDArray
+
+from lightning_ood.corpus.examples import Example
 from lightning_ood.corpus.out_of_scope import label_names
 from lightning_ood.corpus.own import examples_of
 from lightning_ood.corpus.splits import Label
@@ -15,15 +20,23 @@ from lightning_ood.encoders.devices import find_device
 from lightning_ood.encoders.placement import Placement
 from lightning_ood.errors import UserError, unknown
 from lightning_ood.guard import storage
+from lightning_ood.guard.assessment import Assessment, assessment_of
 from lightning_ood.guard.building import GuardState
 from lightning_ood.guard.calibration import Guarantee
+from lightning_ood.guard.discovery import Group, discover
+from lightning_ood.guard.embedding import embed
 from lightning_ood.guard.fitting import ModelSettings, fit_guard
+from lightning_ood.guard.outcomes import outcomes_of
+from lightning_ood.guard.precision import DEFAULT_CONFIDENCE, check_goal, choose_threshold, with_threshold
 from lightning_ood.guard.recalibration import recalibrate
 from lightning_ood.guard.scorer import Extras
 from lightning_ood.guard.settings import DEFAULT_DETECTOR, GuardSettings
+from lightning_ood.guard.updating import update
 from lightning_ood.guard.verdicts import Drift, Verdict
 from lightning_ood.runs import saved
 from lightning_ood.texts import WithoutCopies, as_column
+
+log = logging.getLogger(__name__)
 
 
 class Guard:
@@ -142,7 +155,7 @@ class Guard:
 
         Args:
             alpha: The share of familiar texts that may be rejected. A larger one catches more unfamiliar texts. By
-                default it is 0.05, or the nearest rate that a guard with under 19 calibration texts can promise.
+                default it is the guard's own `alpha`.
             neighbours: How many of the nearest training texts to add, from a guard that was fitted with `store_texts`.
             top_k: How many of the likeliest labels to add, as `candidates`.
         """
@@ -159,6 +172,82 @@ class Guard:
             )
         verdicts = self._scorer.score(as_column(texts, "texts"), Extras(int(neighbours), int(top_k)))
         return [self._decide(each, alpha) for each in verdicts]
+
+    def embed(self, texts: Iterable[str]) -> NDArray[np.float32]:
+        """Return the encoder's features as a row of length one for each text, read as `predict` reads it."""
+        return embed(self._scorer, as_column(texts, "texts"))
+
+    def assess(
+        self,
+        texts: Iterable[str],
+        labels: Iterable[Label],
+        alpha: float | None = None,
+        *,
+        out_of_scope_label: Label | Iterable[Label] | None = None,
+    ) -> Assessment:
+        """Measure the guard on labelled texts. Those that it was trained on are counted apart, and checked for faults.
+
+        Args:
+            labels: One that is no class of the guard counts as out of scope, with a warning unless it is named.
+            out_of_scope_label: A label, or several, beside those that the guard was fitted with.
+        """
+        alpha, rows = self._calibration.checked(alpha), _labelled(texts, labels)
+        return assessment_of(self._state, rows, outcomes_of(self._state, rows, label_names(out_of_scope_label)), alpha)
+
+    def tune(
+        self,
+        texts: Iterable[str],
+        labels: Iterable[Label],
+        precision: float = 0.95,
+        *,
+        confidence: float | None = DEFAULT_CONFIDENCE,
+        out_of_scope_label: Label | Iterable[Label] | None = None,
+    ) -> "Guard":
+        """A new guard whose own `alpha` accepts as many texts as it can while its answers reach `precision`.
+
+        Args:
+            texts: A random sample of the traffic, with its out-of-scope texts. Training texts are left out.
+            precision: The share of accepted texts that must get the right label.
+            confidence: The chance that the new guard reaches it on further traffic. If the sample is too small for
+                that, the error says how many texts are needed. None takes the plain estimate, which promises nothing.
+        """
+        check_goal(precision, confidence)
+        outcomes = outcomes_of(self._state, _labelled(texts, labels), label_names(out_of_scope_label))
+        threshold = choose_threshold(outcomes, self._calibration, precision, confidence)
+        log.info("%s", threshold)
+        return type(self)(with_threshold(self._state, threshold))
+
+    def update(
+        self,
+        texts: Iterable[str] | None = None,
+        labels: Iterable[Label] | None = None,
+        *,
+        remove_classes: Label | Iterable[Label] | None = None,
+        out_of_scope_label: Label | Iterable[Label] | None = None,
+    ) -> "Guard":
+        """A new guard that has also learnt these rows. Only they are encoded, and nothing is fine-tuned.
+
+        Args:
+            labels: One that the guard does not know starts a new class. A text that it was trained on loses its
+                earlier label.
+            remove_classes: Classes to forget, with all their rows.
+            out_of_scope_label: A label, or several, beside those that the guard was fitted with. If it is a class so
+                far, that class's rows become out-of-scope examples.
+        """
+        given = [
+            list(as_column([] if each is None else each, name)) for name, each in [("texts", texts), ("labels", labels)]
+        ]
+        rows, remove = _labelled(*given) if any(given) else [], label_names(remove_classes, "remove_classes")
+        state, changes = update(self._state, rows, remove, label_names(out_of_scope_label))
+        log.info("%s", " ".join(changes.lines()))
+        return type(self)(state)
+
+    def discover(self, texts: Iterable[str | None], alpha: float | None = None) -> list[Group]:
+        """Group those texts of a log that the guard rejects or doubts, and return the groups, largest first.
+
+        A text that is like no other is in no group. Nor is an empty one, or one that the guard was trained on.
+        """
+        return discover(self._state, as_column(texts, "texts"), self._calibration.checked(alpha)).groups
 
     def drift(self, texts: Iterable[str | None], alpha: float = 0.05, *, min_effect: float = 0.05) -> Drift:
         """Test whether a batch, of any size, is less familiar as a whole than the calibration texts.
@@ -193,6 +282,21 @@ class Guard:
         return self._scorer.plan.classes and list(self._scorer.plan.classes)
 
     @property
+    def alpha(self) -> float:
+        """The default of `predict`: what `tune` chose, or else 0.05. With under 19 calibration texts it is higher."""
+        return self._calibration.checked(None)
+
+    @property
+    def fingerprint(self) -> str:
+        """Tells this guard from others. Saving and loading keep it."""
+        return self._state.fingerprint
+
+    @property
+    def parent(self) -> str | None:
+        """The fingerprint of the guard that `update`, `tune` or `recalibrate` made this one from."""
+        return self._state.data.parent
+
+    @property
     def calibration_size(self) -> int:
         return len(self._calibration)
 
@@ -222,3 +326,7 @@ class Guard:
         p_value = float(self._calibration.p_values(verdict.ood_score))
         accepted = bool(p_value > alpha)
         return replace(verdict, p_value=p_value, accepted=accepted, reason=None if accepted else verdict.reason)
+
+
+def _labelled(texts: Iterable[str], labels: Iterable[Label]) -> list[Example]:
+    return examples_of(texts, as_column(labels, "labels"), None, None)["train"]

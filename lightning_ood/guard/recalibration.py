@@ -41,7 +41,7 @@ def recalibrate(state: GuardState, texts: Iterable[str | None]) -> tuple[GuardSt
         places = {reading: row for row, reading in enumerate(each for readings, _ in batches for each in readings)}
         kept = [(text, places[each]) for text in scores for each in state.scorer.readings(text).all if each in places]
         owners, rows = map(list, zip(*kept, strict=True))
-        features = {view: torch.cat([batch[view] for _, batch in batches])[rows] for view in batches[0][1]}
+        features = {view: torch.cat([batch[view] for _, batch in batches])[rows] for view in state.scorer.plan.views()}
         reader, groups = state.scorer.plan.reader, torch.full([len(rows)], NO_GROUP)
         requests = torch.tensor(list(map(reader.key, owners))) if reader else None
         splits["calibration"] = LabelledFeatures(features, keys_of(owners), groups=groups, requests=requests)

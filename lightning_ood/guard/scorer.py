@@ -77,6 +77,12 @@ class Scorer:
     def reasons(self) -> list[str]:
         return [f"unfamiliar:{name}" for name in self.plan.part_names]
 
+    @property
+    def embedding_view(self) -> View:
+        """The main view of the pre-trained encoder, or of the fine-tuned one if the guard has no other."""
+        source = "pre" if "pre" in self.encoders else "ft"
+        return View(source, self.encoders[source].views[0])
+
     def serve_on(self, device: torch.device) -> None:
         """Move the encoders and the detector to `device` once, so that no pass has to."""
         device = torch.empty(0, device=device).device  # Turns `cuda` into `cuda:0`, as the weights have it.
@@ -104,6 +110,7 @@ class Scorer:
 
     def _score_batch(self, texts: Sequence[str], extras: Extras) -> list[Verdict]:
         views = self.plan.views(neighbours=bool(extras.neighbours or extras.collect))
+        views |= {self.embedding_view} if extras.collect else set()
         flags = {View(view.source, flag) for view in views for flag in (EMPTY, TRUNCATED)}
         try:
             found = self.features(texts, views | flags, finite=False)

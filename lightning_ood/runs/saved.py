@@ -62,13 +62,13 @@ def check_free(folder: Path, kind: str) -> None:
         raise UserError(f"{folder} exists and is no {kind}, so it was left alone. Name a new or empty folder.")
 
 
-def check_outside(output: str, folder: Path) -> None:
+def check_outside(output: str, folder: Path, option: str = "--output") -> None:
     """Refuse to write over a file of `folder`, or of the finished run that holds it."""
     home = folder.resolve()
     run = Run(home.parent)
     own = [home, *(run.path / name for name in run.existing_entries() if run.finished)]
     if any(map(Path(output).expanduser().resolve().is_relative_to, own)):
-        raise UserError(f"--output {output} lies among the own files of {folder} or of its run. Name another.")
+        raise UserError(f"{option} {output} lies among the own files of {folder} or of its run. Name another.")
 
 
 def write(folder: Path, kind: str, fill: Callable[[Path], dict[str, Any]]) -> None:
