@@ -8,13 +8,14 @@ import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 
 from lightning_ood.callbacks.periodic import corpus_of
-from lightning_ood.corpus.splits import Corpus
+from lightning_ood.corpus.splits import ID_SPLITS, Corpus
 from lightning_ood.encoders.placement import Placement
 from lightning_ood.guard import storage
 from lightning_ood.guard.audit import GuardColumns, audit
 from lightning_ood.guard.building import GuardState, build_guard
+from lightning_ood.guard.checks import warn_of_findings
 from lightning_ood.guard.data import guard_data
-from lightning_ood.guard.of_run import DefaultGuard, rows_of
+from lightning_ood.guard.of_run import DefaultGuard, all_rows
 from lightning_ood.guard.plan import Plan
 from lightning_ood.loggers.wandb_media import upload
 from lightning_ood.loggers.wandb_runs import log_to_all_loggers
@@ -23,10 +24,12 @@ from lightning_ood.modules import Classifier
 from lightning_ood.modules.base import BaseModule, TextModule, placement_of, read_checkpoint
 from lightning_ood.report import single
 from lightning_ood.report.page import ReportSettings, write_own_report
-from lightning_ood.report.text import results_table
+from lightning_ood.report.text import accuracy_with_ood, results_table
 from lightning_ood.runs.directory import Run, split_digest
 from lightning_ood.scoring.detector_set import DetectorSet
 from lightning_ood.scoring.evaluation import (
+    Scores,
+    is_scored,
     log_keys,
     measure,
     needs_predictions,
@@ -129,11 +132,14 @@ class OODResultsWriter(ResultsWriter):
         epoch = self.restore_best(trainer, module) if predicts else 0
         if trained:
             module.float()  # As `evaluate` and the guard will run it, whatever `bf16-true` made of it.
+        splits = {name: split for name, split in corpus.splits.items() if not corpus.origin.stands_in(name)}
         detector_set = DetectorSet(self.detectors if predicts else on_pretrained_views(self.detectors))
+        if corpus.origin.too_few:  # Without held-out rows, a fusion could not learn the scales of its parts.
+            detector_set = DetectorSet({})
         # A run that stopped before its first step cannot have the guard that was planned.
         plan = self.guard if isinstance(self.guard, Plan) and bool(self.guard.classes) == predicts else None
         features: dict[str, Features] = {}
-        for name, split in corpus.splits.items():
+        for name, split in splits.items():
             views = detector_set.views(name) | (plan.views() if plan else set())
             views |= {module.main_view} if predicts and needs_predictions(name, split) else set()
             features[name] = encode(split.texts, views, module.sources(), placement, f"Encoding {name}")
@@ -141,9 +147,11 @@ class OODResultsWriter(ResultsWriter):
             return
 
         test: dict[str, float | None] = {"accuracy": None, "macro_f1": None}
-        if predicts and (corpus.test.labels or module.main_view != LOGITS):
+        if predicts and "test" in splits and (corpus.test.labels or module.main_view != LOGITS):
             test |= module.summarise(features["test"][module.main_view], torch.tensor(corpus.test.labels or []))
-        scores = score_splits(detector_set, corpus.splits, features, placement.device)
+        scores: Scores = {name: {} for name in splits if is_scored(name)}
+        if detector_set.specs:
+            scores = score_splits(detector_set, splits, features, placement.device)
         tables = {
             name: score_table(corpus.splits[name], corpus.classes, probabilities_of(features[name]), columns)
             for name, columns in scores.items()
@@ -152,38 +160,43 @@ class OODResultsWriter(ResultsWriter):
         if isinstance(module, Classifier) and (guards := self._guards(module, corpus, plan, features, placement)):
             tested, final = guards
             storage.save(final, self.run.guard)
+            if given := corpus.origin.given_rows:
+                warn_of_findings(all_rows(corpus) if isinstance(self.guard, DefaultGuard) else given["train"], final)
             for name, table in tables.items():
                 table |= GuardColumns.of(tested).columns(corpus.splits[name].texts, features[name])
             report = audit(tested, corpus, tables, self.alpha)
             if isinstance(self.guard, DefaultGuard):
                 report["fine_tuned"] = final.scorer.encoders["pre"] is not self.guard.encoder
-            if final is not tested:
-                report["refitted_on"] = len(rows_of(corpus, with_test=True))
-            if tested.scorer.plan.kernel_views:  # Its labels are the ones that the user will act on.
+                rows = all_rows(corpus)
+                report["copies"] = len(rows) - len({(row.key, row.class_name) for row in rows})
+                if final is not tested:
+                    report["refitted_on"] = len(rows)
+            if tested.scorer.plan.kernel_views and "test" in tables:  # Its labels are the ones that the user acts on.
                 positions = {name: position for position, name in enumerate(corpus.classes)}
                 predictions = torch.tensor([positions.get(name, 0) for name in tables["test"]["prediction"]])
                 test |= classification_metrics(predictions, torch.tensor(corpus.test.labels))
-        for name, split in corpus.splits.items():
+        for name, split in splits.items():
             self.run.write_split(name, split)
             if name in tables:
                 self.run.write_scores(name, tables[name])
-        sizes = {"train": 0, "validation": 0, "calibration": 0} | {
-            name: len(split) for name, split in corpus.splits.items()
-        }
+        sizes = dict.fromkeys(ID_SPLITS, 0) | {name: len(split) for name, split in splits.items()}
         results: dict[str, Any] = self.header | {
             "departures": self.header["departures"] + self.shortfalls(trainer, module),
             "sizes": sizes,
             "test": test,
-            "ood": measure(scores),
+            "copies": dict(corpus.origin.copies),
+            "ood": measure(scores) if "test" in scores else {},
             "guard": report,
             "epoch": epoch,
             "steps": self.steps,
             "precision": placement.precision,
             "classes": corpus.classes,
             "detectors": detector_set.specs,
-            "data": {name: split_digest(split) for name, split in corpus.splits.items()},
+            "data": {name: split_digest(split) for name, split in splits.items()},
             "features": {name: store_features(self.run, name, found) for name, found in features.items()},
         }
+        if report:
+            report["accepted_accuracy_with_ood"] = accuracy_with_ood(results)
         log_to_all_loggers(trainer, log_keys("test", test) | log_keys("ood", results["ood"]), epoch, self.steps["done"])
         page = write_own_report(self.run, results, single.report_on) if self.reporting.enabled else None
         self.run.write_results(results)

@@ -15,7 +15,8 @@ from lightning_ood.corpus.examples import (
     read_examples,
     split_of,
 )
-from lightning_ood.corpus.sampling import cut, in_fixed_order, shuffled
+from lightning_ood.corpus.out_of_scope import set_apart
+from lightning_ood.corpus.sampling import a_fifth, cut, in_fixed_order, shuffled
 from lightning_ood.corpus.splits import ID_SPLITS, Corpus, Origin, Split, check_ood_name
 from lightning_ood.errors import UserError, unknown
 from lightning_ood.tables import ReadOptions, Table
@@ -25,7 +26,7 @@ from lightning_ood.texts import as_column, copy_key, rows_not_seen
 
 log = logging.getLogger(__name__)
 
-HOLDOUT = "holdout"
+HOLDOUT, OUT_OF_SCOPE = "holdout", "out_of_scope"  # The OOD sets that come from labelled rows.
 _LONG_TAIL = 0.01  # Calibration counts as skewed if a larger share of the texts are the only one of their class.
 _SPLIT_NAMES = {"validation": ("validation", "valid", "val", "dev")}  # What data sets may call a split.
 _NAME_LABELS = "Name the labels' column with --data.label_column, or set that to null to train on texts alone."
@@ -39,12 +40,15 @@ def own_corpus(
     holdout: Collection[str] | int = (),
     with_test: bool = True,
     tag_column: str | None = None,
+    guard_is_known: bool = True,
 ) -> Corpus:
     """Build a corpus from the `given` splits. Missing ones are cut from `train`, which messages call `source`.
 
     Args:
         holdout: Classes whose texts leave every split and form an OOD set, or how many of them to draw.
         with_test: Whether to cut a test split. If not, the validation split stands in for one.
+        guard_is_known: Whether the guard is known to need these splits. If not, too few rows to cut them are only noted
+            in `Origin.too_few`, and the caller is left to `describe_splits`.
     """
     hidden = _hidden_classes(given, holdout, seed)
     hidden_texts = [row.text for rows in given.values() for row in rows if row.class_name in hidden]
@@ -52,31 +56,61 @@ def own_corpus(
     if emptied := [name for name, rows in parts.items() if not rows]:
         raise UserError(f"data.holdout_classes hides every {emptied[0]} row. Hide fewer classes.")
     classes = classes_of(parts["train"])
-    if "calibration" in parts:
-        parts["calibration"] = _without_training_texts(parts["calibration"], parts["train"], source)
+    hidden_split = Split(hidden_texts).take(rows_not_seen(hidden_texts, set()))
+    copies = {HOLDOUT: len(hidden_texts) - len(hidden_split)}
+    if calibration := parts.get("calibration"):
+        parts["calibration"] = _without_training_texts(calibration, parts["train"], source)
+        copies["calibration"] = len(calibration) - len(parts["calibration"])
     departures = _overlaps(parts)
     if hidden:
         departures.append(f"hidden from training as {HOLDOUT}: {', '.join(hidden)}")
 
     missing = [name for name in ID_SPLITS if name not in parts and (with_test or name != "test")]
-    uncut, rows = dict(parts), len(parts["train"])
-    made = cut(parts["train"], missing, seed, source)
-    parts |= made
-    if missing:
-        copies = rows - sum(map(len, made.values()))
-        note = f"; {copies} further copies of held-out texts are not used" if copies else ""
-        log.info("Split %s into %s%s.", source, ", ".join(f"{len(rows)} {name}" for name, rows in made.items()), note)
-    warn_of_small_classes(parts["train"])
+    uncut, too_few = dict(parts), None
+    try:
+        parts |= cut(parts["train"], missing, seed, source)
+    except UserError as error:
+        if guard_is_known or not classes:
+            raise
+        parts, missing, too_few = dict.fromkeys(("validation", "test"), parts["train"]) | parts, [], str(error)
+    counts = Counter(row.key for row in uncut["train"])
+    copies |= {name: sum(counts[row.key] - 1 for row in parts[name]) for name in missing}
 
     splits = {name: split_of(rows, [] if name == "calibration" else list(classes)) for name, rows in parts.items()}
-    skewed = calibration_is_skewed(parts, uncut["train"] if "calibration" in missing else [])
-    return Corpus(
+    skewed = not too_few and calibration_is_skewed(parts, uncut["train"] if "calibration" in missing else [])
+    corpus = Corpus(
         classes=list(classes),
-        ood={HOLDOUT: Split(hidden_texts).take(rows_not_seen(hidden_texts, set()))} if hidden else {},
+        ood={HOLDOUT: hidden_split} if hidden else {},
         departures=departures,
-        origin=Origin(list(classes.values()), "calibration" in given, skewed, tag_column, given_rows=uncut),
+        origin=Origin(
+            labels=list(classes.values()),
+            calibration_given="calibration" in given,
+            calibration_skewed=skewed,
+            tag_column=tag_column,
+            given_rows=uncut,
+            source=source,
+            copies={name: count for name, count in copies.items() if count},
+            too_few=too_few,
+        ),
         **{"test": splits["validation"]} | splits,
     )
+    if guard_is_known:
+        describe_splits(corpus)
+    return corpus
+
+
+def describe_splits(corpus: Corpus) -> None:
+    """Say which splits were cut from the user's rows, and warn of classes that have few rows left to train on."""
+    origin = corpus.origin
+    made = [name for name in ("calibration", "validation", "test") if name not in origin.given_rows]
+    made = [name for name in made if name != "test" or corpus.test is not corpus.validation]
+    if made:
+        sizes = ", ".join(f"{len(corpus.splits[name])} {name}" for name in ("train", *made))
+        copies = sum(origin.copies.get(name, 0) for name in made)
+        note = f"; {copies} further copies of held-out texts are not used" if copies else ""
+        log.info("Split %s into %s%s.", origin.source, sizes, note)
+    trained = set(corpus.train.texts)
+    warn_of_small_classes([row for row in origin.given_rows["train"] if row.text in trained])
 
 
 def _hidden_classes(given: Mapping[str, Sequence[Example]], holdout: Collection[str] | int, seed: int) -> list[str]:
@@ -211,10 +245,12 @@ class CorpusFiles:
     report_column: str | None
     seed: int
     ignore_row_order: bool
+    out_of_scope_labels: Sequence[str] = ()
 
     def read(self) -> Corpus:
+        taken = [name for name, used in [(HOLDOUT, self.holdout), (OUT_OF_SCOPE, self.out_of_scope_labels)] if used]
         for name in self.ood:
-            check_ood_name(name, [*set(self.ood) - {name}, *([HOLDOUT] if self.holdout else [])])
+            check_ood_name(name, [*set(self.ood) - {name}, *taken])
         sources, label_column = self._all_sources(), self.label_column
         given = {}
         for name, source in sources.items():
@@ -222,9 +258,11 @@ class CorpusFiles:
                 if name == "train" and len(table.columns) == 1 and label_column == "label":
                     label_column = None
                 label = None
-                # Calibration texts need labels only so that hidden classes can be taken out.
+                # Calibration texts need labels only so that hidden classes and out-of-scope rows can be taken out.
                 if label_column and (name != "calibration" or self.holdout):
                     label = table.column(label_column, _LABEL_CALIBRATION if name == "calibration" else _NAME_LABELS)
+                elif self.out_of_scope_labels:
+                    label = _optional_column(table, label_column)
                 group = _optional_column(table, self.group_column, name == "train")
                 tag = _optional_column(table, self.report_column, name == ("test" if "test" in sources else "train"))
                 given[name] = read_examples(table, label, group, tag)
@@ -234,7 +272,19 @@ class CorpusFiles:
         for name, source in self.ood.items():
             with open_source(str(source), self.options, [name, "test"]) as table:
                 ood[name] = Split([example.text for example in read_examples(table)])
-        corpus = own_corpus(given, sources["train"], self.seed, self.holdout, tag_column=self.report_column)
+        outside = {}
+        for name, rows in given.items():
+            given[name], (_, outside[name]) = set_apart(rows, self.out_of_scope_labels)
+            if outside[name] and not given[name]:
+                raise UserError(
+                    f"Every row of {sources[name]} has an out_of_scope_label. Add rows of the classes to accept, or "
+                    "give that file as --data.ood.NAME."
+                )
+        corpus = own_corpus(
+            given, sources["train"], self.seed, self.holdout, tag_column=self.report_column, guard_is_known=False
+        )
+        if self.out_of_scope_labels:
+            corpus = _with_out_of_scope(corpus, self.out_of_scope_labels, outside, self.seed)
         return replace(corpus, ood=ood | corpus.ood)
 
     def _all_sources(self) -> dict[str, str]:
@@ -249,6 +299,28 @@ class CorpusFiles:
                     if not label or name == "calibration" or not all(is_blank(row.values[label]) for row in table):
                         sources[name] = f"{train}#{split}"
         return sources
+
+
+def _with_out_of_scope(
+    corpus: Corpus, labels: Sequence[str], rows: Mapping[str, Sequence[Example]], seed: int
+) -> Corpus:
+    """Add the out-of-scope `rows` of each given split. Those of a test file, or else a fifth, become an OOD set."""
+    taught, held = in_fixed_order([*rows["train"], *rows.get("validation", ())]), []
+    tested, copies, notes = rows.get("test", []), dict(corpus.origin.copies), []
+    if "test" not in rows and not corpus.origin.too_few:
+        held = a_fifth(taught, seed)
+        tested = [held[row] for row in rows_not_seen((each.text for each in held), set())]
+        if len(tested) < len(held):
+            copies[OUT_OF_SCOPE] = len(held) - len(tested)
+    if learnt := {row.key for row in taught} - {row.key for row in held}:
+        notes.append(f"the guard learnt from {len(learnt)} out-of-scope example(s), labelled {', '.join(labels)}")
+    if count := sum(row.key in learnt for row in tested):
+        notes.append(f"{count} of {len(tested)} {OUT_OF_SCOPE} texts are also among those examples")
+    origin = replace(
+        corpus.origin, copies=copies, out_of_scope_labels=labels, out_of_scope_rows=taught, out_of_scope_held=held
+    )
+    ood = {OUT_OF_SCOPE: Split([row.text for row in tested])} if tested else {}
+    return replace(corpus, ood=corpus.ood | ood, departures=corpus.departures + notes, origin=origin)
 
 
 def _optional_column(table: Table, name: str | None, required: bool = False) -> str | None:

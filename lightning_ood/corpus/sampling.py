@@ -144,6 +144,18 @@ def cut(examples: Sequence[Example], wanted: Collection[str], seed: int, source:
     return {name: [examples[row] for row in sorted(chosen)] for name, chosen in rows.items()}
 
 
+def a_fifth(examples: Iterable[Example], seed: int) -> list[Example]:
+    """Draw up to a fifth of the different texts, with all their copies and groups, whatever the order of the rows."""
+    rows = in_fixed_order(examples)
+    keys = [row.key for row in rows]
+    drawn, room = [], len(set(keys)) // 5
+    for bundle in shuffled(bundles_of(rows, keys), seed):
+        if (size := len({keys[row] for row in bundle})) <= room:
+            drawn += bundle
+            room -= size
+    return [rows[row] for row in sorted(drawn)]
+
+
 def bundles_of(examples: Sequence[Example], keys: Sequence[Hashable]) -> list[list[int]]:
     """Return the sets of rows that must stay in one split: those linked by a text or a group, even via other rows."""
     parents = list(range(len(examples)))

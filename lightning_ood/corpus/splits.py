@@ -50,6 +50,13 @@ class Origin:
         classifier_given: The classifier was trained elsewhere, on texts that we do not know.
         given_rows: The `Example`s of each split that the user gave, before any others were cut from `train`.
         tag_column: The column that the test split's `tags` come from.
+        source: What messages call the training data.
+        copies: How many rows each split or OOD set has lost for being copies of other texts.
+        too_few: Why no split could be cut, if so. The training rows then stand in for the missing validation and test
+            splits, which only the default guard can do without.
+        out_of_scope_labels: The labels whose rows are no class, but teach the guard what to reject.
+        out_of_scope_rows: The `Example`s with such a label in the training and validation files.
+        out_of_scope_held: Those of them that form an OOD set, which the guard that is reported on must not see.
     """
 
     labels: list[Label] | None = None
@@ -58,6 +65,16 @@ class Origin:
     tag_column: str | None = None
     classifier_given: bool = False
     given_rows: Mapping[str, Sequence[Any]] = field(default_factory=dict, compare=False, repr=False)
+    source: str = field(default="", compare=False)
+    copies: Mapping[str, int] = field(default_factory=dict)
+    too_few: str | None = None
+    out_of_scope_labels: Sequence[str] = ()
+    out_of_scope_rows: Sequence[Any] = field(default=(), compare=False, repr=False)
+    out_of_scope_held: Sequence[Any] = field(default=(), compare=False, repr=False)
+
+    def stands_in(self, split: str) -> bool:
+        """Return whether the training rows stand in for this split, so that no figure on it would be honest."""
+        return bool(self.too_few) and split in ("validation", "test") and split not in self.given_rows
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,11 +7,13 @@ from functools import cached_property
 from typing import Any
 
 from lightning_ood.catalogue import Benchmark, get_benchmark
+from lightning_ood.corpus.out_of_scope import label_names
 from lightning_ood.corpus.own import CorpusFiles
 from lightning_ood.corpus.sampling import capped
 from lightning_ood.corpus.splits import ID_SPLITS, Corpus, checked_corpus
 from lightning_ood.data.base import BaseData
 from lightning_ood.errors import UserError
+from lightning_ood.files import digest
 from lightning_ood.tables import ReadOptions
 
 
@@ -31,7 +33,19 @@ class TextData(BaseData):
         return self.corpus.classes
 
     def recipe(self) -> dict[str, Any]:
-        return super().recipe() | {"classes": self.classes}
+        recipe, origin = super().recipe(), self.corpus.origin
+        if labels := origin.out_of_scope_labels:  # No split's name has a space.
+            texts = [row.text for row in origin.out_of_scope_rows]
+            recipe["splits"]["out-of-scope examples"] = f"{len(texts)} texts, {digest([labels, texts])}"
+        return recipe | {"classes": self.classes}
+
+    def setup(self, stage: str) -> None:
+        """Refuse to train or measure where the training rows stand in for a held-out split."""
+        origin = self.corpus.origin
+        if stage == "fit" and self.trainer and self.trainer.max_epochs == 0:
+            return
+        if origin.stands_in("test" if stage == "test" else "validation"):
+            raise UserError(str(origin.too_few))
 
 
 class BenchmarkData(TextData):
@@ -112,6 +126,8 @@ class CustomData(CorpusData):
         caps: The most texts to keep of each named split, such as `{train: 2000}`.
         sample_seed: Chooses the splits, the drawn classes and what caps keep. It is apart from the run's seed.
         ignore_row_order: Cut the same splits whatever the order of the rows in `train`.
+        out_of_scope_label: A label, or a list, whose rows are no class but teach the default guard what to reject. Such
+            rows need not exist. Those of `test`, or without it a fifth of them, form the OOD set `out_of_scope`.
     """
 
     def __init__(
@@ -133,6 +149,7 @@ class CustomData(CorpusData):
         caps: dict[str, int | None] | None = None,
         sample_seed: int = 0,
         ignore_row_order: bool = False,
+        out_of_scope_label: str | int | list[str | int] | None = None,
     ) -> None:
         if not train:
             raise UserError("Name your training data: --data.train FILE, with the columns `text` and `label`.")
@@ -150,5 +167,6 @@ class CustomData(CorpusData):
             report_column,
             sample_seed,
             ignore_row_order,
+            label_names(out_of_scope_label, "data.out_of_scope_label"),
         )
         super().__init__(files.read, batch_size, caps, sample_seed)

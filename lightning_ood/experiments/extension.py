@@ -15,13 +15,14 @@ from lightning_ood.encoders.passes import FeatureSource
 from lightning_ood.encoders.placement import Placement
 from lightning_ood.errors import UserError
 from lightning_ood.guard import storage
-from lightning_ood.guard.audit import GuardColumns, ood_metrics
+from lightning_ood.guard.audit import GuardColumns, metrics_by_set
 from lightning_ood.heads import CosineHead, LinearHead
 from lightning_ood.libraries import quieten_libraries
 from lightning_ood.modules import Classifier, LanguageModel
 from lightning_ood.modules.base import read_checkpoint
 from lightning_ood.report import single
 from lightning_ood.report.page import rewrite_results
+from lightning_ood.report.text import accuracy_with_ood
 from lightning_ood.runs.claims import lock_run
 from lightning_ood.runs.directory import Run, split_digest
 from lightning_ood.scoring.detector_set import DetectorSet
@@ -122,6 +123,8 @@ def extend(
     with lock_run(run):
         own = RunSources(run)
         results, known = own.results, own.results["detectors"]
+        if not results["sizes"]["validation"] or not results["sizes"]["test"]:
+            raise UserError(f"{run.path} had too few rows to hold any out. Fit again with more, or use `assess`.")
         providers = dict.fromkeys(own, own)
         if lm_run:
             providers["lm"] = _adopt_language_model(run, results, lm_run)
@@ -161,10 +164,6 @@ def extend(
                 table = score_table(split, results["classes"], probabilities_of(features[name]), columns)
                 if guard:
                     table |= guard.columns(split.texts, features[name])
-                    if "ood" in results["guard"]:
-                        results["guard"]["ood"][name] = ood_metrics(
-                            run.read_scores("test")["ood_score"], table["ood_score"]
-                        )
                     results["guard"]["rejected"][name] = float((table["p_value"] <= results["guard"]["alpha"]).mean())
                 run.write_scores(name, table)
                 results["sizes"][name], results["data"][name] = len(split), split_digest(split)
@@ -174,6 +173,9 @@ def extend(
             for detector, row in rows.items():
                 results["ood"].setdefault(name, {}).setdefault(detector, row)
         results["detectors"] = known | specs
+        if report := results.get("guard"):
+            report["ood"] = metrics_by_set({name: run.read_scores(name) for name in report["rejected"]})
+            report["accepted_accuracy_with_ood"] = accuracy_with_ood(results)
         rewrite_results(run, results, single.report_on)
         return results
 

@@ -10,10 +10,13 @@ from pytorch_lightning.utilities import rank_zero_info
 from lightning_ood.callbacks import OODTracker
 from lightning_ood.callbacks.probing import Prober, ProbeSettings
 from lightning_ood.callbacks.results import OODResultsWriter, ResultsWriter
+from lightning_ood.corpus.out_of_scope import warn_of_unnamed
+from lightning_ood.corpus.own import describe_splits
 from lightning_ood.data.text import TextData
+from lightning_ood.errors import UserError
 from lightning_ood.guard.calibration import check_share
 from lightning_ood.guard.choosing import fine_tuning_may_pay, readable_encoder
-from lightning_ood.guard.of_run import DefaultGuard, rows_of
+from lightning_ood.guard.of_run import DefaultGuard, describe_rows, rows_of
 from lightning_ood.guard.plan import Plan, plan_guard
 from lightning_ood.guard.settings import GuardSettings
 from lightning_ood.modules import Classifier
@@ -26,7 +29,9 @@ from lightning_ood.training.run import Training
 
 
 def has_default_guard(module: Classifier, data: TextData, guard: GuardSettings) -> bool:
-    return bool(data.corpus.origin.given_rows) and guard.uses_kernel(len(data.classes), bool(module.classifier))
+    origin = data.corpus.origin
+    named = bool(origin.out_of_scope_labels)
+    return bool(origin.given_rows) and guard.uses_kernel(len(data.classes), bool(module.classifier), named)
 
 
 def chosen_training(
@@ -34,7 +39,7 @@ def chosen_training(
 ) -> dict[str, Any]:
     """Return the arguments of `Classifier` that the default guard chooses, where the config leaves them open."""
     given, chosen = module.hparams, dict[str, Any]()
-    if not has_default_guard(module, data, guard):
+    if not has_default_guard(module, data, guard) or len(data.classes) == 1:  # One class is never fine-tuned.
         return chosen
     length_given = trainer["max_epochs"] is not None or trainer["max_steps"] != -1
     if given["freeze_encoder"] is None:
@@ -64,6 +69,7 @@ class OODTraining(Training):
 
     def _plan(self, trains: bool) -> dict[str, Any]:
         self.module.align(self.data)
+        self._check_own_data(trains)
         self.detectors = self.tracker.usable(self.module, self.data.corpus, trains)
         self.plan: Plan | DefaultGuard | None = None
         if not isinstance(module := self.module, Classifier) or self.guard.detector is None:
@@ -78,6 +84,21 @@ class OODTraining(Training):
             fine_tuned, frozen = module.has_own_encoder(trains), module.variant == "frozen"
             self.plan = plan_guard(self.guard, self.data.corpus, module.network, fine_tuned, frozen, self.detectors)
         return {"ood": self.detectors}
+
+    def _check_own_data(self, trains: bool) -> None:
+        """Refuse a user's data if it does not suit the guard, and otherwise say what becomes of its rows."""
+        corpus, module = self.data.corpus, self.module
+        is_default = isinstance(module, Classifier) and has_default_guard(module, self.data, self.guard)
+        if corpus.origin.out_of_scope_labels and not is_default:
+            raise UserError("Only a classifier's default guard learns from data.out_of_scope_label. Leave that out.")
+        if (too_few := corpus.origin.too_few) and (trains or not is_default):
+            hint = " The default guard needs no splits, if it is not fine-tuned." if len(corpus.classes) > 1 else ""
+            raise UserError(too_few + hint)
+        warn_of_unnamed(corpus.origin.given_rows.get("train", ()), corpus.origin.out_of_scope_labels)
+        if is_default:
+            describe_rows(corpus, trains)
+        elif corpus.origin.given_rows:
+            describe_splits(corpus)
 
     def _callbacks(self) -> tuple[list[Callback], ResultsWriter]:
         self.prober = Prober(self.probe, self.tracker.every_n_steps)

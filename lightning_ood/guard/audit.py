@@ -15,7 +15,6 @@ from lightning_ood.metrics.functional import OOD_METRICS
 from lightning_ood.scoring.detector_set import DetectorSet
 from lightning_ood.scoring.specs import auto_named
 from lightning_ood.scoring.views import Features, View
-from lightning_ood.tensors import Array
 
 _LEVEL = 0.05
 
@@ -56,8 +55,12 @@ class GuardColumns:
         }
 
 
-def ood_metrics(test: Array, ood: Array) -> dict[str, float]:
-    return {name: metric(test, ood) for name, metric in OOD_METRICS.items()}
+def metrics_by_set(tables: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, float]]:
+    """Return the guard's metrics on each OOD set that it scored, from the tables of per-text scores."""
+    scores = {name: table["ood_score"] for name, table in tables.items() if "ood_score" in table}
+    if (test := scores.pop("test", None)) is None:
+        return {}
+    return {name: {key: metric(test, ood) for key, metric in OOD_METRICS.items()} for name, ood in scores.items()}
 
 
 def audit(guard: GuardState, corpus: Corpus, columns: Mapping[str, Mapping[str, Any]], alpha: float) -> dict[str, Any]:
@@ -68,18 +71,19 @@ def audit(guard: GuardState, corpus: Corpus, columns: Mapping[str, Mapping[str, 
     scorer, calibration, _ = guard
     alpha = calibration.at_least(alpha)
     p_values = {name: found["p_value"] for name, found in columns.items()}
-    test, rejected = corpus.test, p_values["test"] <= alpha
-
-    groupings: dict[str, Sequence[str]] = {}
-    accuracy = None
-    if test.labels:
-        groupings["class"] = [corpus.classes[label] for label in test.labels]
-        if "prediction" in columns["test"] and not rejected.all():
-            accuracy = float((np.array(columns["test"]["prediction"]) == groupings["class"])[~rejected].mean())
-    groupings["length"] = _length_bands(test.texts)
-    if test.tags:
-        groupings["column"] = test.tags
-    report: dict[str, Any] = {
+    test, accuracy, by = corpus.test, None, {}
+    if "test" in columns:
+        rejected = p_values["test"] <= alpha
+        groupings: dict[str, Sequence[str]] = {}
+        if test.labels:
+            groupings["class"] = [corpus.classes[label] for label in test.labels]
+            if "prediction" in columns["test"] and not rejected.all():
+                accuracy = float((np.array(columns["test"]["prediction"]) == groupings["class"])[~rejected].mean())
+        groupings["length"] = _length_bands(test.texts)
+        if test.tags:
+            groupings["column"] = test.tags
+        by = {name: _rates(keys, rejected, calibration, alpha) for name, keys in groupings.items()}
+    return {
         "detector": scorer.plan.detector,
         "stands_for": auto_named(scorer.plan.spec) if scorer.plan.detector == "auto" else None,
         "guarantee": calibration.guarantee,
@@ -89,12 +93,9 @@ def audit(guard: GuardState, corpus: Corpus, columns: Mapping[str, Mapping[str, 
         "rejected": {name: float((values <= alpha).mean()) for name, values in p_values.items()},
         "accepted_accuracy": accuracy,
         "column": corpus.origin.tag_column,
-        "by": {name: _rates(keys, rejected, calibration, alpha) for name, keys in groupings.items()},
+        "by": by,
+        "ood": metrics_by_set(columns),
     }
-    if scorer.plan.kernel_views:  # Any other guard's detector can be one of the run's.
-        others = [name for name in columns if name != "test"]
-        report["ood"] = {name: ood_metrics(columns["test"]["ood_score"], columns[name]["ood_score"]) for name in others}
-    return report
 
 
 def _length_bands(texts: Sequence[str]) -> list[str]:

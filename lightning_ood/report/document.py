@@ -7,27 +7,29 @@ from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
-from lightning_ood.report.text import shown
+from lightning_ood.report.text import decimals, shown
 
 EXPERIMENT = "Experiment"
 
 
 class Share(NamedTuple):
-    """A fraction, with an interval or a standard deviation."""
+    """A fraction, with an interval or a standard deviation. The number of `texts` behind it limits its decimals."""
 
     value: float
     interval: tuple[float, float] | None = None
     deviation: float | None = None
+    texts: int | None = None
 
     @property
     def percent(self) -> str:
-        return f"{100 * self.value:.2f}"
+        return f"{100 * self.value:.{decimals(self.texts)}f}"
 
     @property
     def spread(self) -> str:
+        digits = decimals(self.texts)
         if self.interval:
-            return "[{:.1f}, {:.1f}]".format(*(100 * bound for bound in self.interval))
-        return "" if self.deviation is None else f"± {100 * self.deviation:.2f}"
+            return "[{}, {}]".format(*(f"{100 * bound:.{min(digits, 1)}f}" for bound in self.interval))
+        return "" if self.deviation is None else f"± {100 * self.deviation:.{digits}f}"
 
 
 Cell = Share | str | int | None
@@ -50,6 +52,8 @@ class Table:
     Attributes:
         notes: What a reader needs beside the figures.
         departures: By the experiment's number in the column `EXPERIMENT`. Those under None apply to all rows.
+        best_by: The column whose highest figure makes a row the best of its block. The page prints that row in bold.
+        terms: Names in the table with their meanings, which the page lists below it.
     """
 
     name: str
@@ -57,6 +61,8 @@ class Table:
     rows: list[dict[str, Cell]]
     notes: list[str] = field(default_factory=list)
     departures: Mapping[Any, Sequence[str]] = field(default_factory=dict)
+    best_by: str | None = None
+    terms: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def columns(self) -> list[str]:
@@ -66,6 +72,19 @@ class Table:
     @property
     def numeric(self) -> set[str]:
         return {key for key in self.columns if not any(isinstance(row.get(key), str) for row in self.rows)}
+
+    @property
+    def best_rows(self) -> set[int]:
+        """The positions of the best rows. A block in which all rows are level has none."""
+        blocks: dict[tuple[Cell, ...], dict[int, float]] = {}
+        for position, row in enumerate(self.rows):
+            if self.best_by and isinstance(cell := row.get(self.best_by), Share):
+                blocks.setdefault(tuple(self.block_of(row)), {})[position] = cell.value
+        best = set()
+        for block in blocks.values():
+            low, high = min(block.values()), max(block.values())
+            best |= {position for position, value in block.items() if low < value == high}
+        return best
 
     @property
     def all_notes(self) -> list[str]:
@@ -99,8 +118,17 @@ class Picture:
 
 @dataclass
 class Report:
+    """What a page shows.
+
+    Attributes:
+        omissions: Runs that were named, but are not in it.
+        of_runs: Whether `lightning report` can write it. Only then does the page call itself an OOD report in its
+            title, and mention `--export` in its footer.
+    """
+
     title: str
     headline: str
     parts: list[Table | Picture]
     remarks: list[str] = field(default_factory=list)
-    omissions: list[str] = field(default_factory=list)  # Runs that were named, but are not in it.
+    omissions: list[str] = field(default_factory=list)
+    of_runs: bool = True

@@ -12,7 +12,7 @@ from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from lightning_ood.report import dynamics, published
+from lightning_ood.report import dynamics, glossary, published
 from lightning_ood.report.document import EXPERIMENT, Cell, Picture, Report, Share, Table, share
 from lightning_ood.report.drawing import COLOURS, GREY, MARKERS, PALE, WIDTH, style
 from lightning_ood.report.record import Experiment, FinishedRun, Measured, departures_of, experiments_of, over_seeds
@@ -45,7 +45,7 @@ def _overview(experiments: Sequence[Experiment]) -> Table:
         row |= {"Model": experiment.model, "Differs by": "; ".join(experiment.changes), "Seeds": len(experiment.runs)}
         for key, title in _TEST.items():
             values = [run.results["test"][key] for run in experiment.runs]
-            row[title] = None if None in values else over_seeds(values)
+            row[title] = None if None in values else over_seeds(values, results["sizes"]["test"])
         theirs = {
             f"Published {name}": share(method.figure(benchmark, key)) if row["Accuracy"] else None
             for key, name in {"accuracy": "accuracy", "macro_f1": "F1"}.items()
@@ -63,14 +63,18 @@ def _benchmarks(experiments: Sequence[Experiment]) -> Iterator[Table]:
             name = "detectors_" + re.sub(r"[^a-z0-9_-]", "_", benchmark.lower())[:60]
             names.add(name := f"{name}_{own[0].number}" if name in names else name)
             notes = [" ".join(LEGEND), _SPREAD, *published.source_note(rows)]
-            yield Table(name, f"Detectors on {benchmark}", rows, notes, departures_of(own))
+            yield Table(name, f"Detectors on {benchmark}", rows, notes, departures_of(own), "AUROC", _terms(own, rows))
+
+
+def _terms(experiments: Sequence[Experiment], rows: Sequence[dict[str, Cell]]) -> dict[str, str]:
+    return glossary.terms([run.results for each in experiments for run in each.runs], [row["Detector"] for row in rows])
 
 
 def _rows(experiment: Experiment) -> Iterator[dict[str, Cell]]:
     results = experiment.results
     single = [[name] for name in dict.fromkeys(name for run in experiment.runs for name in run.ood_sets)]
     for sets in single + published.sets_to_average(results):
-        found = experiment.measured(sets)
+        found = experiment.guards_measured(sets) + experiment.measured(sets)
         for detector, measured in found:
             is_ambiguous = sum(name == detector for name, _ in found) > 1
             yield {
@@ -170,7 +174,7 @@ def _suite_parts(experiments: Sequence[Experiment]) -> Iterator[Table | Picture]
         f"{published.NOTE} For an incomplete suite they cover the same benchmarks as ours.",
     ]
     departures = departures_of(experiment for average in chosen for experiment in average.experiments)
-    yield Table("suites", "Averages over benchmarks", rows, notes, departures)
+    yield Table("suites", "Averages over benchmarks", rows, notes, departures, "AUROC", _terms(experiments, rows))
     if both := [(method["nss"], method["ss"]) for method in methods if "avg" in method]:
         yield _trade_off(both)
 

@@ -13,7 +13,9 @@ from numpy.typing import NDArray
 
 from lightning_ood.errors import UserError
 from lightning_ood.files import digest
+from lightning_ood.guard.audit import metrics_by_set
 from lightning_ood.report.document import Share
+from lightning_ood.report.text import GUARD, guard_row, texts_behind, with_guard
 from lightning_ood.runs.directory import Run
 
 Values = NDArray[np.float64]
@@ -40,9 +42,15 @@ class FinishedRun:
         """The run's departures, in the form that a `Table` takes."""
         return {None: self.results["departures"]}
 
+    @cached_property
+    def ood(self) -> dict[str, dict[str, dict[str, float]]]:
+        """The metrics by OOD set and detector, with the guard's. Where a run did not store those, its scores tell."""
+        guard = self.results.get("guard")
+        return with_guard(self.results, guard.get("ood") or metrics_by_set(self.tables) if guard else {})
+
     def mean(self, detector: str, metric: str) -> float:
         """Return a detector's metric, averaged over the OOD sets."""
-        return fmean(rows[detector][metric] for rows in self.results["ood"].values())
+        return fmean(rows[detector][metric] for rows in self.ood.values())
 
     @cached_property
     def tables(self) -> dict[str, dict[str, list[Any]]]:
@@ -72,8 +80,8 @@ class FinishedRun:
         return curves
 
 
-def over_seeds(values: Sequence[float]) -> Share:
-    return Share(fmean(values), deviation=stdev(values) if len(values) > 1 else None)
+def over_seeds(values: Sequence[float], texts: int | None = None) -> Share:
+    return Share(fmean(values), deviation=stdev(values) if len(values) > 1 else None, texts=texts)
 
 
 class Measured(NamedTuple):
@@ -132,12 +140,24 @@ class Experiment:
             for name, spec in results["detectors"].items() if set(sets) <= set(results["ood"]) else ():
                 model = results.get("lm", {}).get("recipe") if "lm." in str(spec) else None
                 groups[name, digest([spec, model, [results["data"][each] for each in sets]])].append(run)
-        return [(name, Measured(runs, _metrics(runs, sets, name))) for (name, _), runs in groups.items()]
+        return [(name, _measured(runs, sets, name)) for (name, _), runs in groups.items()]
+
+    def guards_measured(self, sets: Sequence[str]) -> list[tuple[str, Measured]]:
+        """Return the stored metrics of the guards that have a row of their own. Runs may differ in their guards."""
+        groups: dict[str, list[FinishedRun]] = defaultdict(list)
+        for run in self.runs:
+            guard = run.results.get("guard") or {}
+            if set(sets) <= set(guard.get("ood", {})) and guard_row(run.results) == GUARD:
+                content = [run.results["data"][each] for each in sets]
+                groups[digest([guard["detector"], guard["stands_for"], content])].append(run)
+        return [(GUARD, _measured(runs, sets, GUARD)) for runs in groups.values()]
 
 
-def _metrics(runs: Sequence[FinishedRun], sets: Sequence[str], detector: str) -> dict[str, Share]:
-    rows = [[run.results["ood"][name][detector] for name in sets] for run in runs]
-    return {key: over_seeds([fmean(row[key] for row in seed) for seed in rows]) for key in rows[0][0]}
+def _measured(runs: list[FinishedRun], sets: Sequence[str], detector: str) -> Measured:
+    stored = [with_guard(run.results, (run.results.get("guard") or {}).get("ood", {})) for run in runs]
+    rows, texts = [[ood[name][detector] for name in sets] for ood in stored], texts_behind(runs[0].results, sets)
+    means = {key: [fmean(row[key] for row in seed) for seed in rows] for key in rows[0][0]}
+    return Measured(runs, {key: over_seeds(values, texts) for key, values in means.items()})
 
 
 def _flat(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

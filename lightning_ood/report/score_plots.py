@@ -17,9 +17,8 @@ from lightning_ood.encoders.pooling import POOLINGS
 from lightning_ood.report.document import Picture
 from lightning_ood.report.drawing import COLOURS, GREY, MARKERS, PALE, WIDTH, facets, legend, line
 from lightning_ood.report.record import FinishedRun, Values
-from lightning_ood.report.text import shown
+from lightning_ood.report.text import GUARD, MIX, counted, decimals, shown, texts_behind
 
-GUARD = "the guard"  # No detector's name has a space.
 _SCORE = "score (higher is more unfamiliar; the axis is squeezed far from the test texts' median)"
 _BINS, _POINTS = 36, 400
 
@@ -105,25 +104,28 @@ def _roc_curves(record: FinishedRun, scores: Mapping[str, Mapping[str, Values]])
 
 
 def _coverage(record: FinishedRun, scores: Mapping[str, Mapping[str, Values]]) -> Picture:
-    test = record.tables["test"]
-    right = np.array([label == prediction for label, prediction in zip(test["label"], test["prediction"], strict=True)])
-    labels = "test texts accepted (%)", "accuracy on them (%)"
+    test, confidence = record.tables["test"], record.scores("confidence")
+    right = {name: np.zeros(len(table["text"]), bool) for name, table in record.tables.items()}
+    right["test"] = np.array(test["label"]) == np.array(test["prediction"])
+    labels = f"{'test and OOD' if record.ood_sets else 'test'} texts accepted (%)", "accuracy on them (%)"
     figure, plots = facets(list(scores), *labels, tall=1.8, sharex=True, sharey=True)
 
-    def curve(values: Values) -> list[Values]:
-        shares, accuracies = coverage(values, right)
+    def curve(sets: Mapping[str, Values]) -> list[Values]:
+        shares, accuracies = coverage(np.concatenate([*sets.values()]), np.concatenate([right[name] for name in sets]))
         return _thinned_percent(shares[shares >= 0.05], accuracies[shares >= 0.05])  # Before that, one text sways it.
 
-    confidence = curve(-np.array(test["confidence"]))
     for sets, axes in zip(scores.values(), plots, strict=True):
-        [reference] = axes.plot(*confidence, color=GREY, linewidth=1, linestyle=":")
-        [own] = axes.plot(*curve(sets["test"]), **line(0))
+        doubt = {name: -confidence[name] for name in sets}
+        [reference] = axes.plot(*curve(doubt), color=GREY, linewidth=1, linestyle=":")
+        [own] = axes.plot(*curve(sets), **line(0))
         axes.set_xlim(0, 103)
     legend(figure, {"by this score": own, "by the classifier's confidence": reference})
-    caption = (
-        "The test texts alone, accepted from the most familiar on. A falling line means that rejecting avoids mistakes."
-    )
-    return Picture("coverage", "Accuracy against coverage", caption, figure)
+    texts, note = counted(len(test["text"]), "test text"), "No OOD text was scored, and each would count as wrong."
+    if record.ood_sets:
+        texts += f" and {counted(sum(len(right[name]) for name in record.ood_sets), 'OOD text')}"
+        note = f"An accepted OOD text counts as wrong, which lowers the accuracy. {MIX}"
+    caption = f"{texts}, accepted from the most familiar on. A falling line means that rejecting avoids mistakes."
+    return Picture("coverage", "Accuracy against coverage", f"{caption} {note}", figure)
 
 
 def _thinned_percent(x: Values, y: Values) -> list[Values]:
@@ -161,7 +163,8 @@ def tsne_pictures(record: FinishedRun) -> Iterator[Picture]:
         entries = _scatter(axes, record, rows, dict(zip(rows, np.split(points, ends[:-1]), strict=True)))
         detector = f"md_{source}"
         measured = record.ood_sets and detector in record.detectors and pooling == "last_cls"
-        figures = f": FAR95 of {detector} {100 * record.mean(detector, 'far95'):.2f}" if measured else ""
+        digits = decimals(texts_behind(record.results, record.ood_sets))
+        figures = f": FAR95 of {detector} {100 * record.mean(detector, 'far95'):.{digits}f}" if measured else ""
         axes.set(title=f"{_SOURCES[source]}{figures}", xticks=[], yticks=[])
         axes.spines[:].set_visible(False)
     legend(figure, entries, markerscale=1.6)

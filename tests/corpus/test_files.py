@@ -73,7 +73,8 @@ def test_with_no_ood_file_a_run_writes_a_guard_that_agrees_with_it(custom, mode)
 )
 def test_the_report_explains_a_small_calibration_split_and_a_high_test_share(size, alpha, rejected, said):
     report = {"detector": "auto", "guarantee": "exact", "interval": [0, 0.1], "accepted_accuracy": None, "by": {}}
-    lines = guard_lines(report | {"calibration_size": size, "alpha": alpha, "rejected": {"test": rejected}})
+    report |= {"calibration_size": size, "alpha": alpha, "rejected": {"test": rejected}}
+    lines = guard_lines({"guard": report, "sizes": {"test": 100}, "test": {"accuracy": None}})
     assert [" ".join(line.split()[:3]) for line in lines if line.startswith(("With ", "The "))] == said
 
 
@@ -149,7 +150,7 @@ def test_the_report_shows_a_group_that_is_always_refused(custom, capsys):
         assert sum(group["texts"] * group["rejected"] for group in groups.values()) == pytest.approx(rejected + 12)
     printed = capsys.readouterr().out
     assert "test by language" in printed
-    assert "100.00  more than chance explains" in printed
+    assert "12      100%  more than chance explains" in printed
     assert "\x1b" not in printed
 
 

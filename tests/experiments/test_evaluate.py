@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 from pathlib import Path
+from statistics import fmean
 
 import numpy as np
 import pytest
@@ -183,8 +184,9 @@ def test_a_run_still_opens_when_a_detector_has_gained_a_setting(run, capsys):
     Run(run).write_results(results)
     write_texts("more.jsonl", tiny.scores(run, "new_intents")["text"])
     evaluate(run, "--ood", "more=more.jsonl", "--detectors", "md_pre,gnome")
-    new, other = (results["ood"][name]["msp"]["auroc"] for name in ("new_intents", "other_style"))
-    assert f"{100 * (2 * new + other) / 3:.2f}" in capsys.readouterr().out.partition("mean of the 3 sets")[2]
+    new, other = (results["ood"][name]["msp"] for name in ("new_intents", "other_style"))
+    row = [f"{100 * fmean([new[key], other[key], new[key]]):.0f}" for key in new]
+    assert ["msp", *row] in map(str.split, capsys.readouterr().out.partition("mean of the 3 sets")[2].splitlines())
 
 
 @pytest.mark.slow

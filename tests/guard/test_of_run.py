@@ -12,10 +12,12 @@ from sklearn.metrics import roc_auc_score
 
 from lightning_ood import Guard
 from lightning_ood.cli import main
+from lightning_ood.data import CustomData
 from lightning_ood.export.onnx_guard import OnnxGuard
 from tests import tiny
 from tests.corpus.test_files import ROWS, save
 from tests.export.test_export import check_alike
+from tests.pages import Page
 from tests.tiny import FRESH, LABELS, TEXTS
 
 OTHER = tiny.CORPUS.ood["other_style"].texts
@@ -119,3 +121,127 @@ def test_a_validation_file_may_repeat_training_rows(custom):
     }
     options = [f"--data.{name}={save(f'{name}.csv', rows)}" for name, rows in files.items()]
     assert custom(ROWS, "--trainer.max_epochs=1", *options)[1].calibration_size == 80
+
+
+def few(classes, each=3):
+    return [(text, f"class {row % classes}") for row, text in enumerate(TEXTS[: classes * each])]
+
+
+def test_three_rows_a_class_give_a_guard_and_no_test_figure(custom, backbone, capsys, refused):
+    other = f"--data.ood.other={save('b.csv', zip(OTHER), ['text'])}"
+    results, guard = custom(few(2), other, "--report.enabled=true")
+    assert guard.predict(FRESH) == Guard.fit(*zip(*few(2), strict=True), backbone=backbone()).predict(FRESH)
+    assert (results["test"], results["ood"]) == ({"accuracy": None, "macro_f1": None}, {})
+    assert results["sizes"] == {"train": 6, "validation": 0, "calibration": 0, "test": 0, "other": len(OTHER)}
+    assert results["guard"]["rejected"] == {"other": np.mean([not each.accepted for each in guard.predict(OTHER)])}
+    printed = "".join(capsys.readouterr())
+    assert all("too few rows to set test texts apart" in text for text in (printed, Page(Path("run/report.html")).text))
+    assert not any(words in printed for words in ("Split ", "fewer than", "Accuracy", "Test ("))
+    assert all("too few" in refused([command, "--run_dir=run"]) for command in ("test", "validate"))
+    assert "too few" in refused(["evaluate", "run", "--detectors=knn_pre"])
+    assert main(["evaluate", "run"]) == main(["report", "run", "--export=out"]) == 0
+
+
+def test_rows_that_cannot_be_split_are_still_tested_on_a_test_file(custom):
+    test = [(text, "class 0") for text in FRESH[:10]]
+    more = [f"--data.test={save('b.csv', test)}", f"--data.ood.other={save('c.csv', zip(OTHER), ['text'])}"]
+    results, guard = custom(few(2, each=2), *more, "--report.enabled=true")
+    assert results["test"]["accuracy"] == np.mean([each.prediction == "class 0" for each in guard.predict(FRESH[:10])])
+    assert Page(Path("run/report.html")).parts[0] == "detectors"
+
+
+def test_two_test_texts_give_no_decimals_and_small_classes_no_warning(custom, capsys):
+    results, _ = custom(few(3), f"--data.ood.other={save('b.csv', zip(OTHER), ['text'])}", "--report.enabled=true")
+    assert (results["sizes"]["test"], results["guard"]["refitted_on"]) == (2, 9)
+    printed = "".join(capsys.readouterr())
+    assert "fitted on all 9 rows" in printed and "Split " not in printed and "fewer than" not in printed
+    for text in (printed, Page(Path("run/report.html")).text):
+        assert "With only 2 test texts" in text and "100.0" not in text and "In brackets" not in text
+
+
+def test_rows_that_are_dropped_as_copies_are_counted(custom, capsys):
+    results, _ = custom(ROWS + [(text.upper(), label) for text, label in ROWS], "--data.holdout_classes=[track_order]")
+    hidden = LABELS[:200].count("track_order")
+    assert results["copies"] == {
+        name: results["sizes"][name] for name in ("holdout", "validation", "calibration", "test")
+    }
+    assert (results["copies"]["holdout"], results["guard"]["copies"]) == (hidden, 200 - hidden)
+    printed = capsys.readouterr().out
+    assert f"copies of other texts: {sum(results['copies'].values())} rows" in printed
+    assert f"leaves out {200 - hidden} rows" in printed
+
+
+OUTSIDE = [(text, "spam") for text in OTHER[:30]]
+NAMED = "--data.out_of_scope_label=spam"
+
+
+def fitted(rows, backbone):
+    return Guard.fit(*zip(*rows, strict=True), backbone=backbone(), out_of_scope_label="spam")
+
+
+def test_a_fifth_of_the_out_of_scope_rows_tests_a_guard_that_has_not_seen_them(custom, backbone):
+    rows = ROWS + OUTSIDE * 2
+    results, guard = custom(rows, NAMED)
+    assert "spam" not in results["classes"] and guard.predict(FRESH) == fitted(rows, backbone).predict(FRESH)
+    held, test = tiny.scores("run", "out_of_scope"), tiny.scores("run", "test")
+    assert len(held["text"]) == results["copies"]["out_of_scope"] == 6
+    rest = [row for row in rows if row[0] not in held["text"] + test["text"]]
+    assert [each.p_value for each in fitted(rest, backbone).predict(held["text"])] == held["p_value"]
+    assert results["departures"] == ["the guard learnt from 24 out-of-scope example(s), labelled spam"]
+    reordered = CustomData(save("b.csv", rows[::-1]), out_of_scope_label="spam")
+    assert reordered.corpus.ood["out_of_scope"].texts == held["text"]
+
+
+def test_each_file_has_its_own_use_for_out_of_scope_rows(custom):
+    inside = list(zip(TEXTS[200:320], LABELS[200:320], strict=True))
+    files = {
+        "validation": inside[:40] + [(text, "-1") for text in OTHER[30:35]],
+        "calibration": inside[40:80] + [(text, "spam") for text in OTHER[35:40]],
+        "test": inside[80:] + [(text, "spam") for text in OTHER[40:50]] + OUTSIDE[:1],
+    }
+    options = [f"--data.{name}={save(f'{name}.csv', rows)}" for name, rows in files.items()]
+    results, guard = custom(ROWS + OUTSIDE, "--data.out_of_scope_label=[spam, -1]", "--trainer.max_epochs=1", *options)
+    assert results["sizes"] == {"train": 200, "validation": 40, "calibration": 40, "test": 40, "out_of_scope": 11}
+    assert guard.calibration_size == 40 and "refitted_on" not in results["guard"]
+    assert results["departures"] == [
+        "the guard learnt from 35 out-of-scope example(s), labelled -1, spam",
+        "1 of 11 out_of_scope texts are also among those examples",
+    ]
+    assert main(["test", "--run_dir=run"]) == 0
+
+
+@pytest.mark.parametrize("rows", [[(text, "ok") for text in TEXTS[:40]] + OUTSIDE, few(1) + OUTSIDE, few(2)])
+def test_one_class_will_do_and_out_of_scope_rows_need_not_exist(custom, backbone, rows):
+    _, guard = custom(rows, NAMED)
+    assert guard.predict(FRESH) == fitted(rows, backbone).predict(FRESH)
+
+
+def test_out_of_scope_rows_enter_the_recipe_only_when_they_are_named(custom):
+    plain = CustomData(save("a.csv", ROWS)).recipe()
+    assert set(plain["splits"]) == {"train", "validation", "calibration", "test"}
+    one, other = (CustomData(save("b.csv", [*ROWS, row]), out_of_scope_label="spam").recipe() for row in OUTSIDE[:2])
+    assert one != other and one["splits"].items() > plain["splits"].items()
+
+
+def test_an_unnamed_label_and_a_conflict_are_each_mentioned_once(custom, capsys):
+    custom([*ROWS, *((text, "fallback") for text in OTHER[:10]), (TEXTS[0], "fallback")])
+    printed = "".join(capsys.readouterr())
+    assert printed.count("'fallback' looks like a label") == printed.count("1 text(s) have more than one label") == 1
+
+
+@pytest.mark.parametrize(
+    ("rows", "more", "message"),
+    [
+        (ROWS, [NAMED, "--guard.reject_style=true"], "Only the default guard"),
+        (ROWS, [NAMED, "--guard.detector=null"], "Only the default guard"),
+        (ROWS, [NAMED, "--data.label_column=null"], "rows with another label"),
+        (ROWS, [NAMED, "--data.ood.out_of_scope=a.csv"], "that name is in use"),
+        (OUTSIDE, [NAMED], "Every row of a.csv"),
+        (few(2), ["--guard.reject_style=true"], "too few texts"),
+        (few(2), ["--trainer.max_epochs=1"], "if it is not fine-tuned"),
+    ],
+)
+def test_what_does_not_suit_the_guard_is_refused_before_any_work(custom, backbone, refused, rows, more, message):
+    start = ["fit", "--config=custom", f"--model.backbone={backbone()}", "--run_dir=run"]
+    assert message in refused([*start, f"--data.train={save('a.csv', rows)}", *more])
+    assert not Path("run").exists()

@@ -47,7 +47,7 @@ def test_tables_pictures_and_histograms(runs):
     assert {(row["OOD set"], row["Detector"]): row["AUROC"] for row in table(run, "detectors")} == {
         (name, detector): row["auroc"]
         for name, rows in tiny.results(run)["ood"].items()
-        for detector, row in rows.items()
+        for detector, row in (rows | {"the guard": tiny.results(run)["guard"]["ood"][name]}).items()
     }
     for name in ("dynamics", "tracking", "histograms", "roc", "coverage", "tsne"):
         with PIL.Image.open(media(run, f"plots/{name}")) as image:

@@ -32,6 +32,7 @@ def invent(tmp_path):
         results = {"benchmark": benchmark, "backbone": "FacebookAI/roberta-base", "seed": seed, "variant": variant}
         results |= {"recipe": digest(recipe), "departures": [], "test": {"accuracy": 0.9, "macro_f1": 0.8}}
         results |= {"ood": {each: dict.fromkeys(detectors, metrics) for each in sets}, "detectors": detectors}
+        results["sizes"] = dict.fromkeys(["test", *sets], 1000)
         run.write_results(results | {"data": dict.fromkeys(sets, "same")} | changes)
         return run
 

@@ -45,17 +45,20 @@ def test_fit_writes_the_report_that_the_command_writes(odd):
     pictures = ["dynamics", "tracking", "histograms", "roc", "coverage", "tsne"]
     assert page.parts == ["detectors", *pictures, "guard", "mistakes", "missed"]
     results = tiny.results(odd / "run")
-    best = max(row["auroc"] for row in results["ood"]["holdout"].values())
-    assert f"right on {results['test']['accuracy']:.1%} of the test texts" in page.text
-    assert f"has AUROC {100 * best:.1f} against holdout" in page.text
+    best = max(row["auroc"] for row in [*results["ood"]["holdout"].values(), results["guard"]["ood"]["holdout"]])
+    test = pd.DataFrame(tiny.scores(odd / "run", "test"))
+    assert f"right on {sum(test.label == test.prediction)} of {len(test)} test texts" in page.text
+    assert f"has AUROC {100 * best:.0f} against holdout" in page.text
     assert "SentLen probe (derived)" in page.picture_texts
     assert all((odd / f"out/{name}.pdf").read_bytes().startswith(b"%PDF") for name in pictures)
 
 
 def test_the_tables_hold_the_runs_figures_and_departures(odd):
     results = tiny.results(odd / "run")
+    expected = {"the guard": results["guard"]["ood"]["holdout"]} | results["ood"]["holdout"]
+    assert [row["Detector"] for row in rows(odd / "out/detectors.csv")] == list(expected)
     for row in rows(odd / "out/detectors.csv"):
-        assert float(row["FAR95"]) == results["ood"]["holdout"][row["Detector"]]["far95"]
+        assert float(row["FAR95"]) == expected[row["Detector"]]["far95"]
         assert float(row["AUROC low"]) < float(row["AUROC"]) < float(row["AUROC high"])
         assert row["Departures"] == "; ".join(results["departures"]) != ""
     assert all("Departures: hidden from" in (odd / f"out/detectors.{form}").read_text() for form in ("md", "tex"))

@@ -128,7 +128,8 @@ def test_no_epochs_means_pretrained_views_only_and_a_second_run_encodes_nothing(
     first = fit(tmp_path / "first", "--trainer.max_epochs=0")
     assert first["test"] == {"accuracy": None, "macro_f1": None}
     assert list(first["ood"]["new_intents"]) == ["md_pre"]
-    assert f"{100 * first['ood']['new_intents']['md_pre']['auroc']:.2f}" in capsys.readouterr().out
+    row = [f"{100 * value:.0f}" for value in first["ood"]["new_intents"]["md_pre"].values()]
+    assert ["md_pre", *row] in map(str.split, capsys.readouterr().out.splitlines())
     monkeypatch.setattr(HuggingFaceEncoder, "forward", None)
     assert fit(tmp_path / "second", "--trainer.max_epochs=0", "--seed_everything=5")["ood"] == first["ood"]
 
