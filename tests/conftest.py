@@ -7,6 +7,7 @@ import pytest
 from lightning_ood import Guard
 from lightning_ood.catalogue import senteval
 from lightning_ood.encoders import layouts
+from lightning_ood.encoders.ngrams import CharacterNgrams
 from tests import tiny
 
 _REAL_DATA = Path(os.environ.get("LIGHTNING_OOD_DATA") or Path(__file__).parents[2] / "shared" / "data")
@@ -167,3 +168,9 @@ def refused(capsys):
         return capsys.readouterr().err.partition("error: ")[2]
 
     return run
+
+
+@pytest.fixture(scope="session")
+def quick_guard():
+    """A default guard on character n-grams, which labels the shipped sample well and encodes at once."""
+    return Guard.fit(tiny.TEXTS, tiny.LABELS, backbone=CharacterNgrams(), out_of_scope_label="fallback")

@@ -90,3 +90,25 @@ def test_an_encoder_that_puts_all_texts_close_together_is_spread_out():
     head = KernelFit([views[0] + 10, *views[1:]], labels, torch.arange(400), 8).head
     meaning = normalize(head.landmarks[:, :24])
     assert (meaning @ meaning.T).mean() == pytest.approx(0.3, abs=0.05)
+
+
+def test_out_of_scope_rows_have_an_output_that_adds_to_the_score():
+    (views, labels), (new, _) = blobs([20, 10, 12, 6]), blobs([4] * 4, seed=1)
+    inside = labels < 3
+    weights = np.append(compute_sample_weight("balanced", labels[inside]), [1] * 6)
+    fit = KernelFit(views, labels.where(inside, kernel.OUT_OF_SCOPE), torch.arange(48), 3)
+    outputs, to_means, _ = by_formula(views, labels, weights, new, 4)
+    nearest = by_formula([view[inside] for view in views], labels[inside], weights[:42], new, 3)[2]
+    votes, expected = judged(outputs[:, :3], to_means[:, :3], nearest, 48)
+    logits, scores = fit.head(new)
+    np.testing.assert_allclose(logits, votes, atol=1e-4)
+    np.testing.assert_allclose(scores, expected + outputs[:, 3], atol=1e-4)
+
+
+def test_a_training_row_that_is_left_out_is_scored_like_any_other_row():
+    views, labels = blobs([12, 5, 9, 8, 7, 3])
+    groups = torch.arange(44) // 2
+    fit = KernelFit(views, labels, groups, 6)
+    rows = unit_rows(views, fit.head.centre)
+    for looked_up, computed in zip(fit.left_out(rows, groups), fit.left_out(rows + 1e-7, groups), strict=True):
+        np.testing.assert_allclose(looked_up, computed, atol=1e-4)

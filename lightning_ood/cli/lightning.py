@@ -222,6 +222,7 @@ With --config custom, for your own data (all options: --data.help CustomData):
   --data.train FILE             with the columns `text` and `label`; or a Hugging Face data set
   --data.text_column NAME       likewise --data.label_column, --data.group_column and --data.report_column
   --data.ood.NAME FILE          out-of-scope texts to measure detection on
+  --data.out_of_scope_label L   rows with this label teach the guard what to reject
   --data.holdout_classes a,b    hide these classes from training, and measure detection on them
   --model.backbone accurate     or fast (the default), multilingual, or any Hugging Face encoder
   --model.freeze_encoder true   never fine-tune; false always does, and by default the data decides

@@ -78,22 +78,21 @@ def _fit_kernel(plan: Plan, data: GuardData) -> tuple[KernelHead, Tensor, LeftOu
     """Return the head, the calibration scores, and the answers for the validation texts."""
     fit = kernel_fit(plan, data)
 
-    def left_out(split: LabelledFeatures) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the logits, the score and the row of the most familiar reading of each text."""
-        assert split.groups is not None
+    def left_out(split: LabelledFeatures) -> tuple[Tensor, Tensor]:
         rows = unit_rows([split.features[view] for view in plan.kernel_views], fit.head.centre)
-        logits, scores = fit.left_out(rows, split.groups)
-        best = most_familiar(scores, split.keys)
-        return logits[best], scores[best], best
+        return fit.left_out(rows, split.columns["groups"])
 
     validation = data.splits["validation"]
-    assert validation.labels is not None
-    logits, scores, rows = left_out(validation)
-    fit.head.calibrate(logits, validation.labels[rows])
-    confidence, predictions = (logits / fit.head.temperature).softmax(1).max(1)
-    if "calibration" in data.splits:
-        _, scores, _ = left_out(data.splits["calibration"])
-    return fit.head, scores, LeftOut(validation.keys[rows], validation.labels[rows], predictions, confidence)
+    votes, scores = left_out(validation)  # The temperature is still 1.
+    best, labels = most_familiar(scores, validation.keys), validation.columns["labels"]
+    fit.head.calibrate(votes[best], labels[best])
+    predictions, texts = votes[best].argmax(1), validation.keys.unique_consecutive(return_inverse=True)[1]
+    leads = (votes.gather(1, predictions[texts, None]) - votes.gather(1, labels[:, None]))[:, 0]
+    leads = leads[most_familiar(leads, validation.keys)]
+    if calibration := data.splits.get("calibration"):
+        scores = left_out(calibration)[1]
+    scores = scores[most_familiar(scores, (calibration or validation).keys)]
+    return fit.head, scores, LeftOut(validation.keys[best], labels[best], predictions, leads)
 
 
 def most_familiar(scores: Tensor, keys: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from lightning_ood.guard.building import GuardState
 from lightning_ood.guard.kernel_rows import positions_of
 from lightning_ood.texts import copy_key
 
-_SURE = 0.8  # The confidence in another class from which a row is probably mislabelled.
+_CLEAR_LEAD = 0.4  # A row is probably mislabelled if another class's vote beats its own by this much.
 _OVERLAP_SHARE, _OVERLAP_ROWS = 0.15, 4  # Two classes overlap if this share and number of their rows are confused.
 _FEWEST_A_CLASS = 5  # With fewer rows, leaving one out says little about it.
 _SHOWN = 5
@@ -52,16 +52,16 @@ def findings(rows: Sequence[Example], state: GuardState) -> list[Finding]:
     in_conflict = {row for finding in conflicts for row in finding.rows}
     places = {(copy_key(row.text), positions.get(row.class_name or "")): at for at, row in enumerate(rows)}
     answers = [
-        (confidence, at, names[label], names[prediction])
-        for key, label, prediction, confidence in zip(*(column.tolist() for column in left_out), strict=True)
+        (lead, at, names[label], names[prediction])
+        for key, label, prediction, lead in zip(*(column.tolist() for column in left_out), strict=True)
         if (at := places.get((key, label))) is not None and at not in in_conflict
     ]
     sizes = Counter(label for _, _, label, _ in answers)
     mislabelled, confused = [], defaultdict(list)
-    for confidence, at, label, other in sorted(answers, reverse=True):
+    for lead, at, label, other in sorted(answers, reverse=True):
         if label != other and sizes[label] >= _FEWEST_A_CLASS:
             confused[min(label, other), max(label, other)].append(at)
-            if confidence >= _SURE:
+            if lead >= _CLEAR_LEAD:
                 text = f"{rows[at].where}: {rows[at].text!r:.80} has the label {label!r}, but reads like {other!r}"
                 mislabelled.append(Finding("mislabelled", [at], [label, other], text))
     overlaps = []

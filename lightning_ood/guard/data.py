@@ -63,12 +63,16 @@ class LabelledFeatures:
 
 
 class LeftOut(NamedTuple):
-    """What a kernel head answers for each validation text when it has not seen that text. Labels are positions."""
+    """What a kernel head answers for each validation text when it has not seen that text. Labels are positions.
+
+    Attributes:
+        leads: By how much the prediction's vote beats the label's, in the reading of the text where that is least.
+    """
 
     keys: Tensor
     labels: Tensor
     predictions: Tensor
-    confidence: Tensor
+    leads: Tensor
 
     @property
     def right(self) -> dict[int, bool]:

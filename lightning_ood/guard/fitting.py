@@ -115,7 +115,9 @@ def _fit_default(
     one_class = len({row.class_name for row in rows}) == 1  # Fine-tuning needs classes to tell apart.
     if model.freeze_encoder or one_class or not (asked_for or fine_tuning_may_pay(rows)):
         return fit(encoder)
-    corpus = own_corpus({**given, "train": rows}, "`texts`", model.seed, with_test=False)
+    corpus = own_corpus({**given, "train": rows}, "`texts`", model.seed, with_test=False, guard_is_known=False)
+    if corpus.origin.too_few:
+        raise UserError(corpus.origin.too_few)
     network = model.fine_tune(corpus, encoder.backbone, "prototype", placement)
     tuned = fit(encoder.with_weights_of(network), tuning=tuning_of(corpus))
     return tuned if asked_for else better_guard(fit(encoder), tuned)

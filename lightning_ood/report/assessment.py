@@ -13,7 +13,7 @@ from lightning_ood.guard.checks import summaries
 from lightning_ood.guard.precision import Threshold
 from lightning_ood.report.document import Cell, Picture, Report, Share, Table
 from lightning_ood.report.drawing import COLOURS, GREY, style
-from lightning_ood.report.text import counted, shown
+from lightning_ood.report.text import counted, percent, shown
 
 _FIGURES = {
     "accuracy": ("Accuracy", "of all texts are accepted with their label, or are out of scope and rejected"),
@@ -32,8 +32,8 @@ def summary(found: Assessment) -> str:
     lines = [_scope(found)]
     for key, (name, meaning) in _FIGURES.items():
         if (value := getattr(found, key)) is not None:
-            interval = "({:.1%} to {:.1%})".format(*found.intervals[key])
-            lines.append(f"  {name:13}{value:6.1%} {interval:18} {meaning}")
+            low, high = (_rounded(bound, found) for bound in found.intervals[key])
+            lines.append(f"  {name:13}{_rounded(value, found):>6} {f'({low} to {high})':18} {meaning}")
     lines += _remarks(found)
     if pairs := _confused(found)[:_PRINTED]:
         lines.append("Most confused:")
@@ -53,6 +53,10 @@ def comparison_summary(found: Comparison, other: str) -> str:
     )
 
 
+def _rounded(value: float, found: Assessment) -> str:
+    return percent(value, min(found.texts, 999))  # One decimal at most.
+
+
 def _scope(found: Assessment) -> str:
     if not found.texts:
         return "The guard was trained on all of these texts, so they cannot measure it."
@@ -67,8 +71,8 @@ def _remarks(found: Assessment) -> list[str]:
         remarks.append("No text is out of scope, so the figures say nothing about how many such texts get through.")
     if found.trained_on:
         remarks.append(
-            f"Counted apart: {counted(found.trained_on, 'text')} that the guard was trained on, with an accuracy of "
-            f"{found.trained_accuracy:.1%}."
+            f"Counted apart: {counted(found.trained_on, 'text')} that the guard was trained on. It handles "
+            f"{round(found.trained_on * (found.trained_accuracy or 0)):,} of them rightly."
         )
     return remarks
 
@@ -96,7 +100,11 @@ def assessment_report(
     parts: list[Table | Picture] = []
     if found.texts:
         figures: list[dict[str, Cell]] = [
-            {"Figure": name, "%": Share(value, found.intervals[key]), "Meaning": f"… {meaning}"}
+            {
+                "Figure": name,
+                "%": Share(value, found.intervals[key], texts=min(found.texts, 999)),
+                "Meaning": f"… {meaning}",
+            }
             for key, (name, meaning) in _FIGURES.items()
             if (value := getattr(found, key)) is not None
         ]
@@ -111,11 +119,15 @@ def assessment_report(
     parts.append(Table("training-data", "Likely faults in the training data", checks))
     headline = _scope(found)
     if found.texts:
-        headline += f" the guard accepts {found.coverage:.1%}"
-        headline += "." if found.precision is None else f", and {found.precision:.1%} of those answers are right."
+        headline += f" the guard accepts {_rounded(found.coverage or 0, found)}"
+        if found.precision is not None:
+            headline += f", and {_rounded(found.precision, found)} of those answers are right"
+        headline += "."
     remarks = _remarks(found) + ([str(threshold)] if threshold else [])
     remarks += [comparison_summary(*comparison)] if comparison else []
-    return Report(title, headline, [part for part in parts if isinstance(part, Picture) or part.rows], remarks)
+    return Report(
+        title, headline, [part for part in parts if isinstance(part, Picture) or part.rows], remarks, of_runs=False
+    )
 
 
 def _percent(value: float | None) -> int | None:

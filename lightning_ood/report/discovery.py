@@ -56,7 +56,7 @@ def discovery_report(title: str, found: Discovery, known: Tensor | None) -> Repo
         f"An accepted text is doubted if its p-value is at most {DOUBTFUL_P_VALUE}, or its confidence is under "
         f"{DOUBTFUL_CONFIDENCE}. Texts that the guard was trained on are left out."
     )
-    return Report(title, _headline(found), parts, [doubt])
+    return Report(title, _headline(found), parts, [doubt], of_runs=False)
 
 
 def _map(found: Discovery, known: Tensor | None) -> Picture:

@@ -1,0 +1,167 @@
+"""`Guard.update`."""
+
+import logging
+import random
+from statistics import fmean
+
+import numpy as np
+import pytest
+
+from lightning_ood import Guard, kernel
+from lightning_ood.encoders.ngrams import CharacterNgrams
+from lightning_ood.errors import UserError
+from lightning_ood.guard import kernel_guard
+from tests.tiny import CORPUS, LABELS, NEW_INTENTS, TEST, TEXTS, TRUTH
+
+FIRST, SECOND = CORPUS.classes[:2]
+
+
+def fit(texts, labels, **more):
+    return Guard.fit(texts, labels, backbone=CharacterNgrams(), **more)
+
+
+def of_class(label, texts=TEXTS, labels=LABELS):
+    return [text for text, own in zip(texts, labels, strict=True) if own == label]
+
+
+def without(label):
+    return map(list, zip(*(row for row in zip(TEXTS, LABELS, strict=True) if row[1] != label), strict=True))
+
+
+def answers(guard, texts):
+    return [each.prediction if each.accepted else "fallback" for each in guard.predict(texts)]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_correction_holds_even_against_similar_rows(quick_guard, seed):
+    draw = random.Random(seed)
+    texts = [*draw.sample(TEST, 4), *draw.sample(TEXTS, 3), f"{TEXTS[seed]} x", f"{TEST[seed]} {TEST[50]}"]
+    labels = [draw.choice([*CORPUS.classes, "fallback"]) for _ in texts]
+    before = quick_guard.predict(TEST)
+    assert answers(quick_guard.update(texts, labels), texts) == labels
+    assert quick_guard.predict(TEST) == before
+
+
+def test_a_correction_holds_in_another_wrapping_and_through_later_updates(quick_guard, tmp_path):
+    label = FIRST if LABELS[0] != FIRST else SECOND
+    quick_guard.update([f"Hi, {TEXTS[0]} Thanks!"], [label]).save(tmp_path)
+    later = Guard.load(tmp_path).update(TEST[:20], TRUTH[:20])
+    assert answers(later, TEXTS[:1]) == [label]
+    assert (later.parent, Guard.load(tmp_path).parent) == (Guard.load(tmp_path).fingerprint, quick_guard.fingerprint)
+    assert quick_guard.parent is None and later.fingerprint != later.parent
+
+
+def test_only_the_new_texts_are_encoded(quick_guard, monkeypatch):
+    encoded, encode = set(), CharacterNgrams.encode
+    monkeypatch.setattr(CharacterNgrams, "encode", lambda self, texts: encoded.update(texts) or encode(self, texts))
+    quick_guard.update(["one text", "and another"], [FIRST, SECOND])
+    assert encoded == {"one text", "and another"}
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_corrections_do_not_calibrate(exact):
+    guard = fit(TEXTS, LABELS, exact=exact)
+    hardest = np.argsort([each.p_value for each in guard.predict(TEST)])[:40]
+    updated = guard.update([TEST[row] for row in hardest], [TRUTH[row] for row in hardest])
+    assert (updated.calibration_size, updated.guarantee) == (guard.calibration_size, guard.guarantee)
+
+
+def test_a_calibration_text_that_is_learnt_is_still_scored_as_unseen():
+    guard = fit(TEXTS, LABELS, calibration=TEST)
+    hardest = int(np.argmax([each.ood_score for each in guard.predict(TEST)]))
+    updated = guard.update([TEST[hardest]], [TRUTH[hardest]])
+    assert updated._calibration.scores[-1] == pytest.approx(guard._calibration.scores[-1], abs=0.01)
+    assert (updated.calibration_size, updated.guarantee) == (len(TEST), "approximate")
+    assert guard.update([TEST[0]], ["x"], out_of_scope_label="x").calibration_size == len(TEST) - 1
+
+
+def test_a_new_class_is_learnt_as_by_a_fresh_fit():
+    (texts, labels), examples = without(FIRST), of_class(FIRST)[:5]
+    labels = list(map(CORPUS.classes.index, labels))
+    updated, fresh = fit(texts, labels).update(examples, [0] * 5), fit(texts + examples, labels + [0] * 5)
+    assert (updated.classes, updated.calibration_size) == (fresh.classes, fresh.calibration_size)
+    for ours, theirs in zip(updated.predict(TEST), fresh.predict(TEST), strict=True):
+        assert ours.prediction == theirs.prediction and ours.ood_score == pytest.approx(theirs.ood_score, abs=1e-4)
+
+
+def test_a_large_new_class_does_not_dominate_calibration():
+    guard = fit(TEXTS[:100], LABELS[:100])
+    assert guard.update(NEW_INTENTS, ["new"] * len(NEW_INTENTS)).calibration_size == 100 + 100 // len(guard.classes)
+
+
+def test_removing_a_class_equals_never_having_had_it():
+    removed, fresh = fit(TEXTS, LABELS, store_texts=True).update(remove_classes=[FIRST]), fit(*without(FIRST))
+    assert removed.classes == fresh.classes and answers(removed, TEST) == answers(fresh, TEST)
+    assert sorted(removed._state.data.texts) == sorted(next(without(FIRST)))
+
+
+def test_removing_a_class_takes_its_texts_out_of_a_given_calibration():
+    removed = fit(TEXTS, LABELS, calibration=TEST).update(remove_classes=FIRST)
+    assert removed.calibration_size == pytest.approx(len(TEST) - TRUTH.count(FIRST), abs=3)
+
+
+def test_a_class_can_be_renamed_or_become_out_of_scope(quick_guard):
+    renamed = quick_guard.update(of_class(FIRST), [7] * LABELS.count(FIRST))
+    assert renamed.classes == [7, *CORPUS.classes[1:]] and renamed.calibration_size == len(TEXTS)
+    refusing = quick_guard.update(out_of_scope_label=FIRST)
+    assert FIRST not in refusing.classes
+    own, forgetting = of_class(FIRST, TEST, TRUTH), quick_guard.update(remove_classes=FIRST)
+    assert set(answers(refusing, of_class(FIRST))) == {"fallback"}
+    assert answers(refusing, own).count("fallback") > 2 * answers(forgetting, own).count("fallback")
+    assert refusing.update(remove_classes=[FIRST, "fallback"]).predict(TEST) == forgetting.predict(TEST)
+
+
+def test_the_order_of_the_rows_changes_nothing(quick_guard):
+    first, second = quick_guard.update(TEST[:30], TRUTH[:30]), quick_guard.update(TEST[29::-1], TRUTH[29::-1])
+    assert first.predict(TEST) == second.predict(TEST)
+
+
+def test_a_guard_can_outgrow_its_landmarks(monkeypatch):
+    monkeypatch.setattr(kernel, "MAX_LANDMARKS", 400)
+    monkeypatch.setattr(kernel_guard, "MAX_LANDMARKS", 400)
+    guard = fit(TEXTS[:350], LABELS[:350], out_of_scope_label="fallback").update(TEXTS[350:], LABELS[350:])
+    texts, labels = [TEST[0], NEW_INTENTS[0], TEXTS[0]], [SECOND, "fallback", SECOND]
+    guard = guard.update(texts, labels)
+    assert len(guard._scorer.head.landmarks) == 400 and answers(guard, texts) == labels
+    assert guard.calibration_size == pytest.approx(600 / 4, abs=5)  # No class gives up more than a quarter.
+    assert fmean(map(str.__eq__, answers(guard, TEST), TRUTH)) > fmean(
+        map(str.__eq__, answers(fit(TEXTS[:350], LABELS[:350]), TEST), TRUTH)
+    )
+
+
+def test_it_says_what_changed(quick_guard, caplog):
+    caplog.set_level(logging.INFO, "lightning_ood")
+    other = FIRST if LABELS[1] != FIRST else SECOND
+    texts = [TEXTS[0], TEXTS[1], TEST[0], *NEW_INTENTS[:4]]
+    quick_guard.update(texts, [LABELS[0], other, TRUTH[0], "fallback", "gift", "gift", "gift"])
+    for part in ["1 known already", "1 with a corrected label", "1 of known classes", "1 out of scope", "3 of new"]:
+        assert part in caplog.text
+    assert "New class(es): 'gift'. Of 600 earlier texts" in caplog.text and "WARNING" not in caplog.text
+    quick_guard.update(of_class(FIRST, TEST, TRUTH) + of_class(FIRST)[:35], [SECOND] * (TRUTH.count(FIRST) + 35))
+    assert "earlier texts lose the right label" in caplog.text
+
+
+def test_a_tuned_alpha_stays_with_a_warning(quick_guard, caplog):
+    tuned = quick_guard.tune(TEST + NEW_INTENTS, TRUTH + ["fallback"] * 150, 0.6, confidence=None)
+    assert tuned.update(TEST[:1], TRUTH[:1]).alpha == tuned.alpha > 0.05 and "Tune it again" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({}, "nothing to learn"),
+        ({"texts": ["a"]}, "1 texts and 0 labels"),
+        ({"texts": ["a", ""], "labels": ["b", "b"]}, r"texts\[1\]: the text is empty"),
+        ({"remove_classes": "nope"}, "class to remove: 'nope'"),
+        ({"remove_classes": CORPUS.classes}, "No class would be left"),
+        ({"texts": ["a"], "labels": [FIRST], "remove_classes": [FIRST]}, "is to be removed"),
+    ],
+)
+def test_mistakes_are_refused(quick_guard, arguments, message):
+    with pytest.raises(UserError, match=message):
+        quick_guard.update(**arguments)
+
+
+def test_another_kind_of_guard_is_refused_with_the_way_forward(frozen_guard):
+    with pytest.raises(UserError, match="leave out `reject_style`"):
+        frozen_guard.update(TEST[:1], TRUTH[:1])
