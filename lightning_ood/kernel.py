@@ -134,7 +134,7 @@ class KernelFit:
         self.is_exact = len(labels) <= MAX_LANDMARKS
         if self.is_exact:
             sums.index_add_(0, labels, landmarks)
-            self._similarities = _similarities(landmarks)
+            self._similarities = _dot_products(landmarks)
             inverse = _inverse(self._similarities, _RIDGE / weights)
             coefficients = inverse.new_zeros(self._outputs, len(labels)).index_add_(0, labels, inverse).T
             self._prepare_leaving_out(inverse, coefficients)
@@ -151,16 +151,15 @@ class KernelFit:
         """Return the coefficients, from one pass over all rows. It also adds each row to its class in `sums`."""
         size = len(landmarks)
         identity = torch.eye(size, dtype=torch.float64)
-        factor = torch.linalg.cholesky(_similarities(landmarks).double().square_() + 1e-3 * identity)
+        factor = torch.linalg.cholesky(_dot_products(landmarks).double().square_() + 1e-3 * identity)
         gram, targets, quick_factor = _RIDGE * identity, torch.zeros(self._outputs, size), factor.float()
         with progress("Fitting the head", "rows", len(weights)) as bar:
             for part in torch.arange(len(weights)).split(_CHUNK_ROWS):
                 rows, labels = unit_rows([view[part] for view in views], centre), self._labels[part]
                 # In these coordinates the problem is an ordinary ridge regression, and float32 is exact enough.
                 features = torch.linalg.solve_triangular(quick_factor, (landmarks @ rows.T).square_(), upper=False)
-                weighted = features.T * weights[part, None]
-                gram += features @ weighted
-                targets.index_add_(0, labels, weighted)
+                gram += _dot_products(features * weights[part].sqrt())
+                targets.index_add_(0, labels, features.T * weights[part, None])
                 sums.index_add_(0, labels, rows)
                 bar.update(len(part))
         solver = torch.linalg.solve_triangular(
@@ -216,8 +215,8 @@ class KernelFit:
         return similarities
 
 
-def _similarities(rows: Tensor) -> Tensor:
-    """NumPy computes only half of this symmetric product, and torch all of it."""
+def _dot_products(rows: Tensor) -> Tensor:
+    """Of each row with each. NumPy computes only half of this symmetric matrix, and torch all of it."""
     array = rows.numpy()
     return torch.from_numpy(array @ array.T)
 

@@ -21,7 +21,8 @@ from lightning_ood.scoring.presets import PRESETS
 
 # Each name, with the methods and attributes that are public beside its constructor and its dataclass fields.
 NAMES = {
-    "Guard": "fit load save predict drift recalibrate false_alarm_interval classes calibration_size guarantee",
+    "Guard": "fit load save predict drift recalibrate false_alarm_interval classes calibration_size guarantee "
+    "embed assess tune update discover alpha fingerprint parent",
     "paraphrase.Predictor": "load save predict c",
     "export.onnx_guard.OnnxGuard": "predict",
     "catalogue.Benchmark": "load",
@@ -35,6 +36,7 @@ NAMES = {
     **dict.fromkeys(
         ["Verdict", "guard.Guard", "guard.Verdict", "guard.Drift", "guard.Neighbour", "guard.Candidate"], ""
     ),
+    **dict.fromkeys(["guard.Assessment", "guard.Finding", "guard.Group"], ""),
     **dict.fromkeys(["paraphrase.Judgement", "export.onnx_guard.Verdict", "errors.UserError", "optim.Recall"], ""),
     **{f"catalogue.{name}": "" for name in ("Corpus", "Split", "get_benchmark")},
     **{f"losses.{name}": "" for name in ("CrossEntropy", "SupervisedContrastive", "Margin")},
@@ -46,6 +48,7 @@ WITHOUT_CONSTRUCTOR |= {"losses.CrossEntropy", "catalogue.Benchmark"}
 INTERNAL_FIELDS = {"origin", "tags"}
 COMMANDS = [
     *["fit", "score", "drift", "recalibrate", "export", "validate", "test", "evaluate", "report", "sweep", "datasets"],
+    *["assess", "discover", "update"],
     "fit --config=pairs-roberta",
     *(f"paraphrase {name}" for name in ("fit", "evaluate", "score", "rca")),
 ]

@@ -8,44 +8,21 @@ import logging
 import tempfile
 from argparse import ArgumentParser
 from collections.abc import Sequence
-from pathlib import Path
 from random import Random
 from statistics import fmean, stdev
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModel, AutoTokenizer
 
+from benchmarks.open_set.remembering import Remembering
 from lightning_ood import Guard
 from lightning_ood.catalogue.entries.open_set import BANKING77
 from lightning_ood.catalogue.loading import Need, read_all
-from lightning_ood.encoders import Encoder
 from lightning_ood.encoders.pretrained import NAMED_ENCODERS
 from lightning_ood.encoders.sentence import SentenceEncoder
 
 ALPHAS, CLASSES_BY_ROWS, FRESH = (0.05, 0.1), {60: 10, 300: 30, 3000: 77}, 500
-
-
-class Remembering(Encoder):
-    """MiniLM, which encodes each text only once for all the splits."""
-
-    views = SentenceEncoder.views
-
-    def __init__(self) -> None:
-        self.encoder, self.rows = SentenceEncoder("fast"), dict[str, Any]()
-
-    def encode(self, texts: Sequence[str]) -> dict[str, torch.Tensor]:
-        if new := [text for text in texts if text not in self.rows]:
-            found = self.encoder.encode(new)
-            self.rows |= {text: {view: found[view][row] for view in self.views} for row, text in enumerate(new)}
-        return {view: torch.stack([self.rows[text][view] for text in texts]) for view in self.views}
-
-    def save(self, folder: Path) -> NoReturn:
-        raise NotImplementedError
-
-    @classmethod
-    def load(cls, folder: Path, **settings: Any) -> NoReturn:
-        raise NotImplementedError
 
 
 def save_tiny_model(folder: str) -> None:
@@ -74,7 +51,10 @@ def main() -> None:
     print(f"| Encoder | Rows | {' | '.join(f'α = {alpha}' for alpha in ALPHAS)} |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as tiny:
         save_tiny_model(tiny)
-        kinds = {"frozen": {"backbone": Remembering()}, "fine-tuned": {"backbone": tiny, "freeze_encoder": False}}
+        kinds = {
+            "frozen": {"backbone": Remembering(SentenceEncoder("fast"))},
+            "fine-tuned": {"backbone": tiny, "freeze_encoder": False},
+        }
         for kind, options in kinds.items():
             for size in CLASSES_BY_ROWS:
                 shares = zip(*(rejected(pool, size, seed, options) for seed in range(splits)), strict=True)

@@ -18,15 +18,14 @@ from statistics import fmean, median
 from typing import Any
 
 import numpy as np
-import torch
 
 from benchmarks.open_set.printing import print_table
+from benchmarks.open_set.remembering import Remembering
 from lightning_ood import Guard
 from lightning_ood.catalogue.entries.open_set import BANKING77
 from lightning_ood.catalogue.open_set import OPEN_SET, OpenSetTask
 from lightning_ood.corpus.examples import Example
 from lightning_ood.encoders import Encoder
-from lightning_ood.encoders.placement import Placement
 from lightning_ood.encoders.sentence import SentenceEncoder
 from lightning_ood.errors import UserError
 from lightning_ood.guard.outcomes import Outcomes, outcomes_of
@@ -37,26 +36,6 @@ from lightning_ood.texts import copy_key
 OUTSIDE = "out of scope"
 DRAWS, RESAMPLES, GOAL = 5, 200, 0.9
 Figures = dict[str, float]
-
-
-class Remembering(Encoder):
-    """Gives the features of another encoder, and computes them only once for each text."""
-
-    def __init__(self, encoder: Encoder) -> None:
-        self.encoder, self.views, self.known = encoder, encoder.views, dict[str, Any]()
-
-    def encode(self, texts: Sequence[str]) -> dict[str, torch.Tensor]:
-        if new := [text for text in dict.fromkeys(texts) if text not in self.known]:
-            values = self.encoder.values(new, self.views, Placement())
-            self.known |= zip(new, zip(*(values[view] for view in self.views), strict=True), strict=True)
-        return {view: torch.stack([self.known[text][at] for text in texts]) for at, view in enumerate(self.views)}
-
-    def save(self, folder: Path) -> None:
-        raise NotImplementedError
-
-    @classmethod
-    def load(cls, folder: Path, **settings: Any) -> "Remembering":
-        raise NotImplementedError
 
 
 def columns(rows: Sequence[Example]) -> tuple[list[str], list[Any]]:

@@ -126,7 +126,7 @@ class Pretrained(nn.Module):
         self.max_length = min(max_length, self._longest_input())
         self.content = {
             "weights": self._weights_digest(skipped={key.removeprefix(prefix) for key in new_weights}),
-            "tokenizer": digest([self.tokenizer.get_vocab(), self.tokenizer(_SAMPLE)["input_ids"]]),
+            "tokenizer": self.tokenizer_digest(),
         }
         self.fingerprint = self._fingerprint()
 
@@ -193,6 +193,9 @@ class Pretrained(nn.Module):
                 weights.update(name.encode())
                 weights.update(tensor.contiguous().numpy())
         return weights.hexdigest()
+
+    def tokenizer_digest(self) -> str:
+        return digest([self.tokenizer.get_vocab(), self.tokenizer(_SAMPLE)["input_ids"]])
 
     def tokenizer_rules(self) -> dict[str, Any]:
         if self.tokenizer.is_fast:

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import torch
 from safetensors.torch import load_file, save_file
+from tokenizers import normalizers
 from torch import Tensor, nn
 from transformers.utils import cached_file
 
@@ -34,7 +35,7 @@ class SentenceEncoder(HuggingFaceEncoder):
     For a model that is not a sentence-transformers model, that view is the mean of the last layer.
 
     Args:
-        recipe: The `poolings`, `layers` and `prompt` of a saved encoder. By default the model's files give them.
+        recipe: The `poolings`, `layers`, `prompt` and `lower_case` of a saved encoder. By default its files give them.
     """
 
     views = (SENTENCE, MIDDLE)
@@ -45,15 +46,24 @@ class SentenceEncoder(HuggingFaceEncoder):
         if recipe is None:
             load_config(backbone)  # A model that cannot be found is refused before anything else is asked for.
             recipe, weights = _published_recipe(backbone)
-            stated = (_json(backbone, "sentence_bert_config.json") or {}).get("max_seq_length")
-            max_length = min(max_length, stated or max_length)
+            stated = _json(backbone, "sentence_bert_config.json") or {}
+            recipe["lower_case"] = bool(stated.get("do_lower_case"))
+            max_length = min(max_length, stated.get("max_seq_length") or max_length)
         else:
             weights = load_file(Path(backbone) / _LAYERS)
         super().__init__(backbone, 2, max_length, **options)
         self.backbone, self.recipe, self.prompt = backbone, recipe, recipe["prompt"]
+        if recipe["lower_case"]:
+            self._read_in_lower_case()
         self.layers = nn.Sequential(*map(_layer, recipe["layers"]))
         self.layers.load_state_dict(weights)
         self.fingerprint = digest([self.fingerprint, recipe, [float(each.sum()) for each in weights.values()]])
+
+    def _read_in_lower_case(self) -> None:
+        """As a rule of the tokenizer, so that an export has it too."""
+        backend = self.tokenizer.backend_tokenizer
+        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
+        self.content["tokenizer"] = self.tokenizer_digest()
 
     def with_weights_of(self, tuned: HuggingFaceEncoder) -> "SentenceEncoder":
         """Return a new encoder like this one, with the weights of a fine-tuned copy of its model."""
@@ -98,12 +108,13 @@ def _layer(settings: dict[str, Any]) -> nn.Module:
 def _published_recipe(backbone: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Return what the model's own files say to do after the transformer, and the weights of its further layers."""
     poolings, layers, weights = ["last_avg"], list[dict[str, Any]](), dict[str, Tensor]()
+    pools_prompt = True
     for module in _json(backbone, "modules.json") or []:
         kind, folder = module["type"].rpartition(".")[2], module["path"]
         config = (_json(backbone, f"{folder}/config.json") if kind in ("Pooling", "Dense") else None) or {}
         activation = config.get("activation_function", "").rpartition(".")[2]
         if kind == "Pooling" and (modes := _pooling_modes(config)) and set(modes) <= set(_POOLINGS):
-            poolings = [_POOLINGS[mode] for mode in modes]
+            poolings, pools_prompt = [_POOLINGS[mode] for mode in modes], config.get("include_prompt", True)
         elif kind == "Dense" and activation in _ACTIVATIONS:
             own = _weights(backbone, folder)
             weights |= {f"{len(layers)}.0.{key.removeprefix('linear.')}": value.float() for key, value in own.items()}
@@ -119,6 +130,8 @@ def _published_recipe(backbone: str) -> tuple[dict[str, Any], dict[str, Tensor]]
             break
     general = _json(backbone, "config_sentence_transformers.json") or {}
     prompt = (general.get("prompts") or {}).get(general.get("default_prompt_name"), "")
+    if prompt and not pools_prompt:
+        log.warning("%s leaves its prompt out of the pooling, which is not supported. It is pooled too.", backbone)
     return {"poolings": poolings, "layers": layers, "prompt": prompt}, weights
 
 

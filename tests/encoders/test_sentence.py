@@ -89,3 +89,15 @@ def test_minilm_is_read_as_its_files_say():
     encoder = SentenceEncoder("fast@main")
     assert (encoder.max_length, encoder.recipe["poolings"]) == (256, ["last_avg"])
     assert encoder.encode(FRESH[:3])["sentence"].norm(dim=1).tolist() == pytest.approx([1] * 3)
+
+
+def test_a_model_that_asks_for_lower_case_gets_it(backbone, tmp_path):
+    publish(backbone(), model := tmp_path / "model", {"pooling_mode": "mean"}, ["mean"])
+    rules = json.loads((model / "tokenizer.json").read_text())
+    (model / "tokenizer.json").write_text(json.dumps(rules | {"normalizer": None}))
+    assert len({*map(tuple, SentenceEncoder(str(model)).tokenize(["MY ORDER", "my order"]))}) == 2
+    (model / "sentence_bert_config.json").write_text(json.dumps({"do_lower_case": True}))
+    (saved := tmp_path / "saved").mkdir()
+    encoder = SentenceEncoder.load(saved, **SentenceEncoder(str(model)).save(saved))
+    upper, lower = encoder.tokenize(["MY ORDER", "my order"])
+    assert upper == lower == encoder.standalone_tokenizer().encode(f"{encoder.prompt}MY ORDER").ids
