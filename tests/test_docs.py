@@ -1,11 +1,13 @@
 """The docs' examples are real, and their links lead somewhere."""
 
+import json
 import re
 import runpy
 import shlex
 import subprocess
 import sys
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -54,6 +56,8 @@ def follow(page, options):
                 program, *args = shlex.split(line, comments=True)
                 if program == "lightning":
                     assert main([*args, *options.get(args[0], [])]) == 0
+                elif program == "curl":  # The test has put the file there.
+                    assert Path(args[-1].rpartition("/")[2]).is_file()
                 else:
                     subprocess.run([program, *args], check=True)
 
@@ -81,6 +85,27 @@ def test_the_engineers_tutorial(capsys, clone, backbone):
     assert "Guard: detector kernel, 510 calibration texts, alpha 0.05" in printed
     scored = pd.read_csv("scored.csv")
     assert list(scored.accepted) == [each.accepted for each in Guard.load("my-guard").predict(scored.text)]
+
+
+@pytest.mark.slow
+def test_the_tutorial_on_traffic_prints_what_it_shows(capsys, clone, real_data):
+    for path in (real_data / "open_set/hint3").glob("curekart_*.csv"):
+        Path(path.name).write_bytes(path.read_bytes())
+    follow("docs/tutorial-traffic.md", {"fit": ["--trainer.logger=false", "--report.enabled=false"]})
+    printed, shown = capsys.readouterr().out, "".join(blocks("docs/tutorial-traffic.md", "text")).replace("...\n", "")
+    without_figures = partial(re.sub, r" *[\d.]+", "")  # A close verdict can differ between processors.
+    assert {*without_figures(shown).splitlines()} <= {*without_figures(printed).splitlines()}
+    assert json.loads(Path("assessment.json").read_bytes())["precision"] > 0.8
+
+
+def test_the_page_on_learning_runs(monkeypatch, backbone):
+    traffic, truth = tiny.TEXTS[300:], tiny.LABELS[300:]
+    names = {"texts": tiny.TEXTS[:250], "labels": tiny.LABELS[:250], "logged_texts": tiny.NEW_INTENTS}
+    names |= {"new_texts": tiny.NEW_INTENTS[:9], "new_labels": ["fallback"] * 9, "sample": traffic * 9}
+    monkeypatch.setattr(fitting, "BACKBONE", backbone())
+    [code] = blocks("docs/learning.md", "python")
+    exec(code.replace("precision=0.8", "precision=0.5"), names := names | {"sample_labels": truth * 9})
+    assert names["guard"].parent and names["assessment"].texts == 2700
 
 
 @pytest.mark.slow

@@ -42,6 +42,14 @@ def test_guards_give_the_same_verdicts(expected, name):
         assert {key: getattr(verdict, key) for key in then} == pytest.approx(then, abs=1e-3)
 
 
+def test_a_guard_in_format_1_can_be_assessed_and_tuned_but_not_updated(expected, refused):
+    guard = Guard.load("frozen")
+    guard.tune(tiny.TEST, [each.prediction for each in guard.predict(tiny.TEST)], 0.9).save("tuned")
+    assert Guard.load("tuned").parent == guard.fingerprint
+    for name in ("frozen", "tuned"):
+        assert "Fit it once more" in refused(["update", name, f"--remove_classes={guard.classes[0]}", "--output=new"])
+
+
 def test_the_predictor_gives_the_same_scores(expected):
     predictor = Predictor.load("pairs")
     for method, scores in expected["judgements"].items():

@@ -94,6 +94,16 @@ def test_verdicts_are_the_python_guards(run):
             exported.predict(texts, alpha)
 
 
+def test_an_export_keeps_out_of_scope_examples_and_a_tuned_threshold(kernel_guard, tmp_path):
+    guard = kernel_guard.update(tiny.NEW_INTENTS[:30], ["x"] * 30, out_of_scope_label="x")
+    verdicts = guard.predict(tiny.TEST)
+    labels = [each.prediction if each.p_value > 0.3 else "x" for each in verdicts]
+    (guard := guard.tune(tiny.TEST, labels, 0.99, confidence=None)).save(tmp_path / "guard")
+    export(tmp_path / "guard")
+    check_alike(exported := OnnxGuard(tmp_path / "guard-onnx"), guard)
+    assert exported.predict(tiny.TEST) == exported.predict(tiny.TEST, guard.alpha) and guard.alpha > 0.25
+
+
 def test_the_folder_runs_alone_and_tells_nothing_of_where_it_was_made(run, tmp_path):
     moved = shutil.copytree(run / "onnx", tmp_path / "moved")
     code = (

@@ -229,6 +229,9 @@ def test_typos_and_refusals_with_the_real_encoder():
     new = ["Please do not cancel the order", "Don't change the address", "I do not want to return this"]
     assert [each.prediction for each in taught.predict(new)] == ["no_action"] * 3
     assert fmean(each.prediction == "no_action" for each in taught.predict(test)) < 0.03
+    refusing = guard.update(refusals, ["x"] * len(refusals), out_of_scope_label="x")
+    assert not any(each.accepted for each in refusing.predict(new))
+    assert fmean(not each.accepted for each in refusing.predict(test)) <= plain + 0.03
 
 
 def test_a_few_wrong_labels_do_not_turn_a_request_into_boilerplate():
