@@ -17,6 +17,7 @@ OUT_OF_SCOPE = -1
 
 _RIDGE = 0.1
 _NEAREST_WEIGHT = 0.5
+_SAME_TEXT = 0.98  # The similarity from which a text is taken for a training text.
 _CHUNK_ROWS = 2048
 # For each kind of view: its weight in the similarity, and the highest mean cosine that it may have between two texts.
 _VIEWS = {"meaning": (0.45, 0.3), "structure": (0.3, 0.65), "spelling": (0.25, 1.0)}
@@ -30,15 +31,16 @@ class KernelHead(nn.Module):
     all outputs fall to zero far from the training rows.
 
     A text's score is minus the sum of three signs that it is familiar: the output of its predicted class, its cosine to
-    that class's mean, and half of its similarity to the nearest training row. Out-of-scope rows have one more output,
-    which is added to the score. They are no class, and never count as the nearest row.
+    that class's mean, and half of its similarity to the nearest training row. Out-of-scope rows are no class, but have
+    an output, a mean and a nearest row of their own. The output and the nearest row add to the score. Half the cosine
+    to their mean is subtracted, since what they all share is often only the style of real users.
 
     Attributes:
         centre: What is subtracted from the views. Some encoders put all texts close together, and this spreads them.
         landmarks: The training rows that a text is compared with.
         in_scope: 1 for each landmark that has a class, and 0 for the others.
         coefficients: Of each landmark for each class and, in the last column, for being out of scope.
-        class_means: Of length one, or zero for a class without rows.
+        class_means: Of length one, or zero for a class without rows. The last is that of the out-of-scope rows.
         temperature: Divides the outputs, to give logits whose softmax is calibrated.
     """
 
@@ -56,7 +58,7 @@ class KernelHead(nn.Module):
 
     @property
     def num_classes(self) -> int:
-        return len(self.class_means)
+        return len(self.class_means) - 1
 
     def forward(self, views: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """Return the logits and the score of each row."""
@@ -65,11 +67,13 @@ class KernelHead(nn.Module):
         return self.judge(similarities.square() @ self.coefficients, rows @ self.class_means.T, similarities)
 
     def judge(self, outputs: Tensor, to_means: Tensor, similarities: Tensor) -> tuple[Tensor, Tensor]:
-        outputs, outside, to_nearest = outputs[:, :-1], outputs[:, -1], (similarities * self.in_scope).amax(1)
+        inside = similarities * self.in_scope
+        outside = outputs[:, -1] - _NEAREST_WEIGHT * to_means[:, -1] + _nearness((similarities - inside).amax(1))
+        outputs, to_means = outputs[:, :-1], to_means[:, :-1]
         # With few rows for each class, the class means help to choose the label.
-        votes = outputs + min(1, len(self.class_means) / len(self.landmarks)) * to_means
+        votes = outputs + min(1, self.num_classes / len(self.landmarks)) * to_means
         of_prediction = (outputs + to_means).gather(1, votes.argmax(1, keepdim=True))[:, 0]
-        return votes / self.temperature, outside - of_prediction - _NEAREST_WEIGHT * to_nearest
+        return votes / self.temperature, outside - of_prediction - _nearness(inside.amax(1))
 
     def calibrate(self, logits: Tensor, labels: Tensor) -> None:
         """Set the temperature at which held-out `logits` best predict their `labels`."""
@@ -82,6 +86,11 @@ class KernelHead(nn.Module):
             return float(cross_entropy(votes / math.exp(log_temperature), labels, label_smoothing=smoothing))
 
         self.temperature.fill_(math.exp(minimize_scalar(loss, bounds=(-5, 2), options={"xatol": 1e-3}).x))
+
+
+def _nearness(similarity: Tensor) -> Tensor:
+    """It gains 1 more for the very same text, so that a training text is accepted or rejected as it was taught."""
+    return _NEAREST_WEIGHT * similarity + (similarity - _SAME_TEXT).relu() / (1 - _SAME_TEXT)
 
 
 def _weights_and_limits(count: int) -> list[tuple[float, float]]:
@@ -142,7 +151,7 @@ class KernelFit:
             coefficients = self._through_landmarks(views, centre, landmarks, weights, sums)
         self._squared_sums = sums.square().sum(1)
         fitted = {"centre": centre, "landmarks": landmarks, "in_scope": (labels[chosen] < classes).float()}
-        fitted |= {"coefficients": coefficients.float().contiguous(), "class_means": normalize(sums[:-1])}
+        fitted |= {"coefficients": coefficients.float().contiguous(), "class_means": normalize(sums)}
         self.head = KernelHead(fitted | {"temperature": torch.ones(())})
 
     def _through_landmarks(
@@ -203,7 +212,7 @@ class KernelFit:
         similarities[:, leaving] *= ~own
         to_sums = torch.zeros_like(outputs).index_add_(1, self._labels, similarities)
         to_means = to_sums / (self._squared_sums - lost).clamp_min(1e-3).sqrt()
-        return head.judge(outputs, to_means[:, :-1], similarities)
+        return head.judge(outputs, to_means, similarities)
 
     def _similarities_of(self, rows: Tensor) -> Tensor:
         """Most rows that are left out are training rows, whose similarities can be looked up."""

@@ -98,11 +98,18 @@ def test_out_of_scope_rows_have_an_output_that_adds_to_the_score():
     weights = np.append(compute_sample_weight("balanced", labels[inside]), [1] * 6)
     fit = KernelFit(views, labels.where(inside, kernel.OUT_OF_SCOPE), torch.arange(48), 3)
     outputs, to_means, _ = by_formula(views, labels, weights, new, 4)
+    nearest_outside = by_formula([view[~inside] for view in views], [0] * 6, None, new, 1)[2].clip(0)
     nearest = by_formula([view[inside] for view in views], labels[inside], weights[:42], new, 3)[2]
     votes, expected = judged(outputs[:, :3], to_means[:, :3], nearest, 48)
     logits, scores = fit.head(new)
     np.testing.assert_allclose(logits, votes, atol=1e-4)
-    np.testing.assert_allclose(scores, expected + outputs[:, 3], atol=1e-4)
+    np.testing.assert_allclose(scores, expected + outputs[:, 3] + (nearest_outside - to_means[:, 3]) / 2, atol=1e-4)
+
+
+def test_a_training_row_scores_one_lower_than_the_formula_says():
+    views, labels = blobs([30, 5, 12, 9, 20, 3])
+    _, expected = judged(*by_formula(views, labels, compute_sample_weight("balanced", labels), views, 6), 79)
+    np.testing.assert_allclose(KernelFit(views, labels, torch.arange(79), 6).head(views)[1], expected - 1, atol=1e-3)
 
 
 def test_a_training_row_that_is_left_out_is_scored_like_any_other_row():

@@ -1,6 +1,6 @@
 """Measures what the default guard learns from its traffic, and prints Markdown tables.
 
-Half of each task's test file stands for the traffic, and the figures are from the other half.
+Half of each task's test file stands for the traffic, and the figures are from the other half. The halves take turns.
 """
 
 import json
@@ -114,8 +114,10 @@ def measure_task(name: str, frozen: Encoder) -> Figures:
     train, inside, hidden = OPEN_SET[name].load()
     guard = default_guard(train)
     rows = as_outside(inside + hidden, guard.classes)
-    traffic, test = halves(rows)
-    draws = [one_draw(guard, traffic, test, Random(seed)) for seed in range(DRAWS)]
+    first, second = halves(rows)
+    draws = [
+        one_draw(guard, *pair, Random(seed)) for seed in range(DRAWS) for pair in [(first, second), (second, first)]
+    ]
     figures = {key: fmean(each[key] for each in draws) for key in draws[0]}
     figures |= new_classes(guard, train, hidden, frozen) | tuning(guard, rows)
     return {key: 100 * value for key, value in figures.items()}

@@ -262,10 +262,12 @@ def _samples_of_new_classes(
 
 
 def _failing(state: GuardState, new: LabelledFeatures) -> Tensor:
-    """Return the requests that get another label than theirs, or are accepted though they are out of scope."""
+    """Return the requests that are not accepted with their label or, if they are out of scope, rejected."""
     (predictions, scores), labels = _answers(state, new, by_row=True), new.columns["labels"]
     accepted = torch.from_numpy(state.calibration.p_values(scores.numpy()) > state.calibration.checked(None))
-    return new.columns["requests"][torch.where(labels == OUT_OF_SCOPE, accepted, predictions != labels)].unique()
+    return new.columns["requests"][
+        torch.where(labels == OUT_OF_SCOPE, accepted, ~accepted | (predictions != labels))
+    ].unique()
 
 
 def _insisting(train: LabelledFeatures, new: LabelledFeatures, requests: Tensor) -> LabelledFeatures:
