@@ -22,13 +22,13 @@ def accepted(guard, texts):
 
 
 def test_examples_get_their_like_rejected_and_are_no_class(quick_guard, tmp_path):
-    taught = fit(TEXTS + SHUFFLED[:40], LABELS + ["oos", -1] * 20, out_of_scope_label=["oos", -1], store_texts=True)
+    examples, fresh = ([f"{text[:40]} pepperoni pizza" for text in part] for part in (TEST[::10], TEST[1::2]))
+    taught = fit(TEXTS + examples, LABELS + ["oos", -1] * 10, out_of_scope_label=["oos", -1], store_texts=True)
     assert taught.classes == quick_guard.classes and taught.calibration_size == len(TEXTS)
-    assert accepted(taught, SHUFFLED[:40]) == 0
-    assert accepted(taught, SHUFFLED[40:]) < 0.8 * accepted(quick_guard, SHUFFLED[40:])
+    assert accepted(taught, examples) == 0 and accepted(taught, fresh) < 0.2 < 0.5 < accepted(quick_guard, fresh)
     taught.save(tmp_path)
-    [verdict] = Guard.load(tmp_path).predict(SHUFFLED[:1], neighbours=1, top_k=99)
-    assert (verdict.neighbours[0].text, verdict.neighbours[0].label) == (SHUFFLED[0], "-1")
+    [verdict] = Guard.load(tmp_path).predict(examples[:1], neighbours=1, top_k=99)
+    assert (verdict.neighbours[0].text, verdict.neighbours[0].label) == (examples[0], "-1")
     assert sorted(each.label for each in verdict.candidates) == taught.classes
 
 
