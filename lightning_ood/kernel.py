@@ -42,6 +42,7 @@ class KernelHead(nn.Module):
         coefficients: Of each landmark for each class and, in the last column, for being out of scope.
         class_means: Of length one, or zero for a class without rows. The last is that of the out-of-scope rows.
         temperature: Divides the outputs, to give logits whose softmax is calibrated.
+        clearly_familiar: If a whole text scores no higher than this, its single sentences need not be scored.
     """
 
     centre: Tensor
@@ -50,10 +51,11 @@ class KernelHead(nn.Module):
     coefficients: Tensor
     class_means: Tensor
     temperature: Tensor
+    clearly_familiar: Tensor
 
     def __init__(self, tensors: dict[str, Tensor]) -> None:
         super().__init__()
-        for name in ("centre", "landmarks", "in_scope", "coefficients", "class_means", "temperature"):
+        for name in KernelHead.__annotations__:
             self.register_buffer(name, tensors[name])
 
     @property
@@ -137,7 +139,7 @@ class KernelFit:
         emphasis = torch.zeros(len(labels)) if emphasis is None else emphasis
         self._labels, self._groups, self._outputs = labels, groups, classes + 1
         weights = _balancing_weights(labels, classes).maximum(emphasis)
-        centre, chosen = _centre(views), _landmark_rows(labels, emphasis)
+        centre, chosen = _centre(views), _landmark_rows(labels, emphasis, labels == classes)
         landmarks = unit_rows([view[chosen] for view in views], centre)
         sums = torch.zeros(self._outputs, landmarks.shape[1])
         self.is_exact = len(labels) <= MAX_LANDMARKS
@@ -152,7 +154,7 @@ class KernelFit:
         self._squared_sums = sums.square().sum(1)
         fitted = {"centre": centre, "landmarks": landmarks, "in_scope": (labels[chosen] < classes).float()}
         fitted |= {"coefficients": coefficients.float().contiguous(), "class_means": normalize(sums)}
-        self.head = KernelHead(fitted | {"temperature": torch.ones(())})
+        self.head = KernelHead(fitted | {"temperature": torch.ones(()), "clearly_familiar": torch.tensor(-math.inf)})
 
     def _through_landmarks(
         self, views: Sequence[Tensor], centre: Tensor, landmarks: Tensor, weights: Tensor, sums: Tensor
@@ -244,10 +246,10 @@ def _balancing_weights(labels: Tensor, classes: int) -> Tensor:
     return torch.cat([inside.sum() / inside.count_nonzero() / inside, (inside.sum() / outside).clamp_max(1)])[labels]
 
 
-def _landmark_rows(labels: Tensor, emphasis: Tensor) -> Tensor:
-    """Choose the last emphasised rows, and then rows of each class in proportion to the square root of its size."""
+def _landmark_rows(labels: Tensor, emphasis: Tensor, outside: Tensor) -> Tensor:
+    """Choose the last emphasised or out-of-scope rows, and then of each class by the square root of its size."""
     order, sizes = labels.argsort(stable=True), labels.bincount()
     turn = torch.empty_like(labels)
     turn[order] = torch.arange(len(labels)) - (sizes.cumsum(0) - sizes)[labels[order]]
-    turn[emphasis.nonzero()[-MAX_LANDMARKS // 4 :, 0]] = -1
+    turn[((emphasis > 0) | outside).nonzero()[-MAX_LANDMARKS // 4 :, 0]] = -1
     return (turn / sizes[labels].sqrt()).argsort(stable=True)[:MAX_LANDMARKS].sort().values

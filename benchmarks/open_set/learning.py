@@ -71,6 +71,7 @@ def detection(guard: Guard, test: Sequence[Example], name: str) -> Figures:
 
 def one_draw(guard: Guard, traffic: list[Example], test: list[Example], draw: Random) -> Figures:
     figures, outside = detection(guard, test, "0"), [row for row in traffic if row.label == OUTSIDE]
+    figures["Out-of-scope texts in the traffic"] = len(outside) / 100  # All figures are later turned into percentages.
     for count in (20, 100):
         taught = guard.update(*columns(draw.sample(outside, min(count, len(outside)))))
         figures |= detection(taught, test, str(count))
@@ -82,7 +83,9 @@ def one_draw(guard: Guard, traffic: list[Example], test: list[Example], draw: Ra
     return figures | {"Broken": (before & ~after).mean(), "Mended": (after & ~before).mean()}
 
 
-def new_classes(guard: Guard, train: list[Example], hidden: list[Example], frozen: Encoder) -> Figures:
+def new_classes(
+    guard: Guard, train: list[Example], inside: list[Example], hidden: list[Example], frozen: Encoder
+) -> Figures:
     """Add five traffic rows of one hidden class. Its other texts then have to be accepted with its label."""
     (traffic, test), found = halves(hidden), defaultdict(list)
     for label, count in Counter(row.label for row in traffic).most_common(DRAWS):
@@ -91,6 +94,7 @@ def new_classes(guard: Guard, train: list[Example], hidden: list[Example], froze
             fresh = Guard.fit(*columns(train + examples), backbone=frozen)
             for name, each in [("update", guard.update(*columns(examples))), ("fresh fit", fresh)]:
                 found[f"New class, {name}"] += outcomes(each, own).handled_rightly(0.05).tolist()
+                found[f"Old classes, {name}"] += outcomes(each, inside).handled_rightly(0.05).tolist()
     return {name: fmean(values) for name, values in found.items()}
 
 
@@ -105,7 +109,7 @@ def tuning(guard: Guard, rows: list[Example]) -> Figures:
             with suppress(UserError):
                 accepted = test.p_values > choose_threshold(traffic, guard._calibration, GOAL, confidence).alpha
                 results[f"Tuned, {name}"][-1] = 1
-                results[f"Reached, {name}"].append(test.right[accepted].sum() >= GOAL * accepted.sum())
+                results[f"Reached, {name}"].append(accepted.any() and test.right[accepted].mean() >= GOAL)
                 results[f"Coverage, {name}"].append(accepted.mean())
     return {name: fmean(values) for name, values in results.items()}
 
@@ -119,7 +123,7 @@ def measure_task(name: str, frozen: Encoder) -> Figures:
         one_draw(guard, *pair, Random(seed)) for seed in range(DRAWS) for pair in [(first, second), (second, first)]
     ]
     figures = {key: fmean(each[key] for each in draws) for key in draws[0]}
-    figures |= new_classes(guard, train, hidden, frozen) | tuning(guard, rows)
+    figures |= new_classes(guard, train, halves(inside)[1], hidden, frozen) | tuning(guard, rows)
     return {key: 100 * value for key, value in figures.items()}
 
 
@@ -189,7 +193,9 @@ def main() -> None:
     parser = ArgumentParser(prog="python -m benchmarks.open_set.learning", description=__doc__)
     parser.add_argument("part", choices=["tasks", "discovery", "speed"])
     parser.add_argument("--tasks", nargs="+", choices=OPEN_SET, default=english)
-    parser.add_argument("--output", type=Path, default=Path("runs/open_set/learning"), help="keeps each task's figures")
+    parser.add_argument(
+        "--output", type=Path, default=Path("runs/open_set/learning"), help="resumes from there; empty it to rerun"
+    )
     options = parser.parse_args()
     logging.getLogger("lightning_ood").setLevel(logging.ERROR)
     if options.part == "tasks":

@@ -24,7 +24,7 @@ from lightning_ood import Guard
 from lightning_ood.encoders import Encoder
 from lightning_ood.encoders.sentence import SentenceEncoder
 
-SIZES = ["25000x100", "50000x100", "200000x100", "50000x10000"]
+SIZES = ["50000x100", "50000x10000", "200000x10000"]
 WORDS = ["".join(row) for row in np.random.default_rng(0).choice(list("abcdefghiklmnoprstuw"), (20_000, 6))]
 
 

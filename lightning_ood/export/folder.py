@@ -22,11 +22,11 @@ from lightning_ood.errors import UserError
 from lightning_ood.export import editing, onnx_guard
 from lightning_ood.export.graph import FEATURES, input_names, readers, refusing, scoring_graph
 from lightning_ood.export.onnx_guard import FORMAT, GRAPH, MANIFEST, SAMPLE, WEIGHTS, OnnxGuard, Verdict
-from lightning_ood.guard.building import GuardState, kernel_fit, most_familiar
+from lightning_ood.guard.building import GuardState, deciding_rows, kernel_fit
 from lightning_ood.guard.calibration import Calibration, Guarantee
-from lightning_ood.guard.data import keys_of
+from lightning_ood.guard.data import LabelledFeatures, keys_of
 from lightning_ood.guard.scorer import Scorer
-from lightning_ood.kernel import unit_rows
+from lightning_ood.kernel import KernelHead, unit_rows
 from lightning_ood.progress import progress
 from lightning_ood.texts import MAX_CHARACTERS, copy_key
 
@@ -55,6 +55,7 @@ def write(
         "reasons": scorer.reasons,
         "too_long": MAX_CHARACTERS,
         "reader": scorer.plan.reader and scorer.plan.reader.settings(),
+        "clearly_familiar": float(scorer.head.clearly_familiar) if isinstance(scorer.head, KernelHead) else None,
         "tokenizers": [_write_tokenizer(encoder, prefix, folder) for prefix, encoder in readers(scorer).items()],
     }
     shutil.copyfile(onnx_guard.__file__, folder / "onnx_guard.py")
@@ -122,13 +123,18 @@ def _left_out_scores(guard: GuardState, exported: OnnxGuard, texts: Sequence[str
     plan, own = guard.scorer.plan, guard.data.splits.get("calibration", guard.data.splits["validation"])
     assert own.groups is not None
     fit, group_of = kernel_fit(plan, guard.data), dict(zip(own.keys.tolist(), own.groups.tolist(), strict=True))
-    readings = [(copy_key(text), reading) for text in texts for reading in guard.scorer.readings(text).all]
-    found = [(key, exported._features(reading, FEATURES), reading) for key, reading in readings]
-    keys, features, spelt = zip(*(each for each in found if each[1]), strict=True)
+    found = [
+        (copy_key(text), exported._features(reading, FEATURES), reading, reading not in readings.whole)
+        for text, readings in zip(texts, map(guard.scorer.readings, texts), strict=True)
+        for reading in readings.all
+    ]
+    keys, features, spelt, is_sentence = zip(*(each for each in found if each[1]), strict=True)
     views = [*map(np.concatenate, zip(*features, strict=True)), wording.ngram_features(spelt)]
     rows = unit_rows(list(map(torch.from_numpy, views)), fit.head.centre)
     _, scores = fit.left_out(rows, torch.tensor([group_of[key] for key in keys]))
-    return scores[most_familiar(scores, torch.tensor(keys))].tolist()
+    assert isinstance(guard.scorer.head, KernelHead)
+    described = LabelledFeatures({}, torch.tensor(keys), is_sentence=torch.tensor(is_sentence))
+    return scores[deciding_rows(scores, described, guard.scorer.head)].tolist()
 
 
 def _verdicts(exported: OnnxGuard, texts: Sequence[str]) -> list[Verdict]:

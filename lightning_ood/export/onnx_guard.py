@@ -118,6 +118,7 @@ class OnnxGuard:
         self._readers = [_Reader(folder, settings) for settings in self.manifest["tokenizers"]]
         reader = self.manifest.get("reader")
         self._wording = reader and reader | {"boilerplate": set(reader["boilerplate"])}
+        self._clearly_familiar = self.manifest.get("clearly_familiar")
         session.setdefault("providers", ["CPUExecutionProvider"])
         self._session = onnxruntime.InferenceSession(str(folder / GRAPH), **session)
 
@@ -127,7 +128,7 @@ class OnnxGuard:
         """Return a verdict for each text, in order.
 
         Args:
-            alpha: The share of familiar texts that may be rejected: by default 0.05, or the nearest that is possible.
+            alpha: The share of familiar texts that may be rejected: by default the guard's own.
             top_k: How many of the likeliest labels to add, as `candidates`.
         """
         if (
@@ -152,23 +153,33 @@ class OnnxGuard:
         return [verdict for chunk in chunks for verdict in self._predict(chunk, float(alpha), int(top_k))]
 
     def _predict(self, texts: list[Any], alpha: float, top_k: int) -> list[Verdict]:
-        """A text's verdict is that of its most familiar reading."""
-        faults = list(map(self._fault, texts))
-        read = [([], False) if fault else self._readings(str(text)) for text, fault in zip(texts, faults, strict=True)]
-        scored = iter(self._score([each for readings, _ in read for each in readings], alpha, top_k))
-        verdicts = []
-        for fault, (readings, cut) in zip(faults, read, strict=True):
-            own = [next(scored) for _ in readings] or [Verdict(reason=fault)]
-            best = min(own, key=lambda each: math.inf if each.ood_score is None else each.ood_score)
-            cut = best.ood_score is not None and (cut or any(each.truncated for each in own))
-            verdicts.append(replace(best, truncated=cut))
+        """A text's verdict is that of its most familiar reading. Its sentences count unless it is clearly familiar."""
+        faults, scored, verdicts = list(map(self._fault, texts)), dict[str, Verdict](), []
+        read = [
+            ([], [], False) if fault else self._readings(str(text)) for text, fault in zip(texts, faults, strict=True)
+        ]
+
+        def score(readings: list[list[str]]) -> None:
+            if new := [*dict.fromkeys(text for own in readings for text in own if text not in scored)]:
+                scored.update(zip(new, self._score(new, alpha, top_k), strict=True))
+
+        def unfamiliarity(reading: str) -> float:
+            return math.inf if (value := scored[reading].ood_score) is None else value
+
+        score([whole for whole, _, _ in read])
+        counted = [
+            whole + sentences if sentences and min(map(unfamiliarity, whole)) > self._clearly_familiar else whole
+            for whole, sentences, _ in read
+        ]
+        score(counted)
+        for fault, readings, (_, _, cut) in zip(faults, counted, read, strict=True):
+            best = scored[min(readings, key=unfamiliarity)] if readings else Verdict(reason=fault)
+            cut = best.ood_score is not None and (cut or any(scored[text].truncated for text in readings))
+            verdicts.append(replace(best, truncated=True) if cut else best)
         return verdicts
 
-    def _readings(self, text: str) -> tuple[list[str], bool]:
-        if not self._wording:
-            return [text], False
-        readings = wording.read(text, **self._wording)
-        return readings.all, readings.truncated
+    def _readings(self, text: str) -> tuple[list[str], list[str], bool]:
+        return wording.read(text, **self._wording) if self._wording else ([text], [], False)
 
     def _score(self, texts: list[str], alpha: float, top_k: int) -> list[Verdict]:
         verdicts = [Verdict(reason="empty")] * len(texts)

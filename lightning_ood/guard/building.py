@@ -13,7 +13,7 @@ from lightning_ood.encoders.placement import Placement
 from lightning_ood.errors import UserError
 from lightning_ood.files import digest
 from lightning_ood.guard.calibration import Calibration
-from lightning_ood.guard.data import SPLITS, GuardData, LabelledFeatures, LeftOut
+from lightning_ood.guard.data import NO_GROUP, SPLITS, GuardData, LabelledFeatures, LeftOut
 from lightning_ood.guard.neighbours import TrainingTexts
 from lightning_ood.guard.plan import Plan
 from lightning_ood.guard.scorer import Scorer, with_logits
@@ -22,6 +22,8 @@ from lightning_ood.kernel import KernelFit, KernelHead, unit_rows
 from lightning_ood.scoring.detector_set import DetectorSet, training_classes
 from lightning_ood.scoring.views import Features
 from lightning_ood.texts import copy_key
+
+_CLEARLY_FAMILIAR = 0.8  # The share of familiar texts that count as clearly so.
 
 
 class GuardState(NamedTuple):
@@ -58,8 +60,8 @@ def build_guard(
     used = {source: encoders[source] for source in sorted({view.source for view in plan.views()})}
     fitted_head: LinearHead | KernelHead | None
     if plan.kernel_views:
-        fitted_head, scores, left_out = _fit_kernel(plan, data)
-        detectors, data = DetectorSet({plan.detector: plan.spec}), replace(data, left_out=left_out)
+        fitted_head, scores, data = _fit_kernel(plan, data)
+        detectors = DetectorSet({plan.detector: plan.spec})
     else:
         fitted_head, detectors, scores = _fit_detector(plan, data, placement.device, head)
     texts = TrainingTexts.of(data, plan)
@@ -74,28 +76,41 @@ def kernel_fit(plan: Plan, data: GuardData) -> KernelFit:
     return KernelFit(views, train.labels, train.groups, len(plan.classes), train.emphasis)
 
 
-def _fit_kernel(plan: Plan, data: GuardData) -> tuple[KernelHead, Tensor, LeftOut]:
-    """Return the head, the calibration scores, and the answers for the validation texts."""
-    fit = kernel_fit(plan, data)
+def _fit_kernel(plan: Plan, data: GuardData) -> tuple[KernelHead, Tensor, GuardData]:
+    """Return the head, the calibration scores, and `data` with the head's answers for the rows that it leaves out."""
+    fit, splits = kernel_fit(plan, data), dict(data.splits)
 
-    def left_out(split: LabelledFeatures) -> tuple[Tensor, Tensor]:
+    def left_out(name: str) -> tuple[Tensor, Tensor]:
+        split, groups = splits[name], splits[name].columns["groups"]
+        # A fit through landmarks cannot leave out a text that `update` has learnt. It keeps its score from before.
+        learnt = torch.isin(groups, splits["train"].columns["groups"]) & (not fit.is_exact)
         rows = unit_rows([split.features[view] for view in plan.kernel_views], fit.head.centre)
-        return fit.left_out(rows, split.columns["groups"])
+        votes, scores = fit.left_out(rows, groups.masked_fill(learnt, NO_GROUP))  # The temperature is still 1.
+        splits[name] = replace(split, scores=split.columns["scores"].where(learnt, scores))
+        return votes, splits[name].columns["scores"]
 
-    validation = data.splits["validation"]
-    votes, scores = left_out(validation)  # The temperature is still 1.
-    best, labels = most_familiar(scores, validation.keys), validation.columns["labels"]
+    validation = splits["validation"]
+    votes, scores = left_out("validation")
+    fit.head.clearly_familiar.fill_(scores[_lowest(scores, validation.keys)].quantile(_CLEARLY_FAMILIAR))
+    best, labels = deciding_rows(scores, validation, fit.head), validation.columns["labels"]
     fit.head.calibrate(votes[best], labels[best])
     predictions, texts = votes[best].argmax(1), validation.keys.unique_consecutive(return_inverse=True)[1]
-    leads = (votes.gather(1, predictions[texts, None]) - votes.gather(1, labels[:, None]))[:, 0]
-    leads = leads[most_familiar(leads, validation.keys)]
+    margins = (votes.gather(1, predictions[texts, None]) - votes.gather(1, labels[:, None]))[:, 0]
+    margins = margins[_lowest(margins, validation.keys)]
     if calibration := data.splits.get("calibration"):
-        scores = left_out(calibration)[1]
-    scores = scores[most_familiar(scores, (calibration or validation).keys)]
-    return fit.head, scores, LeftOut(validation.keys[best], labels[best], predictions, leads)
+        scores = left_out("calibration")[1]
+    scores = scores[deciding_rows(scores, calibration or validation, fit.head)]
+    answers = LeftOut(validation.keys[best], labels[best], predictions, margins)
+    return fit.head, scores, replace(data, splits=splits, left_out=answers)
 
 
-def most_familiar(scores: Tensor, keys: Tensor) -> Tensor:
+def deciding_rows(scores: Tensor, readings: LabelledFeatures, head: KernelHead) -> Tensor:
+    """Return the row that gives each text its verdict, as `Scorer.score` chooses it."""
+    whole = _lowest(scores.masked_fill(readings.columns["is_sentence"], torch.inf), readings.keys)
+    return whole.where(scores[whole] <= head.clearly_familiar, _lowest(scores, readings.keys))
+
+
+def _lowest(scores: Tensor, keys: Tensor) -> Tensor:
     """Return the row with the lowest score in each stretch of equal `keys`."""
     _, stretches, sizes = keys.unique_consecutive(return_inverse=True, return_counts=True)
     by_score = scores.argsort(stable=True)

@@ -66,7 +66,9 @@ class Calibration:
         other = Calibration(scores, guarantee)
         if self.alpha is not None and len(other):
             threshold = self.scores[len(self) - self.rejected_ranks(self.checked(None))]
-            other.alpha = min(int((other.scores > threshold).sum()) + 1, len(other)) / (len(other) + 1)
+            if (above := int((other.scores > threshold).sum())) == len(other):
+                raise UserError("The guard's tuned threshold rejects all of these texts. Give more, and familiar ones.")
+            other.alpha = (above + 1) / (len(other) + 1)
         return other
 
     def at_least(self, alpha: float) -> float:

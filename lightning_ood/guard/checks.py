@@ -11,7 +11,7 @@ from lightning_ood.guard.building import GuardState
 from lightning_ood.guard.kernel_rows import positions_of
 from lightning_ood.texts import copy_key
 
-_CLEAR_LEAD = 0.4  # A row is probably mislabelled if another class's vote beats its own by this much.
+_CLEAR_MARGIN = 0.4  # A row is probably mislabelled if another class's vote beats its own by this much.
 _OVERLAP_SHARE, _OVERLAP_ROWS = 0.15, 4  # Two classes overlap if this share and number of their rows are confused.
 _FEWEST_A_CLASS = 5  # With fewer rows, leaving one out says little about it.
 _SHOWN = 5
@@ -44,7 +44,7 @@ class Finding:
 
 def findings(rows: Sequence[Example], state: GuardState) -> list[Finding]:
     """Check those of `rows` that the guard was trained on. Within each kind, the clearest finding comes first."""
-    conflicts = _conflicts(rows, state)
+    conflicts = [each for each in _conflicts(rows, state) if state.knows(rows[each.rows[0]].text)]
     plan, left_out = state.scorer.plan, state.data.left_out
     if not left_out or not plan.classes:
         return conflicts
@@ -52,16 +52,16 @@ def findings(rows: Sequence[Example], state: GuardState) -> list[Finding]:
     in_conflict = {row for finding in conflicts for row in finding.rows}
     places = {(copy_key(row.text), positions.get(row.class_name or "")): at for at, row in enumerate(rows)}
     answers = [
-        (lead, at, names[label], names[prediction])
-        for key, label, prediction, lead in zip(*(column.tolist() for column in left_out), strict=True)
+        (margin, at, names[label], names[prediction])
+        for key, label, prediction, margin in zip(*(column.tolist() for column in left_out), strict=True)
         if (at := places.get((key, label))) is not None and at not in in_conflict
     ]
     sizes = Counter(label for _, _, label, _ in answers)
     mislabelled, confused = [], defaultdict(list)
-    for lead, at, label, other in sorted(answers, reverse=True):
+    for margin, at, label, other in sorted(answers, reverse=True):
         if label != other and sizes[label] >= _FEWEST_A_CLASS:
             confused[min(label, other), max(label, other)].append(at)
-            if lead >= _CLEAR_LEAD:
+            if margin >= _CLEAR_MARGIN:
                 text = f"{rows[at].where}: {rows[at].text!r:.80} has the label {label!r}, but reads like {other!r}"
                 mislabelled.append(Finding("mislabelled", [at], [label, other], text))
     overlaps = []

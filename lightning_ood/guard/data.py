@@ -17,7 +17,7 @@ from lightning_ood.texts import copy_key, rows_not_seen
 SPLITS = ("train", "validation", "calibration")
 NO_GROUP = -1
 NAMES = -2  # The group of the class names, which are never left out.
-COLUMNS = ("keys", "labels", "groups", "requests", "emphasis")
+COLUMNS = ("keys", "labels", "groups", "requests", "emphasis", "is_sentence", "scores")
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +32,8 @@ class LabelledFeatures:
         groups: For a kernel head, which training rows are left out when a row is scored: those with its number.
         requests: For a kernel head, a key that is equal for texts with the same request, however they are wrapped.
         emphasis: For a kernel head, the least weight of each training row. Rows that `update` added have one.
+        is_sentence: For a kernel head, whether the row is a single sentence, and not the whole text or a part of it.
+        scores: What a kernel head last gave a validation or calibration row without having learnt it, or else NaN.
     """
 
     features: Features
@@ -40,6 +42,8 @@ class LabelledFeatures:
     groups: Tensor | None = None
     requests: Tensor | None = None
     emphasis: Tensor | None = None
+    is_sentence: Tensor | None = None
+    scores: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -62,27 +66,34 @@ class LabelledFeatures:
         return cls(features, keys_of(split.texts), torch.tensor(split.labels) if split.labels else None)
 
 
+class LabelChanges(NamedTuple):
+    """Of the texts that two guards were `compared` on: how many gain the right label, and how many lose it."""
+
+    compared: int
+    mended: int
+    broken: int
+
+
 class LeftOut(NamedTuple):
     """What a kernel head answers for each validation text when it has not seen that text. Labels are positions.
 
     Attributes:
-        leads: By how much the prediction's vote beats the label's, in the reading of the text where that is least.
+        margins: By how much the prediction's vote beats the label's, in the reading of the text where that is least.
     """
 
     keys: Tensor
     labels: Tensor
     predictions: Tensor
-    leads: Tensor
+    margins: Tensor
 
     @property
     def right(self) -> dict[int, bool]:
         return dict(zip(self.keys.tolist(), (self.labels == self.predictions).tolist(), strict=True))
 
-    def changes_since(self, earlier: "LeftOut") -> tuple[int, int, int]:
-        """Count the texts that both have, and those of them that are now labelled rightly, and now wrongly."""
+    def changes_since(self, earlier: "LeftOut") -> LabelChanges:
         now, before = self.right, earlier.right
         changes = [now[key] - before[key] for key in now.keys() & before.keys()]
-        return len(changes), changes.count(1), changes.count(-1)
+        return LabelChanges(len(changes), changes.count(1), changes.count(-1))
 
 
 @dataclass(frozen=True)

@@ -76,7 +76,7 @@ class Guard:
         revision: str | None = None,
         out_of_scope_label: Label | Iterable[Label] | None = None,
     ) -> "Guard":
-        """Train and calibrate a guard on familiar texts alone.
+        """Train and calibrate a guard. It needs only familiar texts.
 
         Args:
             texts: Examples of what the guard should accept. Three for each class are enough to start with.

@@ -1,5 +1,6 @@
 """A user's rows as the features, labels and groups that a kernel head is fitted to."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
@@ -7,19 +8,29 @@ import torch
 from torch.nn.functional import normalize
 
 from lightning_ood.corpus.examples import Example
+from lightning_ood.corpus.splits import Label
 from lightning_ood.guard.data import NAMES, LabelledFeatures, keys_of
 from lightning_ood.guard.plan import Plan
 from lightning_ood.kernel import OUT_OF_SCOPE
 from lightning_ood.scoring.views import Features
 from lightning_ood.wording import Readings
 
-_NEAR_COPY = 0.85  # The cosine of two texts' character n-grams from which they count as near-copies.
+NEAR_COPY = 0.85  # The cosine of two texts' character n-grams from which they count as near-copies.
 
 
 def positions_of(plan: Plan) -> dict[str, int]:
     """Map the name of each label to the number that a row with that label gets."""
     positions = {str(label): position for position, label in enumerate(plan.classes or [])}
     return positions | dict.fromkeys(plan.out_of_scope, OUT_OF_SCOPE)
+
+
+def in_guards_types(rows: Sequence[Example], classes: Sequence[Label] | None) -> list[Example]:
+    """If a guard's classes are whole numbers, take 7.0 and "7" for 7, as a table or a file may give them."""
+    if not classes or not all(re.fullmatch(r"-?\d+", str(label)) for label in classes):
+        return list(rows)
+    kind = type(classes[0])
+    matches = ((row, re.fullmatch(r"(0|-?[1-9]\d{0,17})(\.0+)?", row.class_name or "")) for row in rows)
+    return [row._replace(label=kind(number[1])) if number else row for row, number in matches]
 
 
 def readings_to_learn(readings: Readings, out_of_scope: bool) -> list[str]:
@@ -60,7 +71,9 @@ def encoded(
             labels=torch.tensor(labels) if labels else None,
             groups=torch.tensor([group for *_, group in split]),
             requests=torch.tensor([plan.reader.key_of(read[row.text]) for _, row, _ in split]),
+            scores=torch.full([len(split)], torch.nan),
             emphasis=torch.zeros(len(split)),
+            is_sentence=torch.tensor([text not in read[row.text].whole for text, row, _ in split]),
         )
     return splits
 
@@ -77,7 +90,7 @@ def with_near_copies_grouped(splits: dict[str, LabelledFeatures], plan: Plan) ->
     assert train.groups is not None and train.labels is not None and validation.groups is not None
     texts = train.groups != NAMES
     groups, labels, spelling = train.groups[texts], train.labels[texts], train.features[plan.kernel_views[-1]][texts]
-    alike = (normalize(spelling) @ normalize(spelling).T >= _NEAR_COPY) & (labels[:, None] == labels)
+    alike = (normalize(spelling) @ normalize(spelling).T >= NEAR_COPY) & (labels[:, None] == labels)
     first, second = groups[alike.nonzero().T].int().numpy()  # With 64-bit indices, scipy 1.11 finds no components.
     size = int(groups.max()) + 1
     chains = torch.from_numpy(connected_components(coo_array((first >= 0, (first, second)), (size, size)))[1]).long()

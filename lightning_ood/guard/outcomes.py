@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from lightning_ood.corpus.examples import Example
 from lightning_ood.errors import UserError, unknown
 from lightning_ood.guard.building import GuardState
+from lightning_ood.guard.kernel_rows import in_guards_types
 
 log = logging.getLogger(__name__)
 
@@ -55,12 +56,12 @@ def outcomes_of(
     Args:
         beside: A guard that this one is compared with. Both need the same truth, so its labels count as known too.
     """
-    plan = state.scorer.plan
+    plan, rows = state.scorer.plan, in_guards_types(rows, state.scorer.plan.classes)
     plans = [plan, *([beside.scorer.plan] if beside else [])]
     named = {*out_of_scope, *(label for each in plans for label in each.out_of_scope)}
     classes = {str(label) for each in plans for label in each.classes or []}
-    known = classes | named
-    strange = Counter(str(row.label) for row in rows if classes and row.class_name not in known)
+    expected = classes | named
+    strange = Counter(str(row.label) for row in rows if classes and row.class_name not in expected)
     if strange.total() == len(rows):
         raise UserError(
             f"{rows[0].where}: {unknown('label', str(rows[0].label), sorted(classes))} No other row has a label that "

@@ -13,7 +13,7 @@ from lightning_ood.guard.calibration import Calibration, check_share
 from lightning_ood.guard.outcomes import Outcomes
 
 DEFAULT_CONFIDENCE = 0.9
-_STARTS = (0.9, 0.7, 0.5, 0.3, 0.1)  # The alphas at which a run of tests starts, each with its share of the risk.
+_STARTING_ALPHAS = (0.9, 0.7, 0.5, 0.3, 0.1)  # Each starts a run of tests with its share of the risk.
 _MOST_ROWS = 10_000_000
 
 
@@ -54,8 +54,8 @@ class Threshold:
 
 
 def curve_of(outcomes: Outcomes, calibration: Calibration) -> Curve:
-    """The alphas are the hundredths that the calibration allows. They do not depend on the texts, as the tests need."""
-    alphas = np.unique([calibration.at_least(hundredths / 100) for hundredths in range(100)])[::-1]
+    """The alphas are the possible hundredths up to 0.9. They do not depend on the texts, as the tests require."""
+    alphas = np.unique([calibration.at_least(hundredths / 100) for hundredths in range(91)])[::-1]
     accepted = [outcomes.p_values > alpha for alpha in alphas]
     return Curve(
         alphas, np.array([*map(np.sum, accepted)]), np.array([np.sum(each & ~outcomes.right) for each in accepted])
@@ -66,13 +66,13 @@ def widest_proven(curve: Curve, goal: float, confidence: float) -> int | None:
     """Return the position of the lowest alpha whose precision is shown to be at least `goal`, if there is one.
 
     Each alpha has an exact binomial test. They run from strict to lenient, and a test that passes hands its level on to
-    the next. Fresh level joins at each of `_STARTS`, so one early failure does not end the search. This is the
+    the next. Fresh level joins at each of `_STARTING_ALPHAS`, so one early failure does not end the search. This is the
     fallback procedure (Wiens, 2003): the chance that any alpha passes wrongly is at most 1 − `confidence`.
     """
     from scipy.special import bdtr
 
     p_values = bdtr(curve.wrong, curve.accepted, 1 - goal)
-    starts = [int(np.abs(curve.alphas - start).argmin()) for start in _STARTS]
+    starts = [int(np.abs(curve.alphas - start).argmin()) for start in _STARTING_ALPHAS]
     level, widest = 0.0, None
     for position, p_value in enumerate(p_values):
         level += (1 - confidence) * starts.count(position) / len(starts)

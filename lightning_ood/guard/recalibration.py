@@ -9,6 +9,7 @@ import torch
 from lightning_ood.errors import UserError
 from lightning_ood.guard.building import GuardState
 from lightning_ood.guard.data import NO_GROUP, LabelledFeatures, keys_of
+from lightning_ood.guard.requests import Reader
 from lightning_ood.guard.scorer import Extras
 from lightning_ood.scoring.views import Features
 from lightning_ood.texts import as_column, fault_of, rows_not_seen
@@ -24,7 +25,8 @@ def recalibrate(state: GuardState, texts: Iterable[str | None]) -> tuple[GuardSt
     valid = [str(text) for text in given if not fault_of(text)]
     fresh = [valid[row] for row in rows_not_seen(valid, set()) if not state.knows(valid[row])]
     batches: list[tuple[Sequence[str], Features]] = []
-    verdicts = zip(fresh, state.scorer.score(fresh, Extras(collect=lambda *batch: batches.append(batch))), strict=True)
+    extras = Extras(collect=lambda *batch: batches.append(batch), all_readings=True)
+    verdicts = zip(fresh, state.scorer.score(fresh, extras), strict=True)
     scores = {text: verdict.ood_score for text, verdict in verdicts if verdict.ood_score is not None}
     if not scores:
         raise UserError(f"There is nothing to calibrate on: all {len(given)} rows are {_LEFT_OUT}. Give fresh texts.")
@@ -39,11 +41,20 @@ def recalibrate(state: GuardState, texts: Iterable[str | None]) -> tuple[GuardSt
     splits = dict(state.data.splits)
     if splits:
         places = {reading: row for row, reading in enumerate(each for readings, _ in batches for each in readings)}
-        kept = [(text, places[each]) for text in scores for each in state.scorer.readings(text).all if each in places]
-        owners, rows = map(list, zip(*kept, strict=True))
-        features = {view: torch.cat([batch[view] for _, batch in batches])[rows] for view in state.scorer.plan.views()}
-        reader, groups = state.scorer.plan.reader, torch.full([len(rows)], NO_GROUP)
-        requests = torch.tensor(list(map(reader.key, owners))) if reader else None
-        splits["calibration"] = LabelledFeatures(features, keys_of(owners), groups=groups, requests=requests)
+        read = {text: state.scorer.readings(text) for text in scores}
+        kept = [(text, each) for text in scores for each in read[text].all if each in places]
+        rows = [places[each] for _, each in kept]
+        splits["calibration"] = LabelledFeatures(
+            features={
+                view: torch.cat([batch[view] for _, batch in batches])[rows] for view in state.scorer.plan.views()
+            },
+            keys=keys_of([text for text, _ in kept]),
+            groups=torch.full([len(rows)], NO_GROUP),
+            requests=torch.tensor([Reader.key_of(read[text]) for text, _ in kept]),
+            scores=torch.cat([state.scorer.judge(batch)[0] for _, batch in batches if any(map(len, batch.values()))])[
+                rows
+            ].float(),
+            is_sentence=torch.tensor([each not in read[text].whole for text, each in kept]),
+        )
     data = replace(state.data, splits=splits, guarantee="exact", parent=state.fingerprint)
     return GuardState(state.scorer, state.calibration.with_scores(list(scores.values()), "exact"), data), list(scores)

@@ -2,9 +2,9 @@
 
 import math
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import compress, islice
+from itertools import compress
 from typing import Any
 
 import torch
@@ -44,11 +44,13 @@ class Extras:
         neighbours: How many of the nearest training texts to add.
         top_k: How many of the likeliest labels to add.
         collect: Is given the readings that could be scored and their features, a batch at a time.
+        all_readings: Encode a text's sentences even if its verdict does not need them.
     """
 
     neighbours: int = 0
     top_k: int = 0
     collect: Collector | None = None
+    all_readings: bool = False
 
 
 _NO_EXTRAS = Extras()
@@ -101,12 +103,25 @@ class Scorer:
 
     def score(self, texts: Iterable[Any], extras: Extras = _NO_EXTRAS) -> Iterator[Verdict]:
         """Yield a verdict for each value, text or not. A scored text has the `reason` that a rejection would give."""
+        limit = float(self.head.clearly_familiar) if isinstance(self.head, KernelHead) else -math.inf
         for chunk in chunks_with_progress(texts, "texts"):
             readings = [fault_of(text) or self.readings(str(text)) for text in chunk]
-            flat = [text for found in readings if isinstance(found, Readings) for text in found.all]
-            scored = (verdict for batch in chunks(flat) for verdict in self._score_batch(batch, extras))
+            read = [found for found in readings if isinstance(found, Readings)]
+            scored = self._scored(
+                [text for found in read for text in (found.all if extras.all_readings else found.whole)], extras
+            )
+            unclear = [found for found in read if found.sentences and _lowest_score(found.whole, scored) > limit]
+            scored |= self._scored(
+                [text for found in unclear for text in found.sentences if text not in scored], extras
+            )
             for found in readings:
-                yield Verdict(reason=found) if isinstance(found, str) else _most_familiar(found, scored)
+                yield Verdict(reason=found) if isinstance(found, str) else _most_familiar(found, scored, limit)
+
+    def _scored(self, readings: list[str], extras: Extras) -> dict[str, Verdict]:
+        batches = chunks(dict.fromkeys(readings))
+        return {
+            text: each for batch in batches for text, each in zip(batch, self._score_batch(batch, extras), strict=True)
+        }
 
     def _score_batch(self, texts: Sequence[str], extras: Extras) -> list[Verdict]:
         views = self.plan.views(neighbours=bool(extras.neighbours or extras.collect))
@@ -165,10 +180,20 @@ class Scorer:
         return [Verdict(**dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True)]
 
 
-def _most_familiar(readings: Readings, scored: Iterator[Verdict]) -> Verdict:
-    """Take the verdict of each reading of one text from `scored`, and return the one with the lowest score."""
-    verdicts = list(islice(scored, len(readings.all)))
-    best = min(verdicts, key=lambda each: math.inf if each.ood_score is None else each.ood_score)
+def _score_of(verdict: Verdict) -> float:
+    return math.inf if verdict.ood_score is None else verdict.ood_score
+
+
+def _lowest_score(readings: list[str], scored: Mapping[str, Verdict]) -> float:
+    return min(_score_of(scored[text]) for text in readings)
+
+
+def _most_familiar(readings: Readings, scored: Mapping[str, Verdict], limit: float) -> Verdict:
+    """Return the verdict with the lowest score. Single sentences count only if the whole text scores above `limit`."""
+    verdicts = [
+        scored[text] for text in (readings.all if _lowest_score(readings.whole, scored) > limit else readings.whole)
+    ]
+    best = min(verdicts, key=_score_of)
     truncated = readings.truncated or any(each.truncated for each in verdicts)
     return replace(best, truncated=True) if truncated and best.ood_score is not None else best
 

@@ -2,34 +2,35 @@
 
 import logging
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from lightning_ood import kernel
-from lightning_ood.corpus.examples import MAX_CLASSES, Example, classes_of
+from lightning_ood.corpus.examples import Example, classes_of
 from lightning_ood.corpus.out_of_scope import warn_of_unnamed
 from lightning_ood.corpus.own import warn_of_small_classes
-from lightning_ood.corpus.sampling import in_fixed_order, shuffled
+from lightning_ood.corpus.sampling import in_fixed_order
 from lightning_ood.errors import UserError, unknown
-from lightning_ood.guard.building import GuardState, build_guard, most_familiar
-from lightning_ood.guard.calibration import Calibration
+from lightning_ood.guard.building import GuardState, build_guard
+from lightning_ood.guard.calibration import Calibration, Guarantee
 from lightning_ood.guard.class_names import names_as_texts, names_fit_classes
-from lightning_ood.guard.data import NAMES, NO_GROUP, GuardData, LabelledFeatures
-from lightning_ood.guard.kernel_rows import encoded, positions_of, with_near_copies_grouped
+from lightning_ood.guard.data import NAMES, NO_GROUP, GuardData, LabelChanges, LabelledFeatures
+from lightning_ood.guard.kernel_rows import encoded, in_guards_types, positions_of
 from lightning_ood.guard.plan import Plan
+from lightning_ood.guard.stored_rows import (
+    FEWEST_TO_CALIBRATE,
+    Splits,
+    answers,
+    for_landmarks,
+    joined,
+    relabelled,
+    with_decisive_weight,
+)
 from lightning_ood.kernel import OUT_OF_SCOPE
 from lightning_ood.texts import copy_key, rows_not_seen
-
-_REMOVED = -2  # The label of a row whose class is removed.
-# The weight of a new row, where an average row has 1, and its weight if the guard still gets it wrong with that.
-_EMPHASIS, _INSISTENCE = 2.0, 100.0
-_FEWEST_TO_CALIBRATE = 3  # Rows of a new class.
-_HELD_OUT = 500  # Texts that stop training, to calibrate, when a guard grows too large to leave rows out.
-
-Splits = dict[str, LabelledFeatures]
 
 log = logging.getLogger(__name__)
 
@@ -41,15 +42,14 @@ class Changes:
     Attributes:
         learnt: How many new texts there are of each kind.
         failing: The new rows that the guard still does not handle as their labels say.
-        side_effects: Of the guard's earlier texts, each judged as if unseen: how many were compared, how many now get
-            the right label, and how many now get a wrong one.
+        earlier_texts: What changes for the guard's earlier texts, each judged as if unseen.
     """
 
     learnt: Counter[str]
     added: list[str]
     removed: list[str]
     failing: list[Example]
-    side_effects: tuple[int, int, int]
+    earlier_texts: LabelChanges
 
     def lines(self) -> list[str]:
         learnt = ", ".join(f"{count:,} {kind}" for kind, count in self.learnt.items() if count)
@@ -59,7 +59,7 @@ class Changes:
                 lines.append(f"{title} class(es): {', '.join(map(repr, names[:20]))}{', ...' if names[20:] else '.'}")
         lines.append(
             "Of {:,} earlier texts, each judged as if unseen, {:,} gain the right label and {:,} lose it.".format(
-                *self.side_effects
+                *self.earlier_texts
             )
         )
         return lines
@@ -74,24 +74,25 @@ def update(
     assert reader and state.data.left_out
     if not given and not remove and set(out_of_scope) <= set(old.out_of_scope):
         raise UserError("There is nothing to learn. Give texts with labels, or classes to remove.")
-    rows = _last_of_each_request(given, old)
+    rows = _last_of_each_request(in_guards_types(given, old.classes), old)
     plan = _new_plan(state, rows, remove, out_of_scope)
     before, after = (set(map(str, each.classes or [])) for each in (old, plan))
     added, removed = sorted(after - before), sorted(before - after)
     of_new_classes = [row for row in rows if row.class_name in after - before]
     warn_of_unnamed(of_new_classes, plan.out_of_scope)
-    if len(added) > 1 or (added and len(of_new_classes) < _FEWEST_TO_CALIBRATE):
-        warn_of_small_classes(of_new_classes, fewest=_FEWEST_TO_CALIBRATE)
+    if len(added) > 1 or (added and len(of_new_classes) < FEWEST_TO_CALIBRATE):
+        warn_of_small_classes(of_new_classes, fewest=FEWEST_TO_CALIBRATE)
 
-    splits, new = _relabelled(state, plan), None
+    requests = torch.tensor([reader.key(row.text) for row in rows], dtype=torch.long)
+    splits, new = relabelled(state, plan, requests), None
     if rows:
         new, names = _encoded_rows(state, plan, rows, added)
-        splits = _joined(splits, new, plan, added)
+        splits = joined(splits, new, plan, added)
         splits["train"] += _fitting_names(names, splits["train"], plan)
     updated = _rebuilt(state, plan, splits, rows)
     failing = _failing(updated, new["all"]) if new else torch.tensor([], dtype=torch.long)
     if new and len(failing):
-        splits["train"] = _insisting(splits["train"], new["all"], failing)
+        splits["train"] = with_decisive_weight(splits["train"], new["all"], failing)
         updated = _rebuilt(state, plan, splits, rows)
         failing = _failing(updated, new["all"])
 
@@ -102,7 +103,7 @@ def update(
         added=added,
         removed=removed,
         failing=[row for row in rows if reader.key(row.text) in still_wrong] if still_wrong else [],
-        side_effects=updated.data.left_out.changes_since(state.data.left_out),
+        earlier_texts=updated.data.left_out.changes_since(state.data.left_out),
     )
     _warn(changes, tuned=state.calibration.alpha is not None)
     return updated, changes
@@ -156,38 +157,9 @@ def _new_plan(state: GuardState, rows: list[Example], remove: Collection[str], o
     kept = [label for at, label in enumerate(plan.classes) if at in having_texts or str(label) in named]
     classes = classes_of([*(Example("the guard", "", label) for label in kept), *rows])
     classes = {name: label for name, label in classes.items() if name not in remove and name not in labels}
-    if not 0 < len(classes) <= MAX_CLASSES:
+    if not classes:
         raise UserError("No class would be left. Keep at least one.")
     return replace(plan, classes=list(classes.values()), out_of_scope=labels)
-
-
-def _relabelled(state: GuardState, plan: Plan) -> Splits:
-    """Give the guard's rows the positions of the new plan, and drop those of removed classes."""
-    old, positions = state.scorer.plan, positions_of(plan)
-    names = [*map(str, old.classes or []), next(iter(old.out_of_scope), "")]  # The last is at `OUT_OF_SCOPE`.
-    moved, splits = torch.tensor([positions.get(name, _REMOVED) for name in names]), {}
-    for name, split in state.data.splits.items():
-        # Calibration texts may have no labels, and then the guard's answers stand in for them.
-        labels = moved[_answers(state, split, by_row=True)[0] if split.labels is None else split.labels]
-        kept = labels != _REMOVED if name == "train" else labels >= 0
-        split = replace(split, labels=None if split.labels is None else labels)
-        splits[name] = split if kept.all() else split.take(kept)
-    return splits
-
-
-def _answers(state: GuardState, split: LabelledFeatures, by_row: bool = False) -> tuple[Tensor, Tensor]:
-    """Return the predicted label and the score of each text or, `by_row`, of the text that each row is a reading of."""
-    views = state.scorer.plan.kernel_views
-    parts = [split.take(slice(start, start + 2048)) for start in range(0, len(split), 2048)]
-    head = state.scorer.head
-    assert isinstance(head, kernel.KernelHead)
-    logits, scores = map(
-        torch.cat, zip(*(head([part.features[view] for view in views]) for part in parts), strict=True)
-    )
-    best = most_familiar(scores, split.keys)
-    if by_row:
-        best = best[split.keys.unique_consecutive(return_inverse=True)[1]]
-    return logits[best].argmax(1), scores[best]
 
 
 def _encoded_rows(
@@ -215,89 +187,13 @@ def _fitting_names(names: LabelledFeatures, train: LabelledFeatures, plan: Plan)
     return names if fit else names.take(slice(0))
 
 
-def _joined(splits: Splits, new: Splits, plan: Plan, added: list[str]) -> Splits:
-    """Add the new rows to training, in place of any with the same request.
-
-    Corrections are chosen for being hard, so they do not calibrate. A text that calibrated before still does, and its
-    new row is left out when it is scored. So which texts calibrate does not depend on the guard's mistakes.
-    """
-    if added and len(new["train"]) <= kernel.MAX_LANDMARKS:
-        grouped = with_near_copies_grouped({"train": new["train"], "validation": new["all"]}, plan)
-        new = {"train": grouped["train"], "all": grouped["validation"]}
-    columns = [split.columns for split in splits.values()]
-    first_free = 1 + max(int(each["groups"].max()) for each in columns if len(each["groups"]))
-    own = new["train"].columns
-    group_of = dict(zip(own["requests"].tolist(), (own["groups"] + first_free).tolist(), strict=True))
-    for each in columns:
-        shared = torch.isin(each["requests"], own["requests"]) & (each["groups"] >= 0)
-        group_of |= zip(each["requests"][shared].tolist(), each["groups"][shared].tolist(), strict=True)
-    label_of = dict(zip(own["requests"].tolist(), own["labels"].tolist(), strict=True))
-
-    def looked_up(values: dict[int, int], split: LabelledFeatures, column: str) -> Tensor:
-        pairs = zip(split.columns["requests"].tolist(), split.columns[column].tolist(), strict=True)
-        return torch.tensor([values.get(request, value) for request, value in pairs], dtype=torch.long)
-
-    new = {name: replace(split, groups=looked_up(group_of, split, "groups")) for name, split in new.items()}
-    train = splits["train"].take(~torch.isin(splits["train"].columns["requests"], own["requests"]))
-    joined = {"train": train + replace(new["train"], emphasis=torch.full([len(new["train"])], _EMPHASIS))}
-    outside = own["requests"][own["labels"] == OUT_OF_SCOPE]
-    for name, split in splits.items():
-        if name != "train":
-            labels = None if split.labels is None else looked_up(label_of, split, "labels")
-            split = replace(split, groups=looked_up(group_of, split, "groups"), labels=labels)
-            joined[name] = split.take(~torch.isin(split.columns["requests"], outside))
-    joined["validation"] += _samples_of_new_classes(new["all"], joined["validation"], plan, added)
-    return joined
-
-
-def _samples_of_new_classes(
-    new: LabelledFeatures, validation: LabelledFeatures, plan: Plan, added: list[str]
-) -> LabelledFeatures:
-    """A new class calibrates too, but with no more texts than an average class, since they may be a tight group."""
-    labels, positions, known = new.columns["labels"], positions_of(plan), validation.columns
-    most = max(_FEWEST_TO_CALIBRATE, len(known["keys"].unique()) // max(1, len(known["labels"].unique())))
-    texts = [new.keys[labels == positions[name]].unique() for name in added]
-    chosen = torch.cat([new.keys[:0], *(keys[:most] for keys in texts if len(keys) >= _FEWEST_TO_CALIBRATE)])
-    return new.take(torch.isin(new.keys, chosen) & ~torch.isin(new.columns["requests"], known["requests"]))
-
-
 def _failing(state: GuardState, new: LabelledFeatures) -> Tensor:
     """Return the requests that are not accepted with their label or, if they are out of scope, rejected."""
-    (predictions, scores), labels = _answers(state, new, by_row=True), new.columns["labels"]
+    (predictions, scores), labels = answers(state, new, by_row=True), new.columns["labels"]
     accepted = torch.from_numpy(state.calibration.p_values(scores.numpy()) > state.calibration.checked(None))
     return new.columns["requests"][
         torch.where(labels == OUT_OF_SCOPE, accepted, ~accepted | (predictions != labels))
     ].unique()
-
-
-def _insisting(train: LabelledFeatures, new: LabelledFeatures, requests: Tensor) -> LabelledFeatures:
-    """Learn every reading of those requests, with so much weight that no similar row outvotes it."""
-    own, failing = train.columns, new.take(torch.isin(new.columns["requests"], requests))
-    replaced = torch.isin(own["requests"], requests)
-    group_of = dict(zip(own["requests"][replaced].tolist(), own["groups"][replaced].tolist(), strict=True))
-    groups = torch.tensor([group_of[request] for request in failing.columns["requests"].tolist()])
-    return train.take(~replaced) + replace(failing, groups=groups, emphasis=torch.full([len(failing)], _INSISTENCE))
-
-
-def _with_rows_held_out(splits: Splits) -> Splits:
-    """Rows cannot be left out of a fit through landmarks, so each text has to either train or calibrate."""
-    train = splits["train"].columns
-    groups, labels = train["groups"], train["labels"] - OUT_OF_SCOPE
-    validation = splits["validation"].columns["groups"]
-    room, spare = _HELD_OUT - int((~torch.isin(validation, groups)).sum()), labels.bincount() // 4
-    for group in shuffled(validation[torch.isin(validation, groups)].unique().tolist()):
-        if room <= 0:
-            break
-        rows = groups == group
-        lost = labels[rows].bincount(minlength=len(spare))
-        if (lost <= spare).all() and not train["emphasis"][rows].any():
-            groups, room, spare = groups.masked_fill(rows, NO_GROUP), room - int(rows.sum()), spare - lost
-    held_out = {
-        name: split.take(~torch.isin(split.columns["groups"], groups[groups >= 0]))
-        for name, split in splits.items()
-        if name != "train"
-    }
-    return held_out | {"train": splits["train"].take(groups != NO_GROUP)}
 
 
 def _calibration_stays_apart(state: GuardState, plan: Plan, splits: Splits) -> bool:
@@ -310,7 +206,7 @@ def _calibration_stays_apart(state: GuardState, plan: Plan, splits: Splits) -> b
 
 def _rebuilt(state: GuardState, plan: Plan, splits: Splits, rows: list[Example]) -> GuardState:
     if len(splits["train"]) > kernel.MAX_LANDMARKS:
-        splits = _with_rows_held_out(splits)
+        splits = for_landmarks(splits, was_large=len(state.data.splits["train"]) > kernel.MAX_LANDMARKS)
     if not all(map(len, splits.values())):
         raise UserError("Too few texts would be left to calibrate on. Give at least four rows for each class.")
     train, earlier = splits["train"].columns, state.data
@@ -320,12 +216,22 @@ def _rebuilt(state: GuardState, plan: Plan, splits: Splits, rows: list[Example])
         keys = set(train["keys"].tolist())
         texts = [text for text in [*earlier.texts, *(row.text for row in rows)] if copy_key(text) in keys]
         texts = [texts[row] for row in rows_not_seen(texts, set())]
-    taught = train["emphasis"] > 0
-    seen = torch.cat([earlier.seen, train["keys"][taught], train["requests"][taught]]).unique()
-    data = GuardData(splits, guarantee, seen, texts, parent=state.fingerprint)
+    data = GuardData(splits, guarantee, _seen(earlier, splits, guarantee), texts, parent=state.fingerprint)
     scorer, calibrated, data = build_guard(plan, state.scorer.encoders, data, state.scorer.placement)
     scorer = replace(state.scorer, plan=plan, head=scorer.head, training_texts=scorer.training_texts)
     return GuardState(scorer, Calibration(calibrated.scores, guarantee, state.calibration.alpha), data)
+
+
+def _seen(earlier: GuardData, splits: Splits, guarantee: Guarantee) -> Tensor:
+    """The texts of a removed class are new to the guard again."""
+
+    def keys(chosen: Iterable[LabelledFeatures]) -> Tensor:
+        texts = (split.columns[name][split.groups != NAMES] for split in chosen for name in ("keys", "requests"))
+        return torch.cat(list(texts))
+
+    before, now = keys(earlier.splits.values()), keys(splits.values())
+    kept = earlier.seen[~torch.isin(earlier.seen, before) | torch.isin(earlier.seen, now)]
+    return torch.cat([kept, keys([splits["train"]]) if guarantee == "exact" else now]).unique()
 
 
 def _kinds_of(rows: list[Example], state: GuardState, plan: Plan) -> Counter[str]:
@@ -354,7 +260,7 @@ def _warn(changes: Changes, tuned: bool) -> None:
             "have another label. Correct those too.",
             *(len(failing), failing[0].where, failing[0].text),
         )
-    compared, mended, broken = changes.side_effects
+    compared, mended, broken = changes.earlier_texts
     if broken - mended > max(2, 0.02 * compared):
         log.warning(
             "%d of %d earlier texts lose the right label. Check the new labels, and compare the guards with `assess`.",

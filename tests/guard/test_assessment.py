@@ -90,6 +90,11 @@ def test_a_tuned_threshold_reaches_its_goal_as_often_as_its_confidence_says(rows
     assert np.median(alphas) < best + 5 / rows**0.5
 
 
+def test_a_threshold_that_another_calibration_cannot_hold_is_refused():
+    with pytest.raises(UserError, match="rejects all of these texts"):
+        Calibration(range(100), "exact", 0.9).with_scores(range(50, 70), "exact")
+
+
 def test_too_small_a_sample_says_how_many_rows_are_needed():
     calibration = Calibration(range(999), "exact")
     few = simulated(np.random.default_rng(0), 30)

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from lightning_ood import Guard
+from lightning_ood.encoders.ngrams import CharacterNgrams
 from lightning_ood.errors import UserError
 from lightning_ood.guard import choosing, fitting
 from lightning_ood.guard.building import build_guard
@@ -53,6 +54,22 @@ def test_the_order_of_the_rows_changes_nothing(backbone, more):
         for each in (rows, random.Random(0).sample(rows, len(rows)))
     )
     assert first.predict(FRESH) == second.predict(FRESH)
+
+
+def test_sentences_are_read_only_if_the_whole_text_is_not_clearly_familiar(quick_guard, monkeypatch):
+    encoded, encode = [], CharacterNgrams.encode
+    monkeypatch.setattr(CharacterNgrams, "encode", lambda self, texts: encoded.extend(texts) or encode(self, texts))
+    quick_guard.predict([next(text for text in TEXTS if ". " in text)])
+    assert len(set(encoded)) == 1
+    [alone, wrapped] = quick_guard.predict([FRESH[0], f"Zyx qwv jkk zzz xqx vwv jjq kzk qqv wxz. {FRESH[0]}"])
+    assert wrapped.ood_score == alone.ood_score
+
+
+def test_calibration_texts_are_scored_as_predict_scores_them(quick_guard):
+    pairs = [f"{one} {other}" for one, other in zip(FRESH, tiny.NEW_INTENTS, strict=False)] + FRESH
+    given = Guard.fit(TEXTS, LABELS, backbone=CharacterNgrams(), calibration=pairs)
+    for guard in (given, quick_guard.recalibrate(pairs).update(out_of_scope_label="other")):
+        np.testing.assert_allclose(guard._calibration.scores, sorted(scores(guard, pairs)), atol=1e-4)
 
 
 def test_copies_count_once(frozen):

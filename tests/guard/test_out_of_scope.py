@@ -28,7 +28,7 @@ def test_examples_get_their_like_rejected_and_are_no_class(quick_guard, tmp_path
     assert accepted(taught, examples) == 0 and accepted(taught, fresh) < 0.2 < 0.5 < accepted(quick_guard, fresh)
     taught.save(tmp_path)
     [verdict] = Guard.load(tmp_path).predict(examples[:1], neighbours=1, top_k=99)
-    assert (verdict.neighbours[0].text, verdict.neighbours[0].label) == (examples[0], "-1")
+    assert (verdict.neighbours[0].text, verdict.neighbours[0].label) == (examples[0], "-1")  # The first such label.
     assert sorted(each.label for each in verdict.candidates) == taught.classes
 
 

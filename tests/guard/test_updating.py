@@ -165,3 +165,52 @@ def test_mistakes_are_refused(quick_guard, arguments, message):
 def test_another_kind_of_guard_is_refused_with_the_way_forward(frozen_guard):
     with pytest.raises(UserError, match="leave out `reject_style`"):
         frozen_guard.update(TEST[:1], TRUTH[:1])
+
+
+def rejected(guard):
+    return fmean(not each.accepted for each in guard.predict(TEST))
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_near_copies_do_not_vouch_for_calibration_texts(exact):
+    guard = fit(TEXTS, LABELS, exact=exact)
+    updated = guard.update([text[: len(text) // 2] + text[len(text) // 2 + 1 :] for text in TEXTS], LABELS)
+    assert rejected(updated) == pytest.approx(rejected(guard), abs=0.04) and updated.guarantee == "approximate"
+
+
+def test_a_large_guard_that_learns_its_hardest_calibration_texts_keeps_their_scores(monkeypatch, tmp_path):
+    monkeypatch.setattr(kernel, "MAX_LANDMARKS", 300)
+    monkeypatch.setattr(kernel_guard, "MAX_LANDMARKS", 300)
+    guard = fit(TEXTS, LABELS)
+    hardest = np.argsort([each.p_value for each in guard.predict(TEXTS)])[:40]
+    guard.update([TEXTS[row] for row in hardest], [LABELS[row] for row in hardest]).save(tmp_path)
+    updated = Guard.load(tmp_path).update(["one more"], [FIRST])
+    assert updated.calibration_size == guard.calibration_size
+    np.testing.assert_allclose(updated._calibration.scores[-10:], guard._calibration.scores[-10:], atol=1e-5)
+
+
+def test_the_texts_of_a_removed_class_are_new_again(quick_guard):
+    assert quick_guard.update(remove_classes=FIRST).assess(TEXTS, LABELS).trained_on == 600 - LABELS.count(FIRST)
+
+
+def test_merging_classes_keeps_their_calibration_texts(quick_guard):
+    merged = quick_guard.update(of_class(FIRST), [SECOND] * LABELS.count(FIRST))
+    assert (merged.classes, merged.calibration_size) == (CORPUS.classes[1:], 600)
+
+
+def test_the_same_texts_cannot_make_the_guarantee_exact_again():
+    updated = fit(TEXTS, LABELS, calibration=TEST).update(NEW_INTENTS[:9], ["new"] * 9)
+    with pytest.raises(UserError, match="nothing to calibrate on"):
+        updated.recalibrate(TEST)
+
+
+def test_a_class_that_becomes_out_of_scope_has_each_sentence_rejected():
+    texts = [f"{one} {other}" for one, other in zip(NEW_INTENTS[:20], TEST, strict=False)]
+    guard = fit(TEXTS + texts, LABELS + ["x"] * 20).update(out_of_scope_label="x")
+    assert set(answers(guard, texts)) == {"fallback"}
+
+
+def test_whole_numbers_are_the_same_labels_in_any_type():
+    guard = fit(TEXTS, list(map(CORPUS.classes.index, LABELS))).update(TEST[:3], [1.0, "2", "77"])
+    assert sorted(guard.classes) == [*range(10), 77]
+    assert guard.assess(TEST[3:], [float(CORPUS.classes.index(label)) for label in TRUTH[3:]]).out_of_scope == 0
