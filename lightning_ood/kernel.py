@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -42,7 +43,7 @@ class KernelHead(nn.Module):
         coefficients: Of each landmark for each class and, in the last column, for being out of scope.
         class_means: Of length one, or zero for a class without rows. The last is that of the out-of-scope rows.
         temperature: Divides the outputs, to give logits whose softmax is calibrated.
-        clearly_familiar: If a whole text scores no higher than this, its single sentences need not be scored.
+        clearly_familiar: If a whole text scores no higher than this, its single sentences do not count.
     """
 
     centre: Tensor
@@ -88,6 +89,11 @@ class KernelHead(nn.Module):
             return float(cross_entropy(votes / math.exp(log_temperature), labels, label_smoothing=smoothing))
 
         self.temperature.fill_(math.exp(minimize_scalar(loss, bounds=(-5, 2), options={"xatol": 1e-3}).x))
+
+
+def stands_alone(score: Any, clearly_familiar: float) -> Any:
+    """Return whether a whole text's score decides, without its sentences. Only out-of-scope rows lift it above 0."""
+    return (score <= clearly_familiar) | (score > 0)
 
 
 def _nearness(similarity: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lightning_ood.cli.guards import check_new_guard, crash_is_no_alarm, guard_parser, load_guard
-from lightning_ood.cli.options import REPEATABLE, read_options
+from lightning_ood.cli.options import read_options
 from lightning_ood.corpus.examples import Example
 from lightning_ood.corpus.out_of_scope import label_names
 from lightning_ood.errors import UserError
@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 
 def _add_label_options(parser: ArgumentParser) -> None:
     parser.add_argument("--label_column", default="label", help="that column's name (default: label)")
-    about = "labels of out-of-scope rows, beside those that the guard knows"
-    parser.add_argument("--out_of_scope_label", metavar="LABEL", help=about, **REPEATABLE)
+    about = "a label of out-of-scope rows, beside those that the guard knows; may be repeated"
+    parser.add_argument("--out_of_scope_label", metavar="LABEL", help=about, action="append")
 
 
 def _labelled_rows(options: Namespace) -> list[Example]:
@@ -46,7 +46,7 @@ def _check_page(page: Path, options: Namespace, *others: Path) -> None:
         raise UserError(f"Cannot write {page}: {folder} is read-only or no folder. Name another place with --report.")
 
 
-def _confidence(value: str) -> float | None:
+def share_or_none(value: str) -> float | None:
     return None if value.lower() in ("none", "null") else float(value)
 
 
@@ -61,7 +61,7 @@ def _assess_options(args: list[str]) -> Namespace:
     about = "find the widest coverage at which this share of the accepted answers is right, such as 0.95"
     tuning.add_argument("--precision", type=float, metavar="P", help=about)
     about = "how sure that has to be (default: 0.9), or `none` for the plain estimate"
-    tuning.add_argument("--confidence", type=_confidence, default=0.9, help=about)
+    tuning.add_argument("--confidence", type=share_or_none, default=0.9, help=about)
     tuning.add_argument("--output", type=Path, metavar="OUT", help="a folder for a new guard with that threshold")
     gate = parser.add_argument_group("comparing")
     about = "the guard that RUN is to replace: exits with 1 if RUN breaks more texts than it mends"
@@ -69,8 +69,10 @@ def _assess_options(args: list[str]) -> Namespace:
     about = "also exit with 1 if RUN breaks more than this share of the texts, such as 0.02"
     gate.add_argument("--max_broken", type=float, metavar="SHARE", help=about)
     options = parser.parse_args(args)
-    if options.output and options.precision is None:
-        raise UserError("--output saves a tuned guard, so it needs --precision. For the page, use --report.")
+    if (options.output or options.confidence != 0.9) and options.precision is None:
+        raise UserError(
+            "--output and --confidence are for tuning, which needs --precision. For the page, use --report."
+        )
     if options.max_broken is not None and not (options.against and 0 <= options.max_broken <= 1):
         raise UserError("--max_broken takes a share from 0 to 1, and goes with --against.")
     options.report = options.report.expanduser()
@@ -100,35 +102,43 @@ def assess(args: list[str]) -> int:
     alpha = state.calibration.checked(options.alpha)
     other = load_guard(options, options.against)._state if options.against else None
     outcomes = outcomes_of(state, rows, out_of_scope, beside=other)
-    found, threshold, refusal, comparison = assessment_of(state, rows, outcomes, alpha), None, None, None
-    print(summary(found))
+    found, threshold, comparison, conclusions = assessment_of(state, rows, outcomes, alpha), None, None, []
+    failure = refusal = None
     if other:
         theirs = outcomes_of(other, rows, out_of_scope, beside=state, warn=False)
         comparison = compare(rows, outcomes, alpha, theirs, other.calibration.checked(options.alpha))
-        print(comparison_summary(comparison, str(options.against)))
-    if options.precision is not None:
+        failure = _failure(comparison, options.max_broken)
+        conclusions += [comparison_summary(comparison, str(options.against)), failure or "It passes."]
+    if options.precision is not None and not failure:
         try:
-            print(threshold := choose_threshold(outcomes, state.calibration, options.precision, options.confidence))
+            threshold = choose_threshold(outcomes, state.calibration, options.precision, options.confidence)
+            conclusions.append(str(threshold))
         except UserError as error:  # The figures are still written.
-            refusal = error
+            refusal = str(error)
+    print(summary(found), *conclusions, sep="\n")
 
     more = {"threshold": threshold and asdict(threshold), "against": comparison and asdict(comparison)}
-    figures = options.report.with_suffix(".json")
-    write_text(figures, json.dumps(asdict(found) | more, indent=1, ensure_ascii=False) + "\n")
-    against = (comparison, str(options.against)) if comparison else None
-    write_page(assessment_report(f"{options.run} on {options.file}", found, rows, threshold, against), options.report)
+    conclusions, figures = conclusions + ([refusal] if refusal else []), options.report.with_suffix(".json")
+    write_text(
+        figures, json.dumps(asdict(found) | more | {"conclusions": conclusions}, indent=1, ensure_ascii=False) + "\n"
+    )
+    title, against = f"{options.run} on {options.file}", (comparison, str(options.against)) if comparison else None
+    write_page(assessment_report(title, found, rows, threshold, against, conclusions), options.report)
     print(f"Written to {options.report} and {figures}.", flush=True)
     if refusal:
-        raise refusal
+        raise UserError(refusal)
     if threshold and options.output:
         Guard(with_threshold(state, threshold)).save(options.output)
         print(f"The guard with that threshold is in {options.output}.")
-    return int(bool(comparison and _fails(comparison, options.max_broken)))
+    return int(bool(failure))
 
 
-def _fails(comparison: "Comparison", max_broken: float | None) -> bool:
-    broken = len(comparison.broken)
-    return broken > len(comparison.mended) or (max_broken is not None and broken / comparison.texts > max_broken)
+def _failure(comparison: "Comparison", max_broken: float | None) -> str | None:
+    if len(comparison.broken) > len(comparison.mended):
+        return "It FAILS, because it breaks more than it mends."
+    if max_broken is not None and (share := len(comparison.broken) / comparison.texts) > max_broken:
+        return f"It FAILS, because it breaks {share:.1%} of the texts, and --max_broken allows {max_broken:.1%}."
+    return None
 
 
 def discover(args: list[str]) -> int:
@@ -149,6 +159,7 @@ def discover(args: list[str]) -> int:
     with open_table(options.file, read_options(options), lenient=True) as table:
         from lightning_ood.guard import discovery
         from lightning_ood.guard.files import texts_of
+        from lightning_ood.guard.kernel_rows import positions_of
         from lightning_ood.guard.sheet import writing_sheet
         from lightning_ood.report.discovery import KNOWN_ON_MAP, discovery_report, summary
         from lightning_ood.report.page import write_page
@@ -157,8 +168,9 @@ def discover(args: list[str]) -> int:
             state = load_guard(options)._state
             fill(found := discovery.discover(state, texts_of(table), state.calibration.checked(options.alpha)))
     print(summary(found), flush=True)
+    labels = list(positions_of(state.scorer.plan))
     known = discovery.known_vectors(state, KNOWN_ON_MAP)
-    write_page(discovery_report(f"What {options.run} does not know in {options.file}", found, known), page)
+    write_page(discovery_report(f"What {options.run} does not know in {options.file}", found, known, labels), page)
     print(f"Written to {sheet} and {page}.")
     if found.groups:
         print("Type a label into the row of each group that you can name, and give the file to `lightning update`.")
@@ -169,7 +181,7 @@ def update(args: list[str]) -> int:
     about = "Write a new guard that has learnt the rows of FILE: examples, corrections, classes and out-of-scope texts."
     parser = guard_parser("update", about, optional_file=True)
     _add_label_options(parser)
-    parser.add_argument("--remove_classes", metavar="LABEL", help="classes to forget", **REPEATABLE)
+    parser.add_argument("--remove_classes", metavar="LABEL", help="a class to forget; may be repeated", action="append")
     parser.add_argument("--output", type=Path, required=True, metavar="OUT", help="a folder for the new guard")
     options = parser.parse_args(args)
     output, rows = check_new_guard(options), _labelled_rows(options) if options.file else []

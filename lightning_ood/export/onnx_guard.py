@@ -153,7 +153,7 @@ class OnnxGuard:
         return [verdict for chunk in chunks for verdict in self._predict(chunk, float(alpha), int(top_k))]
 
     def _predict(self, texts: list[Any], alpha: float, top_k: int) -> list[Verdict]:
-        """A text's verdict is that of its most familiar reading. Its sentences count unless it is clearly familiar."""
+        """A text's verdict is that of its most familiar reading. Its sentences count if the whole leaves doubt."""
         faults, scored, verdicts = list(map(self._fault, texts)), dict[str, Verdict](), []
         read = [
             ([], [], False) if fault else self._readings(str(text)) for text, fault in zip(texts, faults, strict=True)
@@ -168,7 +168,7 @@ class OnnxGuard:
 
         score([whole for whole, _, _ in read])
         counted = [
-            whole + sentences if sentences and min(map(unfamiliarity, whole)) > self._clearly_familiar else whole
+            whole + sentences if sentences and self._clearly_familiar < min(map(unfamiliarity, whole)) <= 0 else whole
             for whole, sentences, _ in read
         ]
         score(counted)

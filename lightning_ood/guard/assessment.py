@@ -13,7 +13,7 @@ from lightning_ood.corpus.examples import Example
 from lightning_ood.errors import UserError
 from lightning_ood.guard.building import GuardState
 from lightning_ood.guard.checks import Finding, findings
-from lightning_ood.guard.kernel_rows import in_guards_types
+from lightning_ood.guard.kernel_rows import in_guards_terms
 from lightning_ood.guard.outcomes import Outcomes
 from lightning_ood.guard.precision import curve_of
 from lightning_ood.metrics.bootstrap import intervals
@@ -93,7 +93,7 @@ class Comparison:
 
 
 def assessment_of(state: GuardState, rows: Sequence[Example], outcomes: Outcomes, alpha: float) -> Assessment:
-    rows = in_guards_types(rows, state.scorer.plan.classes)
+    rows = in_guards_terms(rows, state.scorer.plan)
     fresh, trained = outcomes.take(~outcomes.known), outcomes.take(outcomes.known)
     accepted, handled = fresh.p_values > alpha, fresh.handled_rightly(alpha)
     shares = {

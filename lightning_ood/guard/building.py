@@ -18,7 +18,7 @@ from lightning_ood.guard.neighbours import TrainingTexts
 from lightning_ood.guard.plan import Plan
 from lightning_ood.guard.scorer import Scorer, with_logits
 from lightning_ood.heads import LinearHead
-from lightning_ood.kernel import KernelFit, KernelHead, unit_rows
+from lightning_ood.kernel import KernelFit, KernelHead, stands_alone, unit_rows
 from lightning_ood.scoring.detector_set import DetectorSet, training_classes
 from lightning_ood.scoring.views import Features
 from lightning_ood.texts import copy_key
@@ -107,7 +107,7 @@ def _fit_kernel(plan: Plan, data: GuardData) -> tuple[KernelHead, Tensor, GuardD
 def deciding_rows(scores: Tensor, readings: LabelledFeatures, head: KernelHead) -> Tensor:
     """Return the row that gives each text its verdict, as `Scorer.score` chooses it."""
     whole = _lowest(scores.masked_fill(readings.columns["is_sentence"], torch.inf), readings.keys)
-    return whole.where(scores[whole] <= head.clearly_familiar, _lowest(scores, readings.keys))
+    return whole.where(stands_alone(scores[whole], float(head.clearly_familiar)), _lowest(scores, readings.keys))
 
 
 def _lowest(scores: Tensor, keys: Tensor) -> Tensor:

@@ -28,9 +28,9 @@ CAVEATS: dict[Guarantee, str] = {
 log = logging.getLogger(__name__)
 
 
-def check_share(name: str, value: object) -> None:
+def check_share(name: str, value: object, example: float = 0.05) -> None:
     if not isinstance(value, Real) or not 0 < float(value) < 1:
-        raise UserError(f"{name} is {value!r}. Give a share between 0 and 1, such as 0.05 for 5%.")
+        raise UserError(f"{name} is {value!r}. Give a share between 0 and 1, such as {example} for {example:.0%}.")
 
 
 def rows_needed(alpha: float) -> int:

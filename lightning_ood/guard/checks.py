@@ -85,16 +85,16 @@ def _conflicts(rows: Sequence[Example], state: GuardState) -> list[Finding]:
     return conflicts
 
 
-def summaries(found: Sequence[Finding]) -> list[str]:
-    """Return a paragraph for each kind of finding, which names the first few."""
+def summaries(found: Sequence[Finding], full_list: str) -> list[str]:
+    """Return a paragraph for each kind of finding, which names the first few, and then what has the `full_list`."""
     paragraphs = []
     for kind, title in _TITLES.items():
         if own := [f"  {each.description}" for each in found if each.kind == kind]:
-            rest = ["  ... `assess` on the training rows lists them all."] if len(own) > _SHOWN else []
+            rest = [f"  ... {full_list} lists them all."] if len(own) > _SHOWN else []
             paragraphs.append("\n".join([f"{len(own)} {title}:", *own[:_SHOWN], *rest]))
     return paragraphs
 
 
 def warn_of_findings(rows: Sequence[Example], state: GuardState) -> None:
-    for paragraph in summaries(findings(rows, state)):
+    for paragraph in summaries(findings(rows, state), "`assess` on the training rows"):
         log.warning("In the training data, %s", paragraph)

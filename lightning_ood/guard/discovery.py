@@ -23,7 +23,9 @@ DOUBTFUL_P_VALUE, DOUBTFUL_CONFIDENCE = 0.15, 0.5
 _MOST_CLUSTERED = 6000  # Clustering takes memory with the square of this. Further texts join the groups that it finds.
 _WIDTH_LIMITS = 0.3, 0.6  # Of a group's width, as a share of the mean distance between any two texts.
 _EXAMPLES, _KEYWORDS, _TEXTS_FOR_KEYWORDS = 3, 5, 200
-_WORD = r"[\u3040-\u30ff\u4e00-\u9fff]{1,2}|[^\W\d_\u3040-\u30ff\u4e00-\u9fff]{2,30}"
+# Up to two Chinese or Japanese characters, or else a run of anything but spaces, digits, punctuation and emoji.
+_WORD = r"[\u3040-\u30ff\u4e00-\u9fff]{1,2}|[^\0-@\[-`{-¿،؟।\u2000-\u9fff\uff00-\U0010ffff]{2,30}"
+_NOT_STOP_WORDS = {"amount", "back", "bill", "call", "find", "interest", "move", "name", "show", "system", "top"}
 
 
 @dataclass(frozen=True)
@@ -168,9 +170,11 @@ def _typical_first(cluster: list[int], vectors: Tensor, doubtful: list[Doubtful]
 
 def _keywords(groups: list[list[str]]) -> list[list[str]]:
     """Rank a group's words by how many of its texts have them, times how rare they are in the other groups."""
-    from sklearn.feature_extraction.text import CountVectorizer
+    from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS, CountVectorizer
 
-    words_of = CountVectorizer(stop_words="english", token_pattern=_WORD).build_analyzer()
+    words_of = CountVectorizer(
+        stop_words=list(ENGLISH_STOP_WORDS - _NOT_STOP_WORDS), token_pattern=_WORD
+    ).build_analyzer()
     counts = [Counter(word for text in own for word in dict.fromkeys(words_of(text[:1000]))) for own in groups]
     spread = Counter(word for own in counts for word in own)
     return [

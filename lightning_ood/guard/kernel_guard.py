@@ -23,7 +23,7 @@ from lightning_ood.guard.building import GuardState, build_guard
 from lightning_ood.guard.calibration import Guarantee
 from lightning_ood.guard.class_names import names_as_texts, names_fit_classes
 from lightning_ood.guard.data import NAMES, NO_GROUP, GuardData, LabelledFeatures, keys_of
-from lightning_ood.guard.kernel_rows import encoded, readings_to_learn, with_near_copies_grouped
+from lightning_ood.guard.kernel_rows import encoded, with_near_copies_grouped
 from lightning_ood.guard.plan import Plan, kernel_plan
 from lightning_ood.guard.requests import Reader
 from lightning_ood.guard.settings import GuardSettings
@@ -150,8 +150,7 @@ def _divide(
     size = len(distinct) + len(outside) + len({row.class_name for row in rows})
     if size <= MAX_LANDMARKS:  # A long text gives several rows.
         reader = reader_of(rows)
-        size += sum(len(reader.read(row.text).whole) - 1 for row in distinct)
-        size += sum(len(readings_to_learn(reader.read(row.text), out_of_scope=True)) - 1 for row in outside)
+        size += sum(len(reader.read(row.text).whole) - 1 for row in [*distinct, *outside])
     wanted = ["validation"] if size > MAX_LANDMARKS else []
     if calibrates and (exact or wanted):
         wanted.append("calibration")

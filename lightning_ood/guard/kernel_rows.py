@@ -1,7 +1,7 @@
 """A user's rows as the features, labels and groups that a kernel head is fitted to."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -13,7 +13,6 @@ from lightning_ood.guard.data import NAMES, LabelledFeatures, keys_of
 from lightning_ood.guard.plan import Plan
 from lightning_ood.kernel import OUT_OF_SCOPE
 from lightning_ood.scoring.views import Features
-from lightning_ood.wording import Readings
 
 NEAR_COPY = 0.85  # The cosine of two texts' character n-grams from which they count as near-copies.
 
@@ -24,18 +23,23 @@ def positions_of(plan: Plan) -> dict[str, int]:
     return positions | dict.fromkeys(plan.out_of_scope, OUT_OF_SCOPE)
 
 
-def in_guards_types(rows: Sequence[Example], classes: Sequence[Label] | None) -> list[Example]:
-    """If a guard's classes are whole numbers, take 7.0 and "7" for 7, as a table or a file may give them."""
-    if not classes or not all(re.fullmatch(r"-?\d+", str(label)) for label in classes):
-        return list(rows)
-    kind = type(classes[0])
-    matches = ((row, re.fullmatch(r"(0|-?[1-9]\d{0,17})(\.0+)?", row.class_name or "")) for row in rows)
-    return [row._replace(label=kind(number[1])) if number else row for row, number in matches]
+def in_guards_terms(rows: Sequence[Example], plan: Plan, out_of_scope: Collection[str] = ()) -> list[Example]:
+    """Take 7.0 and "7" for the guard's label 7, and TRUE for its True, as a table or a spreadsheet may give them."""
+    classes = plan.classes or []
+    known = {_number_in(str(label)): label for label in [*out_of_scope, *plan.out_of_scope, *classes]}
+    names = {*out_of_scope, *positions_of(plan)}
+
+    def translated(label: Label | None) -> Label | None:
+        if str(label) in names or (number := _number_in(str(label))) is None:
+            return label
+        return known.get(number, number if all(type(each) is int for each in classes) else label)
+
+    return [row._replace(label=translated(row.label)) for row in rows]
 
 
-def readings_to_learn(readings: Readings, out_of_scope: bool) -> list[str]:
-    """One familiar sentence gets a text accepted, so each sentence of an out-of-scope text is learnt as well."""
-    return readings.all if out_of_scope else readings.whole
+def _number_in(name: str) -> int | None:
+    found = re.fullmatch(r"(0|-?[1-9]\d{0,17})([.,]0+)?", name)
+    return int(found[1]) if found else {"true": 1, "false": 0}.get(name.casefold())
 
 
 def encoded(
@@ -49,9 +53,7 @@ def encoded(
             (text, row, group)
             for row, group in split
             for found in [read[row.text]]
-            for text in (
-                readings_to_learn(found, row.class_name in plan.out_of_scope) if name == "train" else found.all
-            )
+            for text in (found.whole if name == "train" else found.all)
         ]
         for name, split in entries.items()
     }

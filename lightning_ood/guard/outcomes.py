@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from lightning_ood.corpus.examples import Example
 from lightning_ood.errors import UserError, unknown
 from lightning_ood.guard.building import GuardState
-from lightning_ood.guard.kernel_rows import in_guards_types
+from lightning_ood.guard.kernel_rows import in_guards_terms
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ def outcomes_of(
     Args:
         beside: A guard that this one is compared with. Both need the same truth, so its labels count as known too.
     """
-    plan, rows = state.scorer.plan, in_guards_types(rows, state.scorer.plan.classes)
+    plan, rows = state.scorer.plan, in_guards_terms(rows, state.scorer.plan, out_of_scope)
     plans = [plan, *([beside.scorer.plan] if beside else [])]
     named = {*out_of_scope, *(label for each in plans for label in each.out_of_scope)}
     classes = {str(label) for each in plans for label in each.classes or []}

@@ -115,9 +115,9 @@ def choose_threshold(outcomes: Outcomes, calibration: Calibration, goal: float, 
 
 
 def check_goal(goal: float, confidence: float | None) -> None:
-    check_share("precision", goal)
+    check_share("precision", goal, example=0.95)
     if confidence is not None:
-        check_share("confidence", confidence)
+        check_share("confidence", confidence, example=0.9)
 
 
 def _rows_needed(curve: Curve, goal: float, confidence: float, rows: int) -> int | None:

@@ -18,7 +18,7 @@ from lightning_ood.guard.neighbours import TrainingTexts
 from lightning_ood.guard.plan import Plan
 from lightning_ood.guard.verdicts import Candidate, Verdict
 from lightning_ood.heads import LinearHead
-from lightning_ood.kernel import KernelHead
+from lightning_ood.kernel import KernelHead, stands_alone
 from lightning_ood.scoring.detector_set import DetectorSet
 from lightning_ood.scoring.views import HEAD_SCORE, LOGITS, Features, View, encode
 from lightning_ood.texts import fault_of
@@ -103,19 +103,26 @@ class Scorer:
 
     def score(self, texts: Iterable[Any], extras: Extras = _NO_EXTRAS) -> Iterator[Verdict]:
         """Yield a verdict for each value, text or not. A scored text has the `reason` that a rejection would give."""
-        limit = float(self.head.clearly_familiar) if isinstance(self.head, KernelHead) else -math.inf
         for chunk in chunks_with_progress(texts, "texts"):
             readings = [fault_of(text) or self.readings(str(text)) for text in chunk]
             read = [found for found in readings if isinstance(found, Readings)]
-            scored = self._scored(
-                [text for found in read for text in (found.all if extras.all_readings else found.whole)], extras
-            )
-            unclear = [found for found in read if found.sentences and _lowest_score(found.whole, scored) > limit]
-            scored |= self._scored(
-                [text for found in unclear for text in found.sentences if text not in scored], extras
+            scored = self._scored([text for found in read for text in found.whole], extras)
+            counted = [self._readings_that_count(found, scored) for found in read]
+            wanted = [found.sentences for found in read] if extras.all_readings else counted
+            scored |= self._scored([text for own in wanted for text in own if text not in scored], extras)
+            verdicts = (
+                _most_familiar([scored[text] for text in own], found.truncated)
+                for own, found in zip(counted, read, strict=True)
             )
             for found in readings:
-                yield Verdict(reason=found) if isinstance(found, str) else _most_familiar(found, scored, limit)
+                yield Verdict(reason=found) if isinstance(found, str) else next(verdicts)
+
+    def _readings_that_count(self, readings: Readings, scored: Mapping[str, Verdict]) -> list[str]:
+        if not readings.sentences:
+            return readings.whole
+        assert isinstance(self.head, KernelHead)
+        score = min(_score_of(scored[text]) for text in readings.whole)
+        return readings.whole if stands_alone(score, float(self.head.clearly_familiar)) else readings.all
 
     def _scored(self, readings: list[str], extras: Extras) -> dict[str, Verdict]:
         batches = chunks(dict.fromkeys(readings))
@@ -184,17 +191,9 @@ def _score_of(verdict: Verdict) -> float:
     return math.inf if verdict.ood_score is None else verdict.ood_score
 
 
-def _lowest_score(readings: list[str], scored: Mapping[str, Verdict]) -> float:
-    return min(_score_of(scored[text]) for text in readings)
-
-
-def _most_familiar(readings: Readings, scored: Mapping[str, Verdict], limit: float) -> Verdict:
-    """Return the verdict with the lowest score. Single sentences count only if the whole text scores above `limit`."""
-    verdicts = [
-        scored[text] for text in (readings.all if _lowest_score(readings.whole, scored) > limit else readings.whole)
-    ]
+def _most_familiar(verdicts: list[Verdict], truncated: bool) -> Verdict:
     best = min(verdicts, key=_score_of)
-    truncated = readings.truncated or any(each.truncated for each in verdicts)
+    truncated |= any(each.truncated for each in verdicts)
     return replace(best, truncated=True) if truncated and best.ood_score is not None else best
 
 

@@ -15,6 +15,7 @@ from lightning_ood.guard.discovery import Discovery
 from lightning_ood.tables import ReadOptions, Row, Table, annotating
 from lightning_ood.tables.delimited import inert
 from lightning_ood.tables.table import Records, is_blank
+from lightning_ood.tables.writer import CONTROL
 
 _COLUMNS = ("group", "label", "size", "keywords", "nearest_class", "text", "other_examples")
 _LONGEST = 10_000  # Characters of a text. A workbook's cell holds only three times as many.
@@ -39,14 +40,18 @@ def _no_records() -> Records:
     yield from ()
 
 
+def _as_cell(text: str) -> str:
+    return CONTROL.sub(" ", text[:_LONGEST])
+
+
 def _sheet_rows(found: Discovery) -> Iterator[dict[str, Any]]:
     for number, group in enumerate(found.groups, 1):
-        first, *others = (text[:_LONGEST] for text in group.examples)
+        first, *others = map(_as_cell, group.examples)
         nearest = None if group.nearest_class is None else str(group.nearest_class)
-        described = {"size": group.size, "keywords": ", ".join(group.keywords), "nearest_class": nearest}
+        described = {"size": group.size, "keywords": _as_cell(", ".join(group.keywords)), "nearest_class": nearest}
         yield {"group": number, **described, "text": first, "other_examples": " | ".join(others)}
     for number, members in enumerate(found.members, 1):
-        yield from ({"group": number, "text": found.doubtful[at].text[:_LONGEST]} for at in members)
+        yield from ({"group": number, "text": _as_cell(found.doubtful[at].text)} for at in members)
 
 
 def labelled_rows(table: Table, label_column: str) -> list[Example]:
@@ -54,7 +59,7 @@ def labelled_rows(table: Table, label_column: str) -> list[Example]:
     column = table.column(label_column, "Name the labels' column with --label_column.")
     rows = list(table.filled_rows())
     labels = [row.values[column] for row in rows]
-    is_sheet = all(map(table.has_column, ("group", "size", "keywords")))
+    is_sheet = sum(map(table.has_column, ("group", "size", "keywords", "nearest_class", "other_examples"))) >= 3
     if is_sheet:
         rows, labels = _with_group_labels(table, rows, column)
     examples = [
@@ -73,8 +78,14 @@ def labelled_rows(table: Table, label_column: str) -> list[Example]:
 
 def _with_group_labels(table: Table, rows: list[Row], column: str) -> tuple[list[Row], list[Any]]:
     """Return the rows of texts, and for each its own label or else its group's."""
-    group, size = table.column("group"), table.column("size")
-    heads = {cell_text(row.values[group]): row for row in rows if not is_blank(row.values[size])}
+    group, size = (table.column(name, "A sheet of groups needs that column.") for name in ("group", "size"))
+    heads: dict[str | None, Row] = {}
+    for row in (row for row in rows if not is_blank(row.values[size])):
+        if (earlier := heads.setdefault(cell_text(row.values[group]), row)) is not row:
+            raise UserError(
+                f"{table.where(row.number)}: {table.unit} {earlier.number} has the same group number. If these are two "
+                "sheets, give them to `update` one at a time."
+            )
     members = [row for row in rows if is_blank(row.values[size])]
     having_rows = {cell_text(row.values[group]) for row in members}
     for number, head in heads.items():

@@ -56,8 +56,6 @@ def relabelled(state: GuardState, plan: Plan, corrected: Tensor) -> Splits:
         )
         split = replace(split, labels=None if split.labels is None else labels)
         splits[name] = split if kept.all() else split.take(kept)
-        if name == "validation" and (sentences := (labels == OUT_OF_SCOPE) & split.columns["is_sentence"]).any():
-            splits["train"] += split.take(sentences)  # Each sentence of an out-of-scope text is learnt.
     return splits
 
 
@@ -133,12 +131,10 @@ def _samples_of_new_classes(
     return new.take(torch.isin(new.keys, chosen))
 
 
-def with_decisive_weight(train: LabelledFeatures, new: LabelledFeatures, requests: Tensor) -> LabelledFeatures:
-    """Learn every reading of those requests, with so much weight that no similar row outvotes it."""
-    failing, replaced = (torch.isin(each.columns["requests"], requests) for each in (new, train))
-    new = new.take(failing)
-    groups = _looked_up(_by_request(train.take(replaced), "groups"), new, "groups")
-    return train.take(~replaced) + replace(new, groups=groups, emphasis=torch.full([len(new)], _DECISIVE_WEIGHT))
+def with_decisive_weight(train: LabelledFeatures, requests: Tensor) -> LabelledFeatures:
+    """Give those requests so much weight that no similar row outvotes them."""
+    failing = torch.isin(train.columns["requests"], requests)
+    return replace(train, emphasis=train.columns["emphasis"].masked_fill(failing, _DECISIVE_WEIGHT))
 
 
 def for_landmarks(splits: Splits, was_large: bool) -> Splits:

@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 
 import torch
 from torch import Tensor
@@ -11,14 +12,13 @@ from torch import Tensor
 from lightning_ood import kernel
 from lightning_ood.corpus.examples import Example, classes_of
 from lightning_ood.corpus.out_of_scope import warn_of_unnamed
-from lightning_ood.corpus.own import warn_of_small_classes
 from lightning_ood.corpus.sampling import in_fixed_order
 from lightning_ood.errors import UserError, unknown
 from lightning_ood.guard.building import GuardState, build_guard
 from lightning_ood.guard.calibration import Calibration, Guarantee
 from lightning_ood.guard.class_names import names_as_texts, names_fit_classes
 from lightning_ood.guard.data import NAMES, NO_GROUP, GuardData, LabelChanges, LabelledFeatures
-from lightning_ood.guard.kernel_rows import encoded, in_guards_types, positions_of
+from lightning_ood.guard.kernel_rows import encoded, in_guards_terms, positions_of
 from lightning_ood.guard.plan import Plan
 from lightning_ood.guard.stored_rows import (
     FEWEST_TO_CALIBRATE,
@@ -48,13 +48,14 @@ class Changes:
     learnt: Counter[str]
     added: list[str]
     removed: list[str]
+    now_out_of_scope: list[str]
     failing: list[Example]
     earlier_texts: LabelChanges
 
     def lines(self) -> list[str]:
         learnt = ", ".join(f"{count:,} {kind}" for kind, count in self.learnt.items() if count)
         lines = [f"Learnt {self.learnt.total():,} text(s): {learnt}."] if learnt else []
-        for title, names in [("New", self.added), ("Removed", self.removed)]:
+        for title, names in [("New", self.added), ("Removed", self.removed), ("Now rejected", self.now_out_of_scope)]:
             if names:
                 lines.append(f"{title} class(es): {', '.join(map(repr, names[:20]))}{', ...' if names[20:] else '.'}")
         lines.append(
@@ -74,14 +75,20 @@ def update(
     assert reader and state.data.left_out
     if not given and not remove and set(out_of_scope) <= set(old.out_of_scope):
         raise UserError("There is nothing to learn. Give texts with labels, or classes to remove.")
-    rows = _last_of_each_request(in_guards_types(given, old.classes), old)
+    rows = _last_of_each_request(in_guards_terms(given, old, out_of_scope), old)
     plan = _new_plan(state, rows, remove, out_of_scope)
     before, after = (set(map(str, each.classes or [])) for each in (old, plan))
     added, removed = sorted(after - before), sorted(before - after)
     of_new_classes = [row for row in rows if row.class_name in after - before]
     warn_of_unnamed(of_new_classes, plan.out_of_scope)
-    if len(added) > 1 or (added and len(of_new_classes) < FEWEST_TO_CALIBRATE):
-        warn_of_small_classes(of_new_classes, fewest=FEWEST_TO_CALIBRATE)
+    _warn_of_typos([*added, *sorted(set(out_of_scope) - positions_of(old).keys())], old)
+    sizes = Counter(row.class_name for row in of_new_classes)
+    if few := [name for name in added if sizes[name] < FEWEST_TO_CALIBRATE]:
+        log.warning(
+            "%d new class(es), such as %r, have under three rows. Add more, or many of their texts will be rejected.",
+            len(few),
+            few[0],
+        )
 
     requests = torch.tensor([reader.key(row.text) for row in rows], dtype=torch.long)
     splits, new = relabelled(state, plan, requests), None
@@ -92,7 +99,7 @@ def update(
     updated = _rebuilt(state, plan, splits, rows)
     failing = _failing(updated, new["all"]) if new else torch.tensor([], dtype=torch.long)
     if new and len(failing):
-        splits["train"] = with_decisive_weight(splits["train"], new["all"], failing)
+        splits["train"] = with_decisive_weight(splits["train"], failing)
         updated = _rebuilt(state, plan, splits, rows)
         failing = _failing(updated, new["all"])
 
@@ -101,7 +108,8 @@ def update(
     changes = Changes(
         learnt=_kinds_of(rows, state, plan),
         added=added,
-        removed=removed,
+        removed=[name for name in removed if name not in plan.out_of_scope],
+        now_out_of_scope=[name for name in removed if name in plan.out_of_scope],
         failing=[row for row in rows if reader.key(row.text) in still_wrong] if still_wrong else [],
         earlier_texts=updated.data.left_out.changes_since(state.data.left_out),
     )
@@ -121,6 +129,13 @@ def _check_can_learn(state: GuardState) -> None:
             "classes. Fit it again with the new rows, with Guard.fit or `lightning fit --config custom`. To be able to "
             "update it, leave out `reject_style`, `detector` and `classifier`."
         )
+
+
+def _warn_of_typos(new_labels: list[str], plan: Plan) -> None:
+    known = {name.casefold(): name for name in positions_of(plan)}
+    for label in new_labels[:100]:
+        if alike := get_close_matches(label.casefold(), known, n=1, cutoff=0.9):
+            log.warning("The label %r is new to the guard. Did you mean %r?", label, known[alike[0]])
 
 
 def _last_of_each_request(rows: Sequence[Example], plan: Plan) -> list[Example]:

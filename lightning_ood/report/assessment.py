@@ -41,7 +41,9 @@ def summary(found: Assessment) -> str:
     if mistakes := found.mistakes[:_PRINTED]:
         lines.append("Worst mistakes:")
         lines += [f'  "{shown(row["text"])}": {shown(str(row["label"]))} → {shown(_answer(row))}' for row in mistakes]
-    return "\n".join(lines + [f"In the training data, {paragraph}" for paragraph in summaries(found.findings)])
+    return "\n".join(
+        lines + [f"In the training data, {paragraph}" for paragraph in summaries(found.findings, "The page")]
+    )
 
 
 def comparison_summary(found: Comparison, other: str) -> str:
@@ -95,8 +97,9 @@ def assessment_report(
     rows: Sequence[Example],
     threshold: Threshold | None,
     comparison: tuple[Comparison, str] | None,
+    conclusions: Sequence[str],
 ) -> Report:
-    """`comparison` comes with the name of the other guard."""
+    """`comparison` comes with the name of the other guard. `conclusions` are about it and the threshold."""
     parts: list[Table | Picture] = []
     if found.texts:
         figures: list[dict[str, Cell]] = [
@@ -123,8 +126,7 @@ def assessment_report(
         if found.precision is not None:
             headline += f", and {_rounded(found.precision, found)} of those answers are right"
         headline += "."
-    remarks = _remarks(found) + ([str(threshold)] if threshold else [])
-    remarks += [comparison_summary(*comparison)] if comparison else []
+    remarks = [*conclusions, *_remarks(found)]
     return Report(
         title, headline, [part for part in parts if isinstance(part, Picture) or part.rows], remarks, of_runs=False
     )
@@ -235,6 +237,7 @@ def _matrix(found: Assessment) -> Picture:
     axes.set(xlabel="The guard's answer", ylabel="Label", aspect="equal")
     axes.invert_yaxis()
     axes.grid(False)
-    return Picture(
-        "matrix", "Confusion matrix", "Each cell counts texts, and its shade is its share of the row.", figure
-    )
+    caption = "Each cell counts texts, and its shade is its share of the row."
+    if len(own) < len(mistakes):
+        caption += f" The {_IN_MATRIX} classes with the most mistakes are named."
+    return Picture("matrix", "Confusion matrix", caption, figure)

@@ -34,7 +34,7 @@ def summary(found: Discovery) -> str:
     return "\n".join([_headline(found), *header, *lines])
 
 
-def discovery_report(title: str, found: Discovery, known: Tensor | None) -> Report:
+def discovery_report(title: str, found: Discovery, known: Tensor | None, labels: list[str]) -> Report:
     """`known` has the vectors of some training texts, which the map shows in the background."""
     rows: list[dict[str, Cell]] = [
         {
@@ -56,7 +56,8 @@ def discovery_report(title: str, found: Discovery, known: Tensor | None) -> Repo
         f"An accepted text is doubted if its p-value is at most {DOUBTFUL_P_VALUE}, or its confidence is under "
         f"{DOUBTFUL_CONFIDENCE}. Texts that the guard was trained on are left out."
     )
-    return Report(title, _headline(found), parts, [doubt], of_runs=False)
+    known_labels = [f"The guard's labels so far: {shown(', '.join(labels), 3000)}"] if labels else []
+    return Report(title, _headline(found), parts, [doubt, *known_labels], of_runs=False)
 
 
 def _map(found: Discovery, known: Tensor | None) -> Picture:
@@ -81,7 +82,7 @@ def _map(found: Discovery, known: Tensor | None) -> Picture:
         label = f"{number}: {shown(', '.join(group.keywords[:2]) or group.examples[0], 26)}"
         axes.plot(*own[numbers == number].T, marker, color=colour, label=label)
         box = {"boxstyle": "round,pad=0.15", "facecolor": "white", "edgecolor": colour, "alpha": 0.85}
-        centre = tuple(np.median(own[numbers == number], axis=0))
+        centre = tuple(own[numbers == number][0])  # Its most typical text.
         axes.annotate(str(number), centre, (6, 6), textcoords="offset points", weight="bold", bbox=box)
     axes.set_axis_off()
     figure.legend(loc="outside right upper")

@@ -45,7 +45,7 @@ def test_assess_prints_and_writes_the_figures_and_saves_a_tuned_guard(quick_guar
 
 
 def test_a_goal_that_cannot_be_shown_leaves_the_figures_and_no_guard(refused):
-    assert "too few" in refused(["assess", "guard", "traffic.csv", "--precision=0.9", "--output=tuned"])
+    assert "too few" in refused(["assess", "guard", "traffic.csv", "--precision=0.8", "--output=tuned"])
     assert Path("assessment.json").is_file() and not Path("tuned").exists()
 
 
@@ -66,7 +66,9 @@ def test_a_comparison_gates_a_release_and_users_text_stays_text(quick_guard):
             at for at, own in enumerate(zip(*handled, strict=True)) if own == pair
         ]
     assert MARKUP in page.text and "script" not in dict(page.tags) and any("$x$" in each for each in page.picture_texts)
-    assert main(["assess", "guard", "traffic.csv", "--against", "worse"]) == 0
+    assert "It FAILS, because it breaks more" in page.text
+    assert main(["assess", "worse", "traffic.csv", "--against=guard", "--precision=0.3", "--output=tuned"]) == 1
+    assert not Path("tuned").exists() and main(["assess", "guard", "traffic.csv", "--against", "worse"]) == 0
     assert main(["assess", "guard", "traffic.csv", "--against", "worse", "--max_broken", "0"]) == 1
 
 
@@ -104,6 +106,17 @@ def test_groups_are_labelled_in_a_sheet_that_update_reads(sheet, capsys, refused
     expected = ["fallback"] * 12 + ["music"] * 7 + TRUTH[:1]
     assert new.fingerprint == Guard.load("guard").update(FORMULAS + VIOLIN[:8], expected).fingerprint
     assert new.assess(FORMULAS + VIOLIN[:8], expected).trained_accuracy == 1
+
+
+def test_a_sheet_that_lost_a_column_or_holds_two_sheets_is_refused(refused):
+    header, rows = (
+        ["group", "label", "size", "keywords", "nearest_class", "text"],
+        [[1, "a", 2, "", "", "x"], [1, "", "", "", "", "x"]],
+    )
+    write("two.csv", header, rows * 2)
+    assert "line 4: line 2 has the same group number" in refused(["update", "guard", "two.csv", "--output=new"])
+    write("less.csv", [*header[:2], "count", *header[3:]], rows)
+    assert "needs that column" in refused(["update", "guard", "less.csv", "--output=new"])
 
 
 def test_update_skips_rows_without_a_label_and_needs_no_file_to_remove_a_class(caplog):

@@ -62,3 +62,8 @@ def test_embed_gives_the_unit_features_of_the_request(quick_guard):
     assert found.dtype == np.float32 and quick_guard.embed([]).shape == (0, 1024)
     with pytest.raises(UserError, match=r"texts\[1\]: the text is empty"):
         quick_guard.embed(["a", None])
+
+
+def test_keywords_are_whole_words_in_any_script():
+    groups = [["मेरा ऑर्डर?", "ऑर्डर कहाँ"], ["the bill, 2x 😀😀", "my bill! 😀😀"], ["退款", "退款吧"]]
+    assert discovery._keywords(groups) == [["ऑर्डर"], ["bill"], ["退款"]]

@@ -54,10 +54,12 @@ def test_one_class_is_enough():
     assert accepted(guard, own[30:]) > 0.8 and accepted(guard, SHUFFLED[20:]) < accepted(untaught, SHUFFLED[20:])
 
 
-def test_each_sentence_of_an_example_is_rejected():
-    text = f"{NEW_INTENTS[0]} {TEST[0]}"
+def test_an_example_is_rejected_though_one_of_its_sentences_is_familiar():
+    text = f"{NEW_INTENTS[0]} {TEXTS[1]}"
     assert accepted(fit(TEXTS, LABELS), [text]) == 1
-    assert accepted(fit([*TEXTS, text], [*LABELS, "x"], out_of_scope_label="x"), [text]) == 0
+    taught = fit([*TEXTS, text], [*LABELS, "x"], out_of_scope_label="x")
+    for guard in (taught, fit(TEXTS, LABELS).update([text], ["x"], out_of_scope_label="x")):
+        assert [each.accepted for each in guard.predict([text, TEXTS[1]])] == [False, True]
 
 
 @pytest.mark.parametrize(("label", "named"), [("oos", None), ("None", None), ("Other", "x"), ("Spam", "spam")])

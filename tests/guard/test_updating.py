@@ -124,9 +124,8 @@ def test_a_guard_can_outgrow_its_landmarks(monkeypatch):
     guard = guard.update(texts, labels)
     assert len(guard._scorer.head.landmarks) == 400 and answers(guard, texts) == labels
     assert guard.calibration_size == pytest.approx(600 / 4, abs=5)  # No class gives up more than a quarter.
-    assert fmean(map(str.__eq__, answers(guard, TEST), TRUTH)) > fmean(
-        map(str.__eq__, answers(fit(TEXTS[:350], LABELS[:350]), TEST), TRUTH)
-    )
+    ours, fresh = (each.assess(TEST, TRUTH).accuracy for each in (guard, fit(TEXTS, LABELS)))
+    assert ours == pytest.approx(fresh, abs=0.05)
 
 
 def test_it_says_what_changed(quick_guard, caplog):
@@ -214,3 +213,18 @@ def test_whole_numbers_are_the_same_labels_in_any_type():
     guard = fit(TEXTS, list(map(CORPUS.classes.index, LABELS))).update(TEST[:3], [1.0, "2", "77"])
     assert sorted(guard.classes) == [*range(10), 77]
     assert guard.assess(TEST[3:], [float(CORPUS.classes.index(label)) for label in TRUTH[3:]]).out_of_scope == 0
+    assert guard.update(TEST[:2], [-1.0, "-1,0"], out_of_scope_label=-1).classes == guard.classes
+    either = fit(TEXTS[:40], [label == FIRST for label in LABELS[:40]])
+    assert either.update(TEST[:3], ["TRUE", 1, "false"]).classes == [False, True]
+
+
+@pytest.mark.parametrize("label", ["fallback", SECOND])
+def test_a_request_keeps_its_label_when_it_is_one_sentence_of_a_correction(quick_guard, label):
+    request = next(text for text in of_class(FIRST) if "." not in text[:-1])
+    texts = [f"{request} {NEW_INTENTS[0]}", request]
+    assert answers(quick_guard.update(texts[:1], [label]), texts) == [label, FIRST]
+
+
+def test_a_mistyped_or_tiny_class_is_pointed_out(quick_guard, caplog):
+    quick_guard.update(TEST[:1], [FIRST[:-1]])
+    assert f"Did you mean {FIRST!r}?" in caplog.text and "under three rows" in caplog.text
