@@ -141,11 +141,11 @@ class KernelFit:
     def __init__(
         self, views: Sequence[Tensor], labels: Tensor, groups: Tensor, classes: int, emphasis: Tensor | None = None
     ) -> None:
-        labels = labels.where(labels != OUT_OF_SCOPE, classes)
         emphasis = torch.zeros(len(labels)) if emphasis is None else emphasis
+        centre, chosen = _centre(views), representative_rows(labels, emphasis, MAX_LANDMARKS)
+        labels = labels.where(labels != OUT_OF_SCOPE, classes)
         self._labels, self._groups, self._outputs = labels, groups, classes + 1
         weights = _balancing_weights(labels, classes).maximum(emphasis)
-        centre, chosen = _centre(views), _landmark_rows(labels, emphasis, labels == classes)
         landmarks = unit_rows([view[chosen] for view in views], centre)
         sums = torch.zeros(self._outputs, landmarks.shape[1])
         self.is_exact = len(labels) <= MAX_LANDMARKS
@@ -200,19 +200,25 @@ class KernelFit:
         # How much of the squared length of its class's sum goes when a row leaves along with its group.
         self._lost_squares = 2 * to_class[0] - to_leaving
 
-    def left_out(self, rows: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the logits and the score of each of `unit_rows`, as if no training row were in its group."""
-        results = [self._left_out(*chunk) for chunk in zip(rows.split(256), groups.split(256), strict=True)]
+    def left_out(self, rows: Tensor, groups: Tensor, *rounded: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the logits and the score of each of `unit_rows`, as if no training row were in its group.
+
+        Args:
+            rounded: The rows' similarities to the landmarks, if they come from other arithmetic.
+        """
+        chunks = zip(*(each.split(256) for each in (rows, groups, *rounded)), strict=True)
+        results = [self._left_out(*chunk) for chunk in chunks]
         logits, scores = zip(*results, strict=True)
         return torch.cat(logits), torch.cat(scores)
 
-    def _left_out(self, rows: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
+    def _left_out(self, rows: Tensor, groups: Tensor, rounded: Tensor | None = None) -> tuple[Tensor, Tensor]:
         head, leaving = self.head, torch.isin(self._groups, groups).nonzero()[:, 0]
         if not len(leaving):
-            similarities = rows @ head.landmarks.T
+            similarities = rows @ head.landmarks.T if rounded is None else rounded
             return head.judge(similarities.square() @ head.coefficients, rows @ head.class_means.T, similarities)
         assert self.is_exact, "Rows cannot be left out of a fit through landmarks."
-        similarities, own = self._similarities_of(rows), groups[:, None] == self._groups[leaving]
+        similarities = self._similarities_of(rows) if rounded is None else rounded.clone()
+        own = groups[:, None] == self._groups[leaving]
         kernel = similarities.square()
         outputs = kernel @ head.coefficients
         outputs -= (kernel @ self._inverse[leaving].float().T * own) @ self._corrections[leaving]
@@ -252,10 +258,11 @@ def _balancing_weights(labels: Tensor, classes: int) -> Tensor:
     return torch.cat([inside.sum() / inside.count_nonzero() / inside, (inside.sum() / outside).clamp_max(1)])[labels]
 
 
-def _landmark_rows(labels: Tensor, emphasis: Tensor, outside: Tensor) -> Tensor:
+def representative_rows(labels: Tensor, emphasis: Tensor, count: int) -> Tensor:
     """Choose the last emphasised or out-of-scope rows, and then of each class by the square root of its size."""
+    outside, labels = labels == OUT_OF_SCOPE, labels - OUT_OF_SCOPE
     order, sizes = labels.argsort(stable=True), labels.bincount()
     turn = torch.empty_like(labels)
     turn[order] = torch.arange(len(labels)) - (sizes.cumsum(0) - sizes)[labels[order]]
-    turn[((emphasis > 0) | outside).nonzero()[-MAX_LANDMARKS // 4 :, 0]] = -1
-    return (turn / sizes[labels].sqrt()).argsort(stable=True)[:MAX_LANDMARKS].sort().values
+    turn[((emphasis > 0) | outside).nonzero()[-count // 4 :, 0]] = -1
+    return (turn / sizes[labels].sqrt()).argsort(stable=True)[:count].sort().values

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.speed import default, detectors, encoding, precision, serving, training
+from benchmarks.speed import default, detectors, encoding, guard, precision, server, serving, training
 from benchmarks.speed.harness import Bench
 from lightning_ood.encoders.devices import find_device
 from lightning_ood.errors import UserError, unknown
@@ -22,6 +22,11 @@ PARTS = {
     "scale": detectors.at_scale,
     "default": default.against_gnome,
     "export": serving.exported,
+    "guard": guard.against_embedding,
+    "start": guard.starting,
+    "http": server.under_load,
+    "soak": server.soak,
+    "deployed": server.deployed,
 }
 _PACKAGES = ("torch", "transformers", "sentence-transformers", "scikit-learn", "pytorch-ood", "onnxruntime")
 

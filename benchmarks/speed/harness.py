@@ -110,6 +110,16 @@ def gap(first: Tensor, second: Tensor) -> float:
     return float((torch.as_tensor(first) - torch.as_tensor(second)).abs().max())
 
 
+def one_at_a_time(answer: Callable[[str], Any], texts: list[str]) -> Work:
+    def seconds(text: str) -> float:
+        start = time.perf_counter()
+        answer(text)
+        return time.perf_counter() - start
+
+    seconds(texts[0])
+    return lambda: Timed(None, median(map(seconds, texts)))
+
+
 def in_batches(rows: list[Any], size: int) -> Iterator[list[Any]]:
     return (rows[start : start + size] for start in range(0, len(rows), size))
 

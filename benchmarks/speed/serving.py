@@ -1,12 +1,10 @@
 """Exported MiniLM guards for CLINC, with the default detector, on a CPU: one frozen, one fine-tuned for an epoch."""
 
 import sys
-import time
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import numpy as np
@@ -14,7 +12,7 @@ import onnxruntime
 import torch
 from scipy.stats import betabinom
 
-from benchmarks.speed.harness import Bench, Timed, Work
+from benchmarks.speed.harness import Bench, Work, one_at_a_time
 from lightning_ood import Guard
 from lightning_ood.catalogue import Split, get_benchmark
 from lightning_ood.cli import main
@@ -25,16 +23,6 @@ from lightning_ood.texts import rows_not_seen
 
 PEER, ALPHAS = "pipeline that only classifies", (0.01, 0.05, 0.1)
 CALIBRATION, FRESH, REQUESTS = 1500, 2000, 200
-
-
-def one_at_a_time(answer: Callable[[str], Any], texts: list[str]) -> Work:
-    def seconds(text: str) -> float:
-        start = time.perf_counter()
-        answer(text)
-        return time.perf_counter() - start
-
-    seconds(texts[0])
-    return lambda: Timed(None, median(map(seconds, texts)))
 
 
 def in_onnx(folder: Path) -> OnnxGuard:

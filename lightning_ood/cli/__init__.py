@@ -27,6 +27,7 @@ _COMMANDS = {
     "drift": ("guards:drift", "test whether a batch of texts has moved away from a guard's calibration texts"),
     "recalibrate": ("guards:recalibrate", "write a new guard, calibrated on fresh texts"),
     "export": ("guards:export", "write a guard as ONNX, to serve it without torch"),
+    "serve": ("serve:serve", "answer over HTTP with a run's guard, a guard or an export"),
     "validate": ("lightning:validate", "run a checkpoint over the validation split"),
     "test": ("lightning:test", "run a checkpoint over the test split"),
     "evaluate": ("results:evaluate", "add detectors or OOD files to finished runs, or combine runs into an ensemble"),

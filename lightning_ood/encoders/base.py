@@ -72,6 +72,10 @@ class Encoder(ABC):
     def serve_on(self, device: torch.device) -> None:  # noqa: B027
         """Prepare to encode on `device` from now on."""
 
+    def runs_concurrently(self, placement: Placement) -> bool:
+        """Return whether several threads may call `values` at once."""
+        return False
+
     def _checked(self, texts: Sequence[str]) -> Values:
         """Call `encode`, and turn any mistake in it into a message that names the class."""
         name = type(self).__name__

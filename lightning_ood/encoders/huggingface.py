@@ -22,6 +22,7 @@ from lightning_ood.encoders.devices import without_autocast
 from lightning_ood.encoders.layouts import padded
 from lightning_ood.encoders.passes import Tokens, Values, evaluating, run_pass, token_budget
 from lightning_ood.encoders.placement import Placement
+from lightning_ood.encoders.plain import PlainBert
 from lightning_ood.encoders.pooling import HEAD_POOLING, POOLINGS
 from lightning_ood.encoders.pretrained import Pretrained, load_config
 from lightning_ood.errors import UserError
@@ -49,10 +50,12 @@ class HuggingFaceEncoder(Pretrained, ExportableEncoder):
     Attributes:
         packs: Whether its batches can be packed, which they are on a CPU.
         linear: The head of a frozen `Classifier`. If it is set, it gives the logits, from the main view.
+        plain: A quicker way to run the model, once it serves on a CPU.
     """
 
     views = tuple(dict.fromkeys([HEAD_POOLING, *POOLINGS, LENGTH]))
     linear: LinearHead | None
+    plain: PlainBert | None
 
     def __init__(self, backbone: str, num_classes: int | None = 2, max_length: int = 512, **options: Any) -> None:
         config = load_config(backbone)
@@ -73,7 +76,7 @@ class HuggingFaceEncoder(Pretrained, ExportableEncoder):
         self.packs = kind in HEADS
         if self.packs:
             BlockwiseBatch.prepare(self.model)
-        self.linear = None
+        self.linear = self.plain = None
 
     @classmethod
     def of_classifier(cls, name: str, max_length: int) -> Self:
@@ -101,7 +104,13 @@ class HuggingFaceEncoder(Pretrained, ExportableEncoder):
         return encoder
 
     def serve_on(self, device: torch.device) -> None:
+        self.plain = None
         self.to(device).eval()
+        if device.type == "cpu" and PlainBert.suits(self.model):
+            self.plain = PlainBert(self.model)
+
+    def runs_concurrently(self, placement: Placement) -> bool:
+        return self.plain is not None and placement.device.type == "cpu" and placement.precision == "float32"
 
     @property
     def num_classes(self) -> int:
@@ -165,8 +174,12 @@ class HuggingFaceEncoder(Pretrained, ExportableEncoder):
         return self._chosen(batch.values, torch.tensor(list(map(len, tokens))), outputs)
 
     def of_padded(self, ids: Tensor, mask: Tensor, outputs: Collection[str]) -> Values:
-        """Do what `forward` does for a padded batch, through the model's ordinary call."""
-        values = ordinary_values(self.model, ids, mask, sorted(self.poolings(outputs)))
+        """Do what `forward` does for a padded batch, with operations that can be traced."""
+        poolings = sorted(self.poolings(outputs))
+        if self.plain:
+            values = self.plain(self.model, ids, mask, poolings, with_logits="logits" in outputs)
+        else:
+            values = ordinary_values(self.model, ids, mask, poolings)
         return self._chosen(values, mask.sum(1), outputs)
 
     def _chosen(self, values: Values, lengths: Tensor, outputs: Collection[str]) -> Values:
@@ -200,14 +213,17 @@ class HuggingFaceEncoder(Pretrained, ExportableEncoder):
 
     def values(self, texts: Sequence[str], outputs: Collection[str], placement: Placement, label: str = "") -> Values:
         tokens, computed = super().tokenize(texts), [name for name in outputs if name not in (EMPTY, TRUNCATED)]
-        with evaluating(self, placement):
-            values = run_pass(
-                self._never_empty(tokens),
-                lambda batch: self(batch, computed),
-                placement,
-                token_budget(placement),
-                label,
+        is_plain, pad_id = self.runs_concurrently(placement), self.model.config.pad_token_id
+
+        def compute(batch: Tokens) -> Values:
+            return (
+                self.of_padded(*padded(batch, pad_id, placement.device), computed)
+                if is_plain
+                else self(batch, computed)
             )
+
+        with torch.no_grad(), placement.autocast() if is_plain else evaluating(self, placement):
+            values = run_pass(self._never_empty(tokens), compute, placement, token_budget(placement), label)
         if EMPTY in outputs:  # Invisible characters, which a tokenizer drops, are as empty as spaces.
             special = self.lengths([""])[0] if self.prompt else self.tokenizer.num_special_tokens_to_add()
             values[EMPTY] = torch.tensor([[len(row) <= special] for row in tokens]).float()

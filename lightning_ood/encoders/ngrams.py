@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from lightning_ood.encoders.base import Encoder
+from lightning_ood.encoders.placement import Placement
 from lightning_ood.wording import ngram_features
 
 
@@ -17,6 +18,9 @@ class CharacterNgrams(Encoder):
 
     def encode(self, texts: Sequence[str]) -> dict[str, np.ndarray]:
         return {"ngrams": ngram_features(texts)}
+
+    def runs_concurrently(self, placement: Placement) -> bool:
+        return True
 
     def save(self, folder: Path) -> None:
         """There is nothing to save."""

@@ -49,6 +49,9 @@ class Pool:
         self._blocks = {name: _ALL_POOLINGS[name].blocks(range(depth)) for name in names}
         self._sums: dict[str, Tensor] = {}
 
+    def reads(self, block: int) -> bool:
+        return any(block in blocks for blocks in self._blocks.values())
+
     def reads_all_tokens(self, block: int) -> bool:
         return any(block in blocks and _ALL_POOLINGS[name].tokens != "first" for name, blocks in self._blocks.items())
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,6 +25,7 @@ NAMED_ENCODERS = {
 }
 # Settings that say where a model came from or what its head does, and change no feature.
 _INCIDENTAL = {"_name_or_path", "architectures", "dtype", "id2label", "label2id", "transformers_version"}
+_TOKENIZING = threading.Lock()  # A call changes the tokenizer's settings.
 _SAMPLE = "Isn't  Café 42 open?"
 # Cutting a text changes only the tokens of its last word, and WordPiece makes at most 100 of one word.
 _SPARE_TOKENS = 128
@@ -158,7 +160,8 @@ class Pretrained(nn.Module):
         options = {"truncation": True, "max_length": length, "return_attention_mask": False}
         tokens: list[list[int]] = []
         for start in range(0, len(texts), 2048):  # The tokenizer holds far more than the ids for each text.
-            tokens += self.tokenizer(list(texts[start : start + 2048]), **options)["input_ids"]
+            with _TOKENIZING:
+                tokens += self.tokenizer(list(texts[start : start + 2048]), **options)["input_ids"]
         return tokens
 
     def _kept_part(self, text: str) -> str:

@@ -1,36 +1,8 @@
-"""Changes to a traced graph."""
-
-import logging
+"""Adding the calibration to a traced graph."""
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
-
-from lightning_ood.export.onnx_guard import NGRAMS
-
-
-def in_int8(model: ir.Model) -> ir.Model:
-    """The encoders' matrix products in 8 bits. Detectors stay as they are.
-
-    Each token's activations get scales of their own. With one scale for a whole batch, as in ordinary dynamic
-    quantisation, a text's neighbours would set how coarsely it is rounded, and calibration would not hold.
-    """
-    logging.root.addHandler(placeholder := logging.NullHandler())  # Or the import would set up logging for everyone.
-    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
-
-    logging.root.removeHandler(placeholder)
-    exact: set[ir.Node | None] = set()
-    # A detector starts by making its features float64, and a kernel head by joining the n-grams to them.
-    for node in model.graph.all_nodes():
-        inputs = [value for value in node.inputs if value]
-        if any(each.dtype == ir.DataType.DOUBLE or each.name == NGRAMS or each.producer() in exact for each in inputs):
-            exact.add(node)
-    names = [node.name for node in exact if node]
-    quantizer = MatMulNBitsQuantizer(
-        ir.to_proto(model), bits=8, block_size=128, is_symmetric=True, accuracy_level=4, nodes_to_exclude=names
-    )
-    quantizer.process()
-    return ir.from_proto(quantizer.model.model)
 
 
 def add_p_values(model: ir.Model) -> None:

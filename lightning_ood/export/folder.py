@@ -15,11 +15,12 @@ import onnx_ir as ir
 import torch
 from scipy.stats import spearmanr
 
-from lightning_ood import __version__, wording
+from lightning_ood import __version__, serving, wording
+from lightning_ood.catalogue import get_benchmark
 from lightning_ood.encoders.base import ExportableEncoder
 from lightning_ood.encoders.placement import Placement
 from lightning_ood.errors import UserError
-from lightning_ood.export import editing, onnx_guard
+from lightning_ood.export import editing, onnx_guard, quantising
 from lightning_ood.export.graph import FEATURES, input_names, readers, refusing, scoring_graph
 from lightning_ood.export.onnx_guard import FORMAT, GRAPH, MANIFEST, SAMPLE, WEIGHTS, OnnxGuard, Verdict
 from lightning_ood.guard.building import GuardState, deciding_rows, kernel_fit
@@ -28,6 +29,7 @@ from lightning_ood.guard.data import LabelledFeatures, keys_of
 from lightning_ood.guard.scorer import Scorer
 from lightning_ood.kernel import KernelHead, unit_rows
 from lightning_ood.progress import progress
+from lightning_ood.runs.saved import sha256_of
 from lightning_ood.texts import MAX_CHARACTERS, copy_key
 
 # A traced graph can get stuck on the shape that it was traced with. So these differ in length, and one is too long.
@@ -50,6 +52,7 @@ def write(
         "format": FORMAT,
         "version": __version__,
         "precision": "int8" if int8 else "float32",
+        "fingerprint": guard.fingerprint,
         "detector": scorer.plan.detector,
         "classes": scorer.plan.classes,
         "reasons": scorer.reasons,
@@ -58,15 +61,14 @@ def write(
         "clearly_familiar": float(scorer.head.clearly_familiar) if isinstance(scorer.head, KernelHead) else None,
         "tokenizers": [_write_tokenizer(encoder, prefix, folder) for prefix, encoder in readers(scorer).items()],
     }
-    shutil.copyfile(onnx_guard.__file__, folder / "onnx_guard.py")
-    if scorer.plan.reader:
-        shutil.copyfile(wording.__file__, folder / "wording.py")
+    _write_programs(folder)
 
     def store(model: ir.Model, calibration: Calibration) -> None:
         editing.calibrate(model, calibration.scores)
         ir.save(model, folder / GRAPH, external_data=WEIGHTS)  # One file could hold 2 GB at most.
         described = manifest | {"calibration_size": len(calibration), "guarantee": calibration.guarantee}
         described["alpha"] = calibration.checked(None)
+        described["files"] = {name: sha256_of(folder / name) for name in (GRAPH, WEIGHTS)}
         (folder / MANIFEST).write_text(json.dumps(described, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
     log.info("Tracing the guard, which takes about a minute.")
@@ -76,13 +78,14 @@ def write(
     _compare(scorer, folder, calibration)
     if int8:
         with refusing("This guard in int8", "Leave out --int8."):
-            model = editing.in_int8(model)
+            landmarks = scorer.head.landmarks.numpy() if isinstance(scorer.head, KernelHead) else None
+            quantising.in_int8(model, _sample_inputs(OnnxGuard(folder)), landmarks)
         store(model, calibration)
     if texts is not None:
         verdicts = _verdicts(OnnxGuard(folder), texts)
         scores = [each.ood_score for each in verdicts if each.ood_score is not None]
-        if guard.scorer.plan.kernel_views and torch.isin(keys_of(texts), guard.data.seen).any():
-            scores = _left_out_scores(guard, OnnxGuard(folder), texts)
+        if scorer.plan.kernel_views and torch.isin(keys_of(texts), guard.data.splits["train"].keys).any():
+            scores = _left_out_scores(guard, OnnxGuard(folder), texts, int8)
         calibration = calibration.with_scores(scores, guarantee)
         if not len(calibration):
             raise UserError("The exported graph can score none of the calibration texts. Serve it with Guard.load.")
@@ -90,6 +93,17 @@ def write(
         if int8:
             _report_agreement(scorer, texts[:_COMPARED], verdicts[:_COMPARED])
     return calibration
+
+
+def _write_programs(folder: Path) -> None:
+    """Copy what runs and serves the export. A copy takes the folder's permissions, and not the package's."""
+    server = Path(serving.__file__).parent
+    (folder / server.name).mkdir()
+    for file in [Path(onnx_guard.__file__), Path(wording.__file__), *Path(__file__).with_name("deployment").iterdir()]:
+        if file.is_file():
+            shutil.copyfile(file, folder / file.name)
+    for file in filter(Path.is_file, server.iterdir()):
+        shutil.copyfile(file, folder / server.name / file.name)
 
 
 def _write_tokenizer(encoder: ExportableEncoder, prefix: str, folder: Path) -> dict[str, Any]:
@@ -107,6 +121,14 @@ def _write_tokenizer(encoder: ExportableEncoder, prefix: str, folder: Path) -> d
     }
 
 
+def _sample_inputs(exported: OnnxGuard) -> dict[str, np.ndarray]:
+    """Fixed texts of the shipped sample, so that the calibration texts have no part in how the graph rounds."""
+    texts = [text[:200] for split in get_benchmark("quickstart").load().ood.values() for text in split.texts[::10]]
+    return exported._inputs(
+        texts, [tuple(reader.read(text)[0] or [0] for reader in exported._readers) for text in texts]
+    )
+
+
 def _compare(scorer: Scorer, folder: Path, calibration: Calibration) -> None:
     expected = list(scorer.score(_TRIALS))
     with refusing("This guard", "Serve it with Guard.load."):
@@ -118,20 +140,21 @@ def _compare(scorer: Scorer, folder: Path, calibration: Calibration) -> None:
                 raise ValueError(f"on trial texts its graph's {field} is {ours}, where the guard's is {theirs}")
 
 
-def _left_out_scores(guard: GuardState, exported: OnnxGuard, texts: Sequence[str]) -> list[float]:
+def _left_out_scores(guard: GuardState, exported: OnnxGuard, texts: Sequence[str], int8: bool) -> list[float]:
     """Score the guard's own rows from the graph's features, each as if the head had been fitted without it."""
     plan, own = guard.scorer.plan, guard.data.splits.get("calibration", guard.data.splits["validation"])
     assert own.groups is not None
     fit, group_of = kernel_fit(plan, guard.data), dict(zip(own.keys.tolist(), own.groups.tolist(), strict=True))
+    names = [*FEATURES, quantising.SIMILARITIES] if int8 else FEATURES
     found = [
-        (copy_key(text), exported._features(reading, FEATURES), reading, reading not in readings.whole)
+        (copy_key(text), exported._features(reading, names), reading, reading not in readings.whole)
         for text, readings in zip(texts, map(guard.scorer.readings, texts), strict=True)
         for reading in readings.all
     ]
     keys, features, spelt, is_sentence = zip(*(each for each in found if each[1]), strict=True)
-    views = [*map(np.concatenate, zip(*features, strict=True)), wording.ngram_features(spelt)]
-    rows = unit_rows(list(map(torch.from_numpy, views)), fit.head.centre)
-    _, scores = fit.left_out(rows, torch.tensor([group_of[key] for key in keys]))
+    meaning, structure, *similarities = (torch.from_numpy(np.concatenate(each)) for each in zip(*features, strict=True))
+    rows = unit_rows([meaning, structure, torch.from_numpy(wording.ngram_features(spelt))], fit.head.centre)
+    _, scores = fit.left_out(rows, torch.tensor([group_of[key] for key in keys]), *similarities)
     assert isinstance(guard.scorer.head, KernelHead)
     described = LabelledFeatures({}, torch.tensor(keys), is_sentence=torch.tensor(is_sentence))
     return scores[deciding_rows(scores, described, guard.scorer.head)].tolist()

@@ -104,10 +104,13 @@ class OnnxGuard:
 
     Args:
         folder: The export: by default the folder of this file.
+        threads: The cores to compute on: by default all.
         session: Arguments of `onnxruntime.InferenceSession`, such as `sess_options`.
     """
 
-    def __init__(self, folder: str | os.PathLike[str] = Path(__file__).parent, **session: Any) -> None:
+    def __init__(
+        self, folder: str | os.PathLike[str] = Path(__file__).parent, *, threads: int | None = None, **session: Any
+    ) -> None:
         folder = Path(folder).expanduser()
         self.manifest = json.loads((folder / MANIFEST).read_bytes())
         if self.manifest["format"] > FORMAT:
@@ -120,6 +123,8 @@ class OnnxGuard:
         self._wording = reader and reader | {"boilerplate": set(reader["boilerplate"])}
         self._clearly_familiar = self.manifest.get("clearly_familiar")
         session.setdefault("providers", ["CPUExecutionProvider"])
+        if threads:
+            session.setdefault("sess_options", onnxruntime.SessionOptions()).intra_op_num_threads = threads
         self._session = onnxruntime.InferenceSession(str(folder / GRAPH), **session)
 
     def predict(
@@ -215,10 +220,13 @@ class OnnxGuard:
         return None
 
     def _run(self, texts: list[str], batch: list[tuple[list[int], ...]], names: Sequence[str]) -> list[np.ndarray]:
+        return list(self._session.run(list(names), self._inputs(texts, batch)))
+
+    def _inputs(self, texts: list[str], batch: list[tuple[list[int], ...]]) -> dict[str, np.ndarray]:
         inputs = {NGRAMS: wording.ngram_features(texts)} if self._wording else {}
         for reader, rows in zip(self._readers, zip(*batch, strict=True), strict=True):
             inputs |= reader.inputs(rows)
-        return list(self._session.run(list(names), inputs))
+        return inputs
 
     def _verdict(self, values: dict[str, Any], alpha: float, top_k: int, truncated: bool) -> Verdict:
         probabilities = values.pop("probabilities", None)

@@ -109,6 +109,7 @@ class GuardData:
         texts: The training texts without their copies, if the user asked to keep them.
         left_out: None unless the guard has a kernel head.
         parent: The fingerprint of the guard that this one was made from, if it was.
+        rows_not_kept: How many more rows trained the head than `train` still has.
     """
 
     splits: Mapping[str, LabelledFeatures]
@@ -117,6 +118,7 @@ class GuardData:
     texts: list[str] | None = None
     left_out: LeftOut | None = None
     parent: str | None = None
+    rows_not_kept: int = 0
 
 
 def guard_data(corpus: Corpus, features: Mapping[str, Features], keep_texts: bool) -> GuardData:

@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import compress
 from typing import Any
@@ -71,8 +72,8 @@ class Scorer:
     detector_set: DetectorSet
     placement: Placement
     training_texts: TrainingTexts | None = None
-    # A tokenizer's settings and a model's mode change during a pass. Threads take turns, a chunk at a time, and a
-    # guard that is made from this one shares the lock along with the encoders.
+    # With an encoder that changes during a pass, threads take turns, a chunk at a time. A guard that is made from this
+    # one shares the lock along with the encoders.
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     @property
@@ -98,7 +99,8 @@ class Scorer:
         return self.plan.reader.read(text) if self.plan.reader else Readings([text], [], False)
 
     def features(self, texts: Sequence[str], views: Iterable[View], label: str = "", finite: bool = True) -> Features:
-        with self._lock:
+        concurrent = all(encoder.runs_concurrently(self.placement) for encoder in self.encoders.values())
+        with nullcontext() if concurrent else self._lock:
             return encode(texts, views, self.encoders, self.placement, label, finite)
 
     def score(self, texts: Iterable[Any], extras: Extras = _NO_EXTRAS) -> Iterator[Verdict]:

@@ -75,6 +75,7 @@ def _write_parts(state: GuardState, parts: Path) -> dict[str, Any]:
         "out_of_scope": list(plan.out_of_scope),
         "fingerprint": state.fingerprint,
         "parent": data.parent,
+        "rows_not_kept": data.rows_not_kept,
         "alpha": calibration.alpha,
         "guarantee": calibration.guarantee,
         "calibration_size": len(calibration),
@@ -169,6 +170,7 @@ def _read_parts(manifest: Manifest, parts: Path, allow_user_classes: bool) -> Gu
         texts=kept.texts if kept else None,
         left_out=LeftOut(**_under("left_out.", tensors)) if plan.kernel_views else None,
         parent=manifest.get("parent"),
+        rows_not_kept=manifest.get("rows_not_kept", 0),
     )
     return GuardState(scorer, calibration, data)
 

@@ -75,6 +75,12 @@ def update(
     assert reader and state.data.left_out
     if not given and not remove and set(out_of_scope) <= set(old.out_of_scope):
         raise UserError("There is nothing to learn. Give texts with labels, or classes to remove.")
+    if state.data.rows_not_kept:
+        log.warning(
+            "The guard keeps a sample of its training rows, so the new one is fitted without %d of them. Compare the "
+            "two with `assess`, or fit again on all rows.",
+            state.data.rows_not_kept,
+        )
     rows = _last_of_each_request(in_guards_terms(given, old, out_of_scope), old)
     plan = _new_plan(state, rows, remove, out_of_scope)
     before, after = (set(map(str, each.classes or [])) for each in (old, plan))

@@ -105,7 +105,7 @@ def _replace(folder: Path, kind: str, fill: Callable[[Path], dict[str, Any]]) ->
                 raise UserError(f"A {kind} cannot hold {file.name}, as such a file can run code. Use another format.")
             # Safetensors keeps its files to their owner, and a server often runs as another user.
             file.chmod(new.stat().st_mode & 0o666)
-        manifest["files"] = {name: _sha256(file) for name, file in _files(new).items()}
+        manifest["files"] = {name: sha256_of(file) for name, file in _files(new).items()}
     try:
         manifest["digest"] = digest(manifest)
         write_text(folder / f"{kind}.json", json.dumps(manifest, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
@@ -172,7 +172,7 @@ def _files(parts: Path) -> dict[str, Path]:
 
 def _has_hash(path: Path, expected: str) -> bool:
     """Check a file's hash. A JSON file may have other line ends, since git changes them between systems."""
-    if _sha256(path) == expected:
+    if sha256_of(path) == expected:
         return True
     if path.suffix != ".json":
         return False
@@ -180,6 +180,6 @@ def _has_hash(path: Path, expected: str) -> bool:
     return any(hashlib.sha256(end.join(lines)).hexdigest() == expected for end in (b"\n", b"\r\n"))
 
 
-def _sha256(path: Path) -> str:
+def sha256_of(path: Path) -> str:
     with path.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()

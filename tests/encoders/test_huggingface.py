@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -66,6 +67,22 @@ def test_features_are_those_of_each_text_alone_whatever_its_batch(backbone, kind
         torch.testing.assert_close(found, {name: expected[name][rows] for name in OUTPUTS}, atol=2e-5, rtol=0)
     for name in OUTPUTS:  # Each alone leaves out other work.
         torch.testing.assert_close(encoder.values(TEXTS, [name], HERE), {name: expected[name]}, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("kind", [*HEADS, pytest.param(MINILM, marks=pytest.mark.slow)])
+def test_a_serving_encoder_gives_hugging_faces_results_in_any_thread_and_can_be_saved(backbone, kind, tmp_path):
+    folder = kind if kind == MINILM else backbone(kind)
+    encoder = HuggingFaceEncoder(folder, 3)
+    expected = one_at_a_time(plain_copy(encoder, folder), encoder.tokenize(TEXTS))
+    encoder.serve_on(torch.device("cpu"))
+    assert encoder.runs_concurrently(HERE)
+    batches = [list(range(len(TEXTS))), [5], [14, 0, 12, 0], [13]] * 3
+    with ThreadPoolExecutor(4) as pool:
+        results = pool.map(lambda rows: encoder.values([TEXTS[row] for row in rows], OUTPUTS, HERE), batches)
+    for rows, found in zip(batches, results, strict=True):
+        torch.testing.assert_close(found, {name: expected[name][rows] for name in OUTPUTS}, atol=2e-5, rtol=0)
+    again = HuggingFaceEncoder.load(tmp_path, **encoder.save(tmp_path))
+    torch.testing.assert_close(again.values(TEXTS, OUTPUTS, HERE), expected, atol=2e-5, rtol=0)
 
 
 def test_a_pass_keeps_no_earlier_blocks_output_and_ends_on_first_tokens_if_it_can(backbone):

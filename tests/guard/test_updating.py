@@ -10,7 +10,7 @@ import pytest
 from lightning_ood import Guard, kernel
 from lightning_ood.encoders.ngrams import CharacterNgrams
 from lightning_ood.errors import UserError
-from lightning_ood.guard import kernel_guard
+from lightning_ood.guard import building, kernel_guard
 from tests.tiny import CORPUS, LABELS, NEW_INTENTS, TEST, TEXTS, TRUTH
 
 FIRST, SECOND = CORPUS.classes[:2]
@@ -228,3 +228,16 @@ def test_a_request_keeps_its_label_when_it_is_one_sentence_of_a_correction(quick
 def test_a_mistyped_or_tiny_class_is_pointed_out(quick_guard, caplog):
     quick_guard.update(TEST[:1], [FIRST[:-1]])
     assert f"Did you mean {FIRST!r}?" in caplog.text and "under three rows" in caplog.text
+
+
+def test_a_guard_stops_growing_and_can_still_learn(monkeypatch, caplog, tmp_path):
+    for module in (kernel, kernel_guard):
+        monkeypatch.setattr(module, "MAX_LANDMARKS", 100)
+    whole = fit(TEXTS, LABELS)
+    monkeypatch.setattr(building, "MOST_KEPT_ROWS", 200)
+    fit(TEXTS, LABELS).save(tmp_path)
+    guard = Guard.load(tmp_path)
+    assert len(guard._state.data.splits["train"]) == 200 and guard.predict(TEST) == whole.predict(TEST)
+    updated = guard.update(TEST[:1], [SECOND])
+    assert updated.classes == guard.classes and answers(updated, TEST[:1]) == [SECOND]
+    assert f"fitted without {len(whole._state.data.splits['train']) - 200} of them" in caplog.text

@@ -1,0 +1,49 @@
+"""`lightning serve`."""
+
+from argparse import Namespace
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from lightning_ood.cli.options import DEVICE_HELP, new_parser
+from lightning_ood.errors import UserError
+from lightning_ood.runs import saved
+from lightning_ood.serving import command
+from lightning_ood.serving.reloading import CannotServe
+
+
+def serve(args: list[str]) -> int:
+    parser = new_parser("serve", "Serve a guard over HTTP. It takes a new guard whenever its folder changes.")
+    parser.add_argument("run", type=Path, metavar="RUN", help="a finished run, or the folder of a guard or an export")
+    parser.add_argument("--device", help=f"{DEVICE_HELP}; an export runs on the CPU")
+    parser.add_argument("--allow_user_classes", action="store_true", help="import classes that the guard names")
+    command.add_options(parser)
+    options = parser.parse_args(args)
+    if missing := [name for name in command.PACKAGES if not find_spec(name)]:
+        raise UserError(f"Serving needs {', '.join(missing)}. In a clone, install them with: pip install '.[serve]'")
+    folder = options.run.expanduser()
+    if not (folder / "export.json").is_file():
+        folder = saved.find(folder, "guard")
+    elif options.device not in (None, "cpu"):
+        raise UserError(f"{folder} is an export, which runs on the CPU. For {options.device}, serve the guard itself.")
+    try:
+        command.run(folder, partial(_open, options), options)
+    except CannotServe as error:
+        raise UserError(str(error)) from error
+    return 0
+
+
+def _open(options: Namespace, folder: Path) -> Any:
+    """An export is served without importing torch."""
+    if (folder / "export.json").is_file():
+        from lightning_ood.export.onnx_guard import OnnxGuard
+
+        return OnnxGuard(folder, threads=options.threads)
+    import torch
+
+    from lightning_ood.guard import Guard
+
+    if options.threads:
+        torch.set_num_threads(options.threads)
+    return Guard.load(folder, device=options.device, allow_user_classes=options.allow_user_classes)

@@ -1,0 +1,19 @@
+"""Serves the export in this folder over HTTP: `pip install -r requirements.txt`, and then `python serve.py`."""
+
+import logging
+from argparse import ArgumentParser
+from functools import partial
+from pathlib import Path
+
+from onnx_guard import OnnxGuard
+from serving import command
+
+if __name__ == "__main__":
+    parser = ArgumentParser(description=__doc__, allow_abbrev=False)
+    command.add_options(parser)
+    options = parser.parse_args()
+    logging.basicConfig(level=logging.INFO, format="%(message)s")
+    try:
+        command.run(Path(__file__).absolute().parent, partial(OnnxGuard, threads=options.threads), options)
+    except command.CannotServe as error:
+        parser.exit(2, f"error: {error}\n")

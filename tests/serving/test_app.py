@@ -1,0 +1,216 @@
+"""The routes, the batching and the swapping of guards, within one process."""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+from fastapi.testclient import TestClient
+from prometheus_client.parser import text_string_to_metric_families
+
+from lightning_ood import Guard
+from lightning_ood.cli import main
+from lightning_ood.serving.app import Settings, create_app
+from lightning_ood.serving.batching import Batcher, QueueFull
+from lightning_ood.serving.reloading import Current
+from tests.tiny import FRESH, NEW_INTENTS, TEST, TRUTH
+
+LIMITS = {"max_body": 50_000, "max_texts": 200, "max_queue": 10_000}
+
+
+@pytest.fixture
+def current(quick_guard, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    quick_guard.save("guard")
+    return Current(Path("guard"), Guard.load)
+
+
+@pytest.fixture
+def client(current):
+    return TestClient(create_app(current, Settings(**LIMITS)))
+
+
+def expected(guard, texts, **more):
+    verdicts = map(asdict, guard.predict(texts, **more))
+    return [pytest.approx(each | {"candidates": None}, abs=1e-4) for each in verdicts]
+
+
+def metrics(client):
+    families = text_string_to_metric_families(client.get("/metrics").text)
+    return {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
+
+
+def test_each_of_many_concurrent_requests_gets_its_own_verdicts(client, quick_guard):
+    bodies = [
+        {"texts": [*FRESH[row : row + 1 + row % 7 * 6], "", None], "alpha": [None, 0.3][row % 2]} for row in range(30)
+    ]
+    with client, ThreadPoolExecutor(10) as pool:
+        answers = list(pool.map(lambda body: client.post("/predict", json=body).json(), bodies))
+    assert answers == [expected(quick_guard, **body) for body in bodies]
+    [ours], [theirs] = (
+        client.post("/predict", json={"texts": FRESH[:1], "top_k": 2}).json(),
+        quick_guard.predict(FRESH[:1], top_k=2),
+    )
+    assert ours["candidates"] == [pytest.approx(asdict(each)) for each in theirs.candidates]
+    assert client.post("/predict", json={"texts": []}).json() == []
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "message"),
+    [
+        (b"{", 422, "Invalid JSON"),
+        (b'{"text": "a"}', 422, '{"texts": ["a text"]}'),
+        (b'{"texts": "a"}', 422, "texts: Input should be a valid array"),
+        (b'{"texts": ["a", 7]}', 422, "texts.1"),
+        (b'{"texts": ["\\ud800"]}', 422, "Invalid JSON"),
+        (b'{"texts": ["\xff"]}', 422, "Invalid JSON"),
+        (b'{"texts": ["a"], "alpha": 1e-9}', 422, "calibration rows"),
+        (b'{"texts": ["a"], "alpha": NaN}', 422, "alpha"),
+        (b'{"texts": ["a"], "top_k": -1}', 422, "top_k"),
+        (b"[" * 40_000, 422, "Invalid JSON"),
+        (json.dumps({"texts": ["a"] * 201}).encode(), 422, "the limit is 200"),
+        (b" " * 50_001, 413, "50,000 bytes"),
+        ([b" " * 30_000] * 2, 413, "50,000 bytes"),
+    ],
+    ids=range(13),
+)
+def test_a_bad_request_is_refused_with_its_cause(client, body, status, message):
+    answer = client.post("/predict", content=iter(body) if isinstance(body, list) else body)
+    assert answer.status_code == status and message in answer.json()["detail"]
+    assert metrics(client)["guard_requests_total", str(status)] == 1
+
+
+def test_a_token_guards_the_verdicts_and_the_metrics(current):
+    client = TestClient(create_app(current, Settings(**LIMITS, token="secret")))
+    for header, status in [
+        (b"", 401),
+        (b"Bearer secre", 401),
+        (b"Bearer \xe9", 401),
+        (b"secret", 401),
+        (b"bearer secret", 200),
+    ]:
+        assert client.post("/predict", json={"texts": ["a"]}, headers={b"Authorization": header}).status_code == status
+        assert client.get("/metrics", headers={b"Authorization": header}).status_code == status
+    assert client.get("/health").status_code == client.get("/").status_code == 200
+    described = client.get("/openapi.json").json()
+    assert described["paths"]["/predict"]["post"]["security"] == [{"bearer": []}]
+    assert described["components"]["securitySchemes"]["bearer"]["scheme"] == "bearer"
+
+
+def test_the_metrics_count_verdicts_and_measure_drift_as_the_guard_does(client, quick_guard):
+    texts = [*NEW_INTENTS, *NEW_INTENTS[:20], ""]
+    client.post("/predict", json={"texts": texts})
+    found, drift = metrics(client), quick_guard.drift(texts)
+    assert found["guard_verdicts_total", "accepted"] == sum(each.accepted for each in quick_guard.predict(texts))
+    assert (found["guard_verdicts_total", "empty"], found["guard_request_seconds_count",]) == (1, 1)
+    names = ["texts", "effect_size", "p_value", "alarm"]
+    assert [found[f"guard_drift_{name}",] for name in names] == pytest.approx(
+        [150, drift.effect_size, drift.p_value, 1]
+    )
+
+
+def test_the_log_is_written_only_on_request_and_the_commands_read_it(client, current, capsys):
+    client.post("/predict", json={"texts": TEST})
+    assert [path.name for path in Path().iterdir()] == ["guard"]
+    TestClient(create_app(current, Settings(**LIMITS, log=Path("log.jsonl")))).post(
+        "/predict", json={"texts": [*TEST[:-2], "", None]}
+    )
+    rows = list(map(json.loads, Path("log.jsonl").read_text().splitlines()))
+    assert [row["text"] for row in rows] == TEST[:-2] and Path("log.jsonl").stat().st_mode & 0o077 == 0
+    assert main(["drift", "guard", "log.jsonl"]) in (0, 1) and json.loads(capsys.readouterr().out)["scored"] == 198
+    assert main(["discover", "guard", "log.jsonl", "--output=groups.csv"]) == 0
+    Path("log.jsonl").write_text(
+        "\n".join(json.dumps(row | {"label": label}) for row, label in zip(rows, TRUTH, strict=False))
+    )
+    assert main(["assess", "guard", "log.jsonl"]) == 0
+
+
+def test_a_log_that_fails_stops_no_answer(current, caplog):
+    client = TestClient(create_app(current, Settings(**LIMITS, log=Path("log.jsonl"))))
+    Path("log.jsonl").unlink()
+    Path("log.jsonl").mkdir()
+    assert [client.post("/predict", json={"texts": ["a"]}).status_code for _ in range(2)] == [200, 200]
+    assert caplog.text.count("Cannot write the log") == 1
+
+
+def test_a_new_guard_is_taken_and_a_damaged_one_is_not(client, current, quick_guard):
+    (taught := quick_guard.update(FRESH[:3], ["new"] * 3)).save("guard")
+    current.reload()
+    assert client.get("/health").json() == {
+        "status": "ok",
+        "guard": taught.fingerprint,
+        "classes": 11,
+        "reload_error": None,
+    }
+    for file in Path("guard").rglob("*.safetensors"):
+        file.write_bytes(b"")
+    current.reload()
+    assert client.post("/predict", json={"texts": FRESH}).json() == expected(taught, FRESH)
+    assert "guard/parts-" in client.get("/health").json()["reload_error"]
+    assert (metrics(client)["guard_reloads_total",], metrics(client)["guard_reload_failures_total",]) == (1, 1)
+
+
+class Held:
+    """Work that records its batches, and waits at the text `hold` until it is released."""
+
+    def __init__(self):
+        self.batches, self.waiting, self.released = [], threading.Event(), threading.Event()
+
+    def __call__(self, settings, texts):
+        self.batches.append(list(texts))
+        if texts[0].startswith("hold"):
+            self.waiting.set()
+            assert self.released.wait(30)
+        if "fail" in texts:
+            raise RuntimeError("failed")
+        return [(settings, text) for text in texts]
+
+    def hold(self, batcher, text="hold"):
+        future = batcher.submit(0, [text])
+        assert self.waiting.wait(30)
+        return future
+
+
+def test_waiting_requests_share_a_batch_and_one_fault_fails_only_its_request():
+    batcher = Batcher(work := Held(), 1000)
+    work.hold(batcher)
+    first, other, failing, last = (batcher.submit(*each) for each in [(0, "ab"), (1, "c"), (0, ["fail"]), (0, "d")])
+    work.released.set()
+    assert [each.result(30) for each in (first, other, last)] == [[(0, "a"), (0, "b")], [(1, "c")], [(0, "d")]]
+    assert work.batches[1] == ["a", "b", "fail", "d"] and isinstance(failing.exception(30), RuntimeError)
+    assert batcher.small.waiting_tokens == 0
+
+
+def test_a_large_request_holds_up_neither_a_small_nor_a_middling_one():
+    batcher, long = Batcher(work := Held(), 100_000), "x" * 2000
+    held = work.hold(batcher, f"hold {long}")
+    huge, middling = batcher.submit(0, [long] * 20), batcher.submit(0, [f"y{long}"])
+    assert batcher.submit(0, ["small"]).result(30) == [(0, "small")] and not held.done()
+    work.released.set()
+    assert len(huge.result(30)) == 20 and middling.done()
+    assert max(map(len, work.batches)) == 2 and f"y{long}" in work.batches[3]
+
+
+def test_a_full_queue_refuses_until_it_has_room(client, monkeypatch):
+    batcher = Batcher(work := Held(), 10)
+    work.hold(batcher)
+    waiting = batcher.submit(0, ["a"] * 4)
+    with pytest.raises(QueueFull):
+        batcher.submit(0, ["b"])
+    monkeypatch.setattr(Batcher, "submit", lambda self, *request: batcher.small.submit(0, ["b"], [2]))
+    answer = client.post("/predict", json={"texts": ["b"]})
+    assert (answer.status_code, answer.headers["retry-after"]) == (503, "1")
+    work.released.set()
+    assert waiting.result(30) and batcher.submit(0, ["b"]).result(30)
+
+
+def test_mistakes_in_the_command_are_refused(current, refused, monkeypatch):
+    assert "holds no guard" in refused(["serve", "nothing"])
+    assert "Cannot listen" in refused(["serve", "guard", "--port=99999"])
+    assert "End its name in .jsonl" in refused(["serve", "guard", "--log=a.csv"])
+    assert "lies in the guard's folder" in refused(["serve", "guard", "--log=guard/a.jsonl"])
+    assert "Cannot write the log" in refused(["serve", "guard", "--port=0", "--log=nowhere/a.jsonl"])
+    monkeypatch.setenv("LIGHTNING_OOD_TOKEN", "")
+    assert "is set, but empty" in refused(["serve", "guard"])
