@@ -143,18 +143,19 @@ def against_embedding(bench: Bench) -> None:
         right = [each.prediction == row.label for each, row in zip(inside, test, strict=True)]
         area = 100 * oscr([each.ood_score for each in inside], [each.ood_score for each in others], right)
         figures[name] = area, 100 * fmean(not each.accepted for each in inside)
-    (exact, _), (area, rejected) = figures.values()
+    (exact, usual), (area, rejected) = figures.values()
     bench.check(f"OSCR is {exact:.2f} in float32, and {area:.2f} in int8.", exact - area <= 0.5)
     bench.check(
-        f"At alpha 0.05, {figures['onnx'][1]:.1f}% of fresh texts are rejected in float32, and {rejected:.1f}% in int8.",
+        f"At alpha 0.05 it rejects {usual:.1f}% of fresh texts in float32, and {rejected:.1f}% in int8.",
         rejected <= 6,
     )
 
 
 def starting(bench: Bench) -> None:
     """Each is a new process that loads its model and answers once."""
+    run = str(prepared(bench))
     programs = {
-        "a guard": f"from lightning_ood import Guard; Guard.load({str(prepared(bench))!r}, device='cpu').predict(['hi'])",
+        "a guard": f"from lightning_ood import Guard; Guard.load({run!r}, device='cpu').predict(['hi'])",
         "torch and the bare encoder": (
             f"import torch, transformers as t; m = t.AutoModel.from_pretrained({MODEL!r}, local_files_only=True); "
             f"m(**t.AutoTokenizer.from_pretrained({MODEL!r}, local_files_only=True)('hi', return_tensors='pt'))"

@@ -16,16 +16,15 @@ from lightning_ood.encoders.layouts import Padded
 from lightning_ood.encoders.passes import Values
 from lightning_ood.encoders.pooling import Pool
 
+_USUAL_TOKENS = 16  # Of one request.
+
 
 class PlainBert(nn.Module):
     """Runs the `model` that it was made for, whose weights must not change. It has no dropout and no gradients."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self.joined = nn.ModuleList(_joined(block.attention.self) for block in model.base_model.encoder.layer)
-        for layer in [*self.joined, *model.base_model.encoder.modules()]:
-            if isinstance(layer, nn.Linear):  # The same values, column by column: a sixth quicker for a short text.
-                layer.weight.data = layer.weight.data.T.contiguous().T
+        self.blocks: Any = nn.ModuleList(_Products(block) for block in model.base_model.encoder.layer)
 
     @staticmethod
     def suits(model: Any) -> bool:
@@ -41,20 +40,17 @@ class PlainBert(nn.Module):
         ignored = (1 - mask[:, None, None].float()) * -1e30
         states = _embedded(model.base_model.embeddings, ids, real)
         pool = Pool({*poolings, *(["last_cls"] if with_logits else [])}, len(blocks))
-        for number, (block, joined) in enumerate(zip(blocks, self.joined, strict=True)):
+        for number, (block, products) in enumerate(zip(blocks, self.blocks, strict=True)):
             parts = (
-                _linear(joined, states)
+                products.to_attention(states)
                 .index_select(0, places)
                 .view(texts, length, 3 * model.config.num_attention_heads, -1)
             )
             queries, keys, values = parts.transpose(1, 2).chunk(3, 1)
             attended = _attention(queries, keys, values, ignored)
-            states = _added(
-                block.attention.output,
-                attended.transpose(1, 2).reshape(texts * length, -1).index_select(0, real),
-                states,
-            )
-            states = _added(block.output, _gelu(_linear(block.intermediate.dense, states)), states)
+            attended = attended.transpose(1, 2).reshape(texts * length, -1).index_select(0, real)
+            states = _normalised(block.attention.output.LayerNorm, products.from_attention(attended).add_(states))
+            states = _normalised(block.output.LayerNorm, products.narrow(_gelu(products.widen(states))).add_(states))
             if pool.reads(number):
                 pool.add(number, states.index_select(0, places).view(texts, length, -1), layout)
         pooled = pool.values()
@@ -74,13 +70,37 @@ def _embedded(tables: Any, ids: Tensor, real: Tensor) -> Tensor:
     return _normalised(tables.LayerNorm, words + tables.token_type_embeddings.weight[0] + placed)
 
 
-def _joined(attention: Any) -> nn.Linear:
-    """One layer for the queries, keys and values. It holds a copy of their weights."""
-    layers = attention.query, attention.key, attention.value
-    joined = nn.Linear(1, 1, device="meta")
-    for name in ("weight", "bias"):
-        setattr(joined, name, nn.Parameter(torch.cat([getattr(layer, name).data for layer in layers]), False))
-    return joined
+class _Products(nn.Module):
+    """The four matrix products of a block. Queries, keys and values share the first."""
+
+    def __init__(self, block: Any) -> None:
+        super().__init__()
+        attention = block.attention.self
+        self.to_attention = _Product(attention.query, attention.key, attention.value)
+        self.from_attention = _Product(block.attention.output.dense)
+        self.widen, self.narrow = _Product(block.intermediate.dense), _Product(block.output.dense)
+
+
+class _Product(nn.Module):
+    """Linear layers side by side. With a copy of their weights in oneDNN's layout, a short text takes half the time."""
+
+    def __init__(self, *layers: nn.Linear) -> None:
+        super().__init__()
+        weights, biases = ([getattr(layer, name).data for layer in layers] for name in ("weight", "bias"))
+        self.weight = nn.Parameter(torch.cat(weights) if weights[1:] else weights[0], requires_grad=False)
+        self.bias = nn.Parameter(torch.cat(biases), requires_grad=False)
+        self._packed = [torch.ops.mkldnn._reorder_linear_weight(self.weight, _USUAL_TOKENS)] if _has_onednn() else []
+
+    def forward(self, states: Tensor) -> Tensor:
+        if self._packed and not torch.compiler.is_compiling():
+            return torch.ops.mkldnn._linear_pointwise(states, self._packed[0], self.bias, "none", [], "")
+        return linear(states, self.weight, self.bias)
+
+
+def _has_onednn() -> bool:
+    """These are the operators that `torch.compile` uses on x86 processors. They are not public, so they may go."""
+    on_x86 = torch.backends.mkldnn.is_available() and "AVX" in torch.backends.cpu.get_cpu_capability()
+    return on_x86 and all(hasattr(torch.ops.mkldnn, name) for name in ("_reorder_linear_weight", "_linear_pointwise"))
 
 
 def _attention(queries: Tensor, keys: Tensor, values: Tensor, ignored: Tensor) -> Tensor:
@@ -93,13 +113,5 @@ def _gelu(states: Tensor) -> Tensor:
     return gelu(states) if torch.compiler.is_compiling() else torch.ops.aten.gelu_(states)
 
 
-def _linear(layer: Any, states: Tensor) -> Tensor:
-    return linear(states, layer.weight, layer.bias)
-
-
 def _normalised(layer: Any, states: Tensor) -> Tensor:
     return layer_norm(states, layer.normalized_shape, layer.weight, layer.bias, layer.eps)
-
-
-def _added(output: Any, states: Tensor, residual: Tensor) -> Tensor:
-    return _normalised(output.LayerNorm, _linear(output.dense, states).add_(residual))

@@ -10,7 +10,9 @@ import math
 import os
 import runpy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Integral, Real
 from pathlib import Path
 from types import SimpleNamespace
@@ -33,7 +35,8 @@ OUTPUTS = (
 )  # The last three with classes.
 NGRAMS = "ngrams"  # An input of a guard that has a `reader`.
 
-_CHUNK_TEXTS, _BATCH_TOKENS = 512, 1024
+_CHUNK_TEXTS, _BATCH_TOKENS = 512, 256
+_MOST_THREADS = 8  # By default. A container often sees far more cores than it may use.
 
 
 if __name__.startswith("lightning_ood."):
@@ -104,8 +107,8 @@ class OnnxGuard:
 
     Args:
         folder: The export: by default the folder of this file.
-        threads: The cores to compute on: by default all.
-        session: Arguments of `onnxruntime.InferenceSession`, such as `sess_options`.
+        threads: The cores to compute on: by default all, up to 8.
+        session: Arguments of `onnxruntime.InferenceSession`, such as `sess_options`, which then sets the threads.
     """
 
     def __init__(
@@ -123,9 +126,11 @@ class OnnxGuard:
         self._wording = reader and reader | {"boilerplate": set(reader["boilerplate"])}
         self._clearly_familiar = self.manifest.get("clearly_familiar")
         session.setdefault("providers", ["CPUExecutionProvider"])
-        if threads:
-            session.setdefault("sess_options", onnxruntime.SessionOptions()).intra_op_num_threads = threads
-        self._session = onnxruntime.InferenceSession(str(folder / GRAPH), **session)
+        self._threads = 1 if "sess_options" in session else threads or min(_usable_cores(), _MOST_THREADS)
+        opened = partial(onnxruntime.InferenceSession, str(folder / GRAPH), **session)
+        # One batch runs on all cores. Several are quicker side by side, each on one core, in a session of its own.
+        self._session = opened() if "sess_options" in session else opened(_on_cores(self._threads))
+        self._narrow_session = opened(_on_cores(1)) if self._threads > 1 else self._session
 
     def predict(
         self, texts: Iterable[str | None], alpha: float | Real | None = None, *, top_k: int = 0
@@ -194,8 +199,9 @@ class OnnxGuard:
             if all(tokens):
                 ids[row], cut[row] = tokens, any(cuts)
         names = OUTPUTS[: (6 if top_k else 5) if self.manifest["classes"] else 3]
-        for rows in _batches({row: max(map(len, tokens)) for row, tokens in ids.items()}):
-            columns = self._run([texts[row] for row in rows], [ids[row] for row in rows], names)
+        batches = list(_batches({row: max(map(len, tokens)) for row, tokens in ids.items()}))
+        inputs = [self._inputs([texts[row] for row in rows], [ids[row] for row in rows]) for rows in batches]
+        for rows, columns in zip(batches, self._run(inputs, list(names)), strict=True):
             for row, values in zip(rows, zip(*(column.tolist() for column in columns), strict=True), strict=True):
                 verdicts[row] = self._verdict(dict(zip(names, values, strict=True)), alpha, top_k, cut[row])
         return verdicts
@@ -203,7 +209,7 @@ class OnnxGuard:
     def _features(self, text: str, names: Sequence[str]) -> list[np.ndarray]:
         """Return those outputs for one reading, or none if it is empty. `lightning export` calibrates with them."""
         tokens = tuple(reader.read(text)[0] for reader in self._readers)
-        return self._run([text], [tokens], names) if all(tokens) else []
+        return self._run([self._inputs([text], [tokens])], list(names))[0] if all(tokens) else []
 
     def _fault(self, text: Any) -> str | None:
         if not isinstance(text, str):
@@ -219,8 +225,11 @@ class OnnxGuard:
             return "not_text"
         return None
 
-    def _run(self, texts: list[str], batch: list[tuple[list[int], ...]], names: Sequence[str]) -> list[np.ndarray]:
-        return list(self._session.run(list(names), self._inputs(texts, batch)))
+    def _run(self, batches: list[dict[str, np.ndarray]], names: list[str]) -> list[list[np.ndarray]]:
+        if self._threads == 1 or len(batches) < self._threads:
+            return [self._session.run(names, inputs) for inputs in batches]
+        with ThreadPoolExecutor(self._threads) as pool:  # New threads, which have the priority of the caller's.
+            return list(pool.map(partial(self._narrow_session.run, names), batches))
 
     def _inputs(self, texts: list[str], batch: list[tuple[list[int], ...]]) -> dict[str, np.ndarray]:
         inputs = {NGRAMS: wording.ngram_features(texts)} if self._wording else {}
@@ -240,6 +249,17 @@ class OnnxGuard:
         if "prediction" in values:
             values["prediction"] = self.manifest["classes"][values["prediction"]]
         return Verdict(**values, accepted=accepted, truncated=truncated)
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _on_cores(count: int) -> onnxruntime.SessionOptions:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = count
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # Idle threads leave the cores to others.
+    return options
 
 
 def _batches(lengths: dict[int, int]) -> Iterator[list[int]]:

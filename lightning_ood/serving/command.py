@@ -30,7 +30,9 @@ def add_options(parser: ArgumentParser) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="0.0.0.0 lets other machines in (default: 127.0.0.1)")
     parser.add_argument("--port", type=int, default=8000, help="0 takes any free one (default: 8000)")
     parser.add_argument("--log", type=Path, metavar="FILE", help="add each text and its verdict to this .jsonl file")
-    parser.add_argument("--threads", type=count, help="the cores to compute on (default: all)")
+    parser.add_argument(
+        "--threads", type=count, help="the cores to compute on (default: all, and for an export up to 8)"
+    )
     limits = parser.add_argument_group("limits")
     limits.add_argument("--max_body", type=count, default=1_000_000, metavar="BYTES", help="default: 1000000")
     limits.add_argument("--max_texts", type=count, default=256, metavar="N", help="in one request (default: 256)")
