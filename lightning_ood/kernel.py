@@ -18,7 +18,7 @@ OUT_OF_SCOPE = -1
 
 _RIDGE = 0.1
 _NEAREST_WEIGHT = 0.5
-_SAME_TEXT = 0.98  # The similarity from which a text is taken for a training text.
+_SAME_TEXT = 0.98, 0.99  # Between these similarities, a text comes to be taken for a training text.
 _CHUNK_ROWS = 2048
 # For each kind of view: its weight in the similarity, and the highest mean cosine that it may have between two texts.
 _VIEWS = {"meaning": (0.45, 0.3), "structure": (0.3, 0.65), "spelling": (0.25, 1.0)}
@@ -98,7 +98,8 @@ def stands_alone(score: Any, clearly_familiar: float) -> Any:
 
 def _nearness(similarity: Tensor) -> Tensor:
     """It gains 1 more for the very same text, so that a training text is accepted or rejected as it was taught."""
-    return _NEAREST_WEIGHT * similarity + (similarity - _SAME_TEXT).relu() / (1 - _SAME_TEXT)
+    low, high = _SAME_TEXT
+    return _NEAREST_WEIGHT * similarity + ((similarity - low) / (high - low)).clamp(0, 1)
 
 
 def _weights_and_limits(count: int) -> list[tuple[float, float]]:

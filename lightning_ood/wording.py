@@ -190,12 +190,13 @@ def ngram_features(texts: Sequence[str]) -> np.ndarray:
         within_word = within_word[:-1] & (is_letter[size - 2 : -1] if size > 2 else True)
         counted = within_word & (is_letter[:-1] | is_letter[1:]) if size == 2 else within_word
         found.append((rows[: len(hashes)] << np.uint64(32) | hashes >> np.uint64(32))[counted])
-    distinct = np.unique(np.concatenate(found)).astype(np.int64)
+    ordered = np.sort(np.concatenate(found)).astype(np.int64)  # np.unique is far slower.
+    distinct = np.concatenate([ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]])
     cells = (distinct >> 32) * NGRAM_WIDTH + (distinct >> 1) % NGRAM_WIDTH
     sums = np.bincount(cells, weights=(distinct & 1) * 2 - 1, minlength=len(texts) * NGRAM_WIDTH)
     features = sums.reshape(len(texts), NGRAM_WIDTH).astype(np.float32)
-    refuses = np.array([bool(_REFUSAL.search(text)) for text in texts])
-    features[refuses, 0] = _REFUSAL_MARK * np.linalg.norm(features[refuses], axis=1)
+    if refusals := [row for row, text in enumerate(texts) if _REFUSAL.search(text)]:
+        features[refusals, 0] = _REFUSAL_MARK * np.linalg.norm(features[refusals], axis=1)
     return features
 
 

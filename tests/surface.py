@@ -48,7 +48,7 @@ WITHOUT_CONSTRUCTOR |= {"losses.CrossEntropy", "catalogue.Benchmark"}
 INTERNAL_FIELDS = {"origin", "tags"}
 COMMANDS = [
     *["fit", "score", "drift", "recalibrate", "export", "validate", "test", "evaluate", "report", "sweep", "datasets"],
-    *["assess", "discover", "update"],
+    *["assess", "discover", "update", "serve"],
     "fit --config=pairs-roberta",
     *(f"paraphrase {name}" for name in ("fit", "evaluate", "score", "rca")),
 ]

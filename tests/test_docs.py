@@ -2,7 +2,6 @@
 
 import json
 import re
-import runpy
 import shlex
 import subprocess
 import sys
@@ -20,6 +19,8 @@ from lightning_ood.cli import main
 from lightning_ood.guard import fitting
 from lightning_ood.scoring.presets import PRESETS
 from lightning_ood.scoring.specs import resolve
+from lightning_ood.serving.app import Settings, create_app
+from lightning_ood.serving.reloading import Current
 from scripts import api_reference
 from tests import surface, tiny
 from tests.tiny import ROOT
@@ -168,23 +169,15 @@ def test_links(page):
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in headings]
 
 
-def test_from_a_csv_to_a_web_endpoint(tmp_path, monkeypatch, backbone):
-    """The page's commands and code as written, except that a tiny model stands in for the default."""
-    monkeypatch.chdir(tmp_path)
-    pd.DataFrame({"text": tiny.TEXTS, "label": tiny.LABELS}).to_csv("tickets.csv", index=False)
-    script = "".join(blocks("docs/serving.md", "bash")[:2])
-    for program, *args in (shlex.split(line, comments=True) for line in script.splitlines()):
-        quick = [f"--model.backbone={backbone()}", "--trainer.logger=false"] if args[0] == "fit" else []
-        assert (main([*args, *quick]) if program == "lightning" else subprocess.call([program, *args])) == 0
-    [code] = blocks("docs/serving.md", "python")
-    Path("app.py").write_text(code)
-    client = TestClient(runpy.run_path("app.py")["app"])
-    texts = [*tiny.FRESH[:20], "", "order " * 30]
-    answer = client.post("/classify", json={"texts": texts}).json()
-    assert answer == list(map(asdict, Guard.load("my-guard").predict(texts)))
-    assert [each["reason"].partition(":")[0] for each in answer[-2:]] == ["empty", "unfamiliar"]
-    assert "calibration rows" in client.post("/classify", json={"texts": texts, "alpha": 1e-4}).json()["detail"]
-    assert client.post("/classify", json={"texts": ["a"] * 257}).status_code == 422
+def test_the_request_on_the_page_on_serving_is_answered(quick_guard, tmp_path):
+    quick_guard.save(tmp_path)
+    [(route, body)] = re.findall(
+        r"curl localhost:8000(\S+).*?-d '(.*?)'", blocks("docs/serving.md", "bash")[1], re.DOTALL
+    )
+    client = TestClient(create_app(Current(tmp_path, Guard.load), Settings(1000, 10, 1000)))
+    assert client.post(route, content=body).json() == list(map(asdict, quick_guard.predict(json.loads(body)["texts"])))
+    documented = set(re.findall(r"`(guard_[a-z_]+)", (ROOT / "docs/serving.md").read_text()))
+    assert documented == set(re.findall(r"# TYPE (guard_\w+)(?<!_created) ", client.get("/metrics").text))
 
 
 def test_the_guards_page_runs(tmp_path, monkeypatch, backbone):

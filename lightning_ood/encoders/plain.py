@@ -16,7 +16,7 @@ from lightning_ood.encoders.layouts import Padded
 from lightning_ood.encoders.passes import Values
 from lightning_ood.encoders.pooling import Pool
 
-_USUAL_TOKENS = 16  # Of one request.
+_USUAL_TOKENS = 16  # Of one text.
 
 
 class PlainBert(nn.Module):

@@ -123,10 +123,12 @@ def _follows_gelu(rows: ir.Value | None) -> bool:
 
 def _int8_product(tape: _Tape, rows: ir.Value | None, weights: np.ndarray) -> tuple[ir.Value, np.ndarray]:
     """Divide each row by its largest value, round, multiply in integers and scale back. Return the weights too."""
-    zero, least = (_GELU_ZERO, _LEAST_GELU_TOP) if _follows_gelu(rows) else (128, 1e-12)
-    sizes = rows if _follows_gelu(rows) else tape.op("Abs", [rows])
-    top = tape.op("ReduceMax", [sizes, tape.constant("axis", np.array([-1], np.int64))])
-    top = tape.op("Max", [top, tape.constant("least", np.float32(least))])
+    axis, zero = tape.constant("axis", np.array([-1], np.int64)), 128
+    if _follows_gelu(rows):
+        top = tape.op("Max", [tape.op("ReduceMax", [rows, axis]), tape.constant("least", np.float32(_LEAST_GELU_TOP))])
+        zero = _GELU_ZERO
+    else:
+        top = tape.op("ReduceMax", [tape.op("Abs", [rows]), axis])
     step, zero_point = tape.constant("step", np.float32(1 / (255 - zero))), tape.constant("zero", np.uint8(zero))
     rounded = tape.op("QuantizeLinear", [tape.op("Div", [rows, top]), step, zero_point])
     steps = np.abs(weights).max(0).clip(1e-12) / np.float32(_LARGEST_WEIGHT)
