@@ -201,13 +201,14 @@ class KernelFit:
         # How much of the squared length of its class's sum goes when a row leaves along with its group.
         self._lost_squares = 2 * to_class[0] - to_leaving
 
-    def left_out(self, rows: Tensor, groups: Tensor, *rounded: Tensor) -> tuple[Tensor, Tensor]:
+    def left_out(self, rows: Tensor, groups: Tensor, rounded: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Return the logits and the score of each of `unit_rows`, as if no training row were in its group.
 
         Args:
             rounded: The rows' similarities to the landmarks, if they come from other arithmetic.
         """
-        chunks = zip(*(each.split(256) for each in (rows, groups, *rounded)), strict=True)
+        columns = [rows, groups] if rounded is None else [rows, groups, rounded]
+        chunks = zip(*(each.split(256) for each in columns), strict=True)
         results = [self._left_out(*chunk) for chunk in chunks]
         logits, scores = zip(*results, strict=True)
         return torch.cat(logits), torch.cat(scores)
@@ -218,14 +219,16 @@ class KernelFit:
             similarities = rows @ head.landmarks.T if rounded is None else rounded
             return head.judge(similarities.square() @ head.coefficients, rows @ head.class_means.T, similarities)
         assert self.is_exact, "Rows cannot be left out of a fit through landmarks."
-        similarities = self._similarities_of(rows) if rounded is None else rounded.clone()
+        exact = self._similarities_of(rows)
+        similarities = exact if rounded is None else rounded.clone()
         own = groups[:, None] == self._groups[leaving]
         kernel = similarities.square()
         outputs = kernel @ head.coefficients
         outputs -= (kernel @ self._inverse[leaving].float().T * own) @ self._corrections[leaving]
         lost = torch.zeros_like(outputs).index_add_(1, self._labels[leaving], own * self._lost_squares[leaving])
-        similarities[:, leaving] *= ~own
-        to_sums = torch.zeros_like(outputs).index_add_(1, self._labels, similarities)
+        for each in (exact, similarities):
+            each[:, leaving] *= ~own
+        to_sums = torch.zeros_like(outputs).index_add_(1, self._labels, exact)
         to_means = to_sums / (self._squared_sums - lost).clamp_min(1e-3).sqrt()
         return head.judge(outputs, to_means, similarities)
 

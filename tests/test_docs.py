@@ -5,7 +5,6 @@ import re
 import shlex
 import subprocess
 import sys
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
@@ -23,6 +22,7 @@ from lightning_ood.serving.app import Settings, create_app
 from lightning_ood.serving.reloading import Current
 from scripts import api_reference
 from tests import surface, tiny
+from tests.serving.test_app import expected
 from tests.tiny import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -175,7 +175,7 @@ def test_the_request_on_the_page_on_serving_is_answered(quick_guard, tmp_path):
         r"curl localhost:8000(\S+).*?-d '(.*?)'", blocks("docs/serving.md", "bash")[1], re.DOTALL
     )
     client = TestClient(create_app(Current(tmp_path, Guard.load), Settings(1000, 10, 1000)))
-    assert client.post(route, content=body).json() == list(map(asdict, quick_guard.predict(json.loads(body)["texts"])))
+    assert client.post(route, content=body).json() == expected(quick_guard, json.loads(body)["texts"])
     documented = set(re.findall(r"`(guard_[a-z_]+)", (ROOT / "docs/serving.md").read_text()))
     assert documented == set(re.findall(r"# TYPE (guard_\w+)(?<!_created) ", client.get("/metrics").text))
 

@@ -112,3 +112,10 @@ def test_refusals_resemble_each_other_more_than_what_they_refuse():
     requests = ["Please book the flight", "don't forget to book the flight", "I don't remember my pin"]
     cosines = cosine_similarity(ngram_features(refusals + requests))
     assert cosines[:3, :3].min() > 0.8 > 0.4 > cosines[:3, 3:].max()
+
+
+def test_the_exported_runner_knows_this_version():
+    from lightning_ood import wording
+    from lightning_ood.export import onnx_guard
+
+    assert onnx_guard._WORDING == wording.VERSION

@@ -20,11 +20,14 @@ def serve(args: list[str]) -> int:
     parser.add_argument("--allow_user_classes", action="store_true", help="import classes that the guard names")
     command.add_options(parser)
     options = parser.parse_args(args)
-    if missing := [name for name in command.PACKAGES if not find_spec(name)]:
-        raise UserError(f"Serving needs {', '.join(missing)}. In a clone, install them with: pip install '.[serve]'")
     folder = options.run.expanduser()
-    if not (folder / "export.json").is_file():
-        folder = saved.find(folder, "guard")
+    folder = folder.parent if folder.is_file() else folder  # Its manifest was named.
+    is_export = (folder / "export.json").is_file()
+    needed = [*command.PACKAGES, "onnxruntime"] if is_export else command.PACKAGES
+    if missing := [name for name in needed if not find_spec(name)]:
+        raise UserError(f"Serving needs {', '.join(missing)}. In a clone, run: pip install '.[export,serve]'")
+    if not is_export:
+        saved.find(folder, "guard")
     elif options.device not in (None, "cpu"):
         raise UserError(f"{folder} is an export, which runs on the CPU. For {options.device}, serve the guard itself.")
     try:

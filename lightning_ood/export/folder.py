@@ -27,14 +27,16 @@ from lightning_ood.guard.building import GuardState, deciding_rows, kernel_fit
 from lightning_ood.guard.calibration import Calibration, Guarantee
 from lightning_ood.guard.data import LabelledFeatures, keys_of
 from lightning_ood.guard.scorer import Scorer
-from lightning_ood.kernel import KernelHead, unit_rows
+from lightning_ood.kernel import MAX_LANDMARKS, KernelHead, unit_rows
 from lightning_ood.progress import progress
 from lightning_ood.runs.saved import sha256_of
+from lightning_ood.serving.reloading import fingerprint_of
 from lightning_ood.texts import MAX_CHARACTERS, copy_key
 
 # A traced graph can get stuck on the shape that it was traced with. So these differ in length, and one is too long.
 _TRIALS = ["Hi", "Isn't  Café 42 open?", "Where is the order that I placed on Monday?", "Is it 注文, or not? " * 200]
 _COMPARED = 300
+_MANY_LANDMARKS = 500
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +54,8 @@ def write(
         "format": FORMAT,
         "version": __version__,
         "precision": "int8" if int8 else "float32",
-        "fingerprint": guard.fingerprint,
+        "guard": guard.fingerprint,
+        "wording": wording.VERSION,
         "detector": scorer.plan.detector,
         "classes": scorer.plan.classes,
         "reasons": scorer.reasons,
@@ -68,7 +71,9 @@ def write(
         ir.save(model, folder / GRAPH, external_data=WEIGHTS)  # One file could hold 2 GB at most.
         described = manifest | {"calibration_size": len(calibration), "guarantee": calibration.guarantee}
         described["alpha"] = calibration.checked(None)
-        described["files"] = {name: sha256_of(folder / name) for name in (GRAPH, WEIGHTS)}
+        names = [GRAPH, WEIGHTS, *(each["file"] for each in manifest["tokenizers"])]
+        described["files"] = {name: sha256_of(folder / name) for name in names}
+        described["fingerprint"] = fingerprint_of(described)
         (folder / MANIFEST).write_text(json.dumps(described, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
     log.info("Tracing the guard, which takes about a minute.")
@@ -78,8 +83,7 @@ def write(
     _compare(scorer, folder, calibration)
     if int8:
         with refusing("This guard in int8", "Leave out --int8."):
-            landmarks = scorer.head.landmarks.numpy() if isinstance(scorer.head, KernelHead) else None
-            quantising.in_int8(model, _sample_inputs(OnnxGuard(folder)), landmarks)
+            quantising.in_int8(model, _sample_inputs(OnnxGuard(folder)), _landmarks_to_round(scorer))
         store(model, calibration)
     if texts is not None:
         verdicts = _verdicts(OnnxGuard(folder), texts)
@@ -121,6 +125,13 @@ def _write_tokenizer(encoder: ExportableEncoder, prefix: str, folder: Path) -> d
     }
 
 
+def _landmarks_to_round(scorer: Scorer) -> np.ndarray | None:
+    """A few landmarks take little time, and are better left exact."""
+    if isinstance(scorer.head, KernelHead) and len(scorer.head.landmarks) >= _MANY_LANDMARKS:
+        return scorer.head.landmarks.numpy()
+    return None
+
+
 def _sample_inputs(exported: OnnxGuard) -> dict[str, np.ndarray]:
     """Fixed texts of the shipped sample, so that the calibration texts have no part in how the graph rounds."""
     texts = [text[:200] for split in get_benchmark("quickstart").load().ood.values() for text in split.texts[::10]]
@@ -144,8 +155,10 @@ def _left_out_scores(guard: GuardState, exported: OnnxGuard, texts: Sequence[str
     """Score the guard's own rows from the graph's features, each as if the head had been fitted without it."""
     plan, own = guard.scorer.plan, guard.data.splits.get("calibration", guard.data.splits["validation"])
     assert own.groups is not None
+    if len(guard.data.splits["train"]) > MAX_LANDMARKS:
+        raise UserError("The guard has learnt some of its calibration texts. Give fresh ones with --calibration FILE.")
     fit, group_of = kernel_fit(plan, guard.data), dict(zip(own.keys.tolist(), own.groups.tolist(), strict=True))
-    names = [*FEATURES, quantising.SIMILARITIES] if int8 else FEATURES
+    names = [*FEATURES, quantising.SIMILARITIES] if int8 and _landmarks_to_round(guard.scorer) is not None else FEATURES
     found = [
         (copy_key(text), exported._features(reading, names), reading, reading not in readings.whole)
         for text, readings in zip(texts, map(guard.scorer.readings, texts), strict=True)

@@ -11,6 +11,7 @@ import os
 import runpy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Integral, Real
@@ -22,7 +23,7 @@ import numpy as np
 import onnxruntime
 from tokenizers import Tokenizer
 
-FORMAT = 2
+FORMAT, _WORDING = 2, 1  # The latest that this file reads. The second is `wording.VERSION`.
 MANIFEST, GRAPH, WEIGHTS = "export.json", "guard.onnx", "guard.onnx.data"
 SAMPLE = "Isn't  Café 42 open? 注文"
 OUTPUTS = (
@@ -108,7 +109,7 @@ class OnnxGuard:
     Args:
         folder: The export: by default the folder of this file.
         threads: The cores to compute on: by default all, up to 8.
-        session: Arguments of `onnxruntime.InferenceSession`, such as `sess_options`, which then sets the threads.
+        session: Arguments of `onnxruntime.InferenceSession`, such as `sess_options`. They overrule `threads`.
     """
 
     def __init__(
@@ -116,7 +117,7 @@ class OnnxGuard:
     ) -> None:
         folder = Path(folder).expanduser()
         self.manifest = json.loads((folder / MANIFEST).read_bytes())
-        if self.manifest["format"] > FORMAT:
+        if self.manifest["format"] > FORMAT or self.manifest.get("wording", 1) > _WORDING:
             raise ValueError(f"{folder} is from a later release. Use the onnx_guard.py that lies in it.")
         for name in (GRAPH, WEIGHTS):
             if not (folder / name).is_file():
@@ -125,11 +126,12 @@ class OnnxGuard:
         reader = self.manifest.get("reader")
         self._wording = reader and reader | {"boilerplate": set(reader["boilerplate"])}
         self._clearly_familiar = self.manifest.get("clearly_familiar")
+        has_settings = bool(session)  # With the caller's own settings there is one session, just as they say.
         session.setdefault("providers", ["CPUExecutionProvider"])
-        self._threads = 1 if "sess_options" in session else threads or min(_usable_cores(), _MOST_THREADS)
+        self._threads = 1 if has_settings else threads or min(_usable_cores(), _MOST_THREADS)
         opened = partial(onnxruntime.InferenceSession, str(folder / GRAPH), **session)
         # One batch runs on all cores. Several are quicker side by side, each on one core, in a session of its own.
-        self._session = opened() if "sess_options" in session else opened(_on_cores(self._threads))
+        self._session = opened() if has_settings else opened(_on_cores(self._threads))
         self._narrow_session = opened(_on_cores(1)) if self._threads > 1 else self._session
 
     def predict(
@@ -226,10 +228,11 @@ class OnnxGuard:
         return None
 
     def _run(self, batches: list[dict[str, np.ndarray]], names: list[str]) -> list[list[np.ndarray]]:
-        if self._threads == 1 or len(batches) < self._threads:
-            return [self._session.run(names, inputs) for inputs in batches]
-        with ThreadPoolExecutor(self._threads) as pool:  # New threads, which have the priority of the caller's.
-            return list(pool.map(partial(self._narrow_session.run, names), batches))
+        if self._threads > 1 and len(batches) >= min(self._threads, 3):
+            # New threads have the caller's priority. Python refuses them once the main thread has ended.
+            with suppress(RuntimeError), ThreadPoolExecutor(self._threads) as pool:
+                return list(pool.map(partial(self._narrow_session.run, names), batches))
+        return [self._session.run(names, inputs) for inputs in batches]
 
     def _inputs(self, texts: list[str], batch: list[tuple[list[int], ...]]) -> dict[str, np.ndarray]:
         inputs = {NGRAMS: wording.ngram_features(texts)} if self._wording else {}

@@ -15,7 +15,7 @@ from lightning_ood.export.onnx_guard import NGRAMS
 SIMILARITIES = "similarities"  # An output of a kernel head in int8: of the text to each landmark.
 # With 7-bit weights no sum of two products overflows 16 bits, so every processor computes the same integers.
 _LARGEST_WEIGHT = 63
-_GELU_ZERO, _LEAST_GELU_TOP = 32, 1.2  # GELU is never below -0.17, so its values need few levels below zero.
+_GELU_ZERO = 32  # GELU is never below -0.17, so its values need few levels below zero.
 
 
 def in_int8(model: ir.Model, sample: Mapping[str, np.ndarray], landmarks: NDArray[np.float32] | None) -> None:
@@ -103,7 +103,7 @@ def _encoder_product(tape: _Tape, weights: np.ndarray, usual: np.ndarray) -> ir.
         sizes = np.sqrt(np.abs(usual).max(0).clip(0.05) / np.abs(weights).max(1).clip(1e-4))
         rows = tape.op("Mul", [rows, tape.constant("smoothing", 1 / sizes)])
         weights, usual = weights * sizes[:, None], usual / sizes
-    product, rounded_weights = _int8_product(tape, rows, weights)
+    product, rounded_weights = _int8_product(tape, rows, weights, float(usual.min()) if _follows_gelu(rows) else None)
     bias = tape.constant("mean_error", usual.mean(0) @ (weights - rounded_weights))
     return tape.op("Add", [product, tape.op("Add", [bias, *given_bias]) if any(given_bias) else bias])
 
@@ -121,12 +121,19 @@ def _follows_gelu(rows: ir.Value | None) -> bool:
     return bool(rows and (source := rows.producer()) and source.op_type == "Gelu")
 
 
-def _int8_product(tape: _Tape, rows: ir.Value | None, weights: np.ndarray) -> tuple[ir.Value, np.ndarray]:
-    """Divide each row by its largest value, round, multiply in integers and scale back. Return the weights too."""
+def _int8_product(
+    tape: _Tape, rows: ir.Value | None, weights: np.ndarray, lowest: float | None = None
+) -> tuple[ir.Value, np.ndarray]:
+    """Divide each row by its largest value, round, multiply in integers and scale back. Return the weights too.
+
+    Args:
+        lowest: The lowest value that the rows have, if that is near zero.
+    """
     axis, zero = tape.constant("axis", np.array([-1], np.int64)), 128
-    if _follows_gelu(rows):
-        top = tape.op("Max", [tape.op("ReduceMax", [rows, axis]), tape.constant("least", np.float32(_LEAST_GELU_TOP))])
+    if lowest is not None:
         zero = _GELU_ZERO
+        least = tape.constant("least", np.float32(max(1e-12, -lowest * (255 - zero) / zero)))
+        top = tape.op("Max", [tape.op("ReduceMax", [rows, axis]), least])
     else:
         top = tape.op("ReduceMax", [tape.op("Abs", [rows]), axis])
     step, zero_point = tape.constant("step", np.float32(1 / (255 - zero))), tape.constant("zero", np.uint8(zero))

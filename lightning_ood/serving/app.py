@@ -7,6 +7,8 @@ import re
 import secrets
 import time
 from base64 import b64encode
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
@@ -18,7 +20,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.requests import ClientDisconnect
 
-from .batching import Batcher, QueueFull, Texts
+from .batching import SMALL_TOKENS, Batcher, QueueFull, Texts
 from .monitoring import Metrics, TrafficLog
 from .reloading import Current, Served
 
@@ -47,7 +49,9 @@ class Question(BaseModel):
 
     texts: list[str | None] = Field(examples=[["Where is my parcel?"]], fail_fast=True)
     alpha: float | None = Field(None, description="The share of familiar texts to reject: by default the guard's own.")
-    top_k: int = Field(0, ge=0, le=10_000, description="How many of the likeliest labels to add, as `candidates`.")
+    top_k: int | None = Field(
+        0, ge=0, le=10_000, description="How many of the likeliest labels to add, as `candidates`."
+    )
 
 
 class Candidate(BaseModel):
@@ -68,11 +72,14 @@ class Verdict(BaseModel):
     candidates: list[Candidate] | None
 
 
+_FIELDS = tuple(Verdict.model_fields)
+
+
 class Health(BaseModel):
     """`reload_error` says why a changed folder is not served. The earlier guard then still answers."""
 
     status: str
-    guard: str | None
+    guard: str
     classes: int
     reload_error: str | None
 
@@ -81,12 +88,13 @@ class _Service:
     def __init__(self, current: Current, settings: Settings) -> None:
         self.current, self.settings, self.metrics = current, settings, Metrics(current)
         self._log = settings.log and TrafficLog(settings.log)
-        self._batcher = self.metrics.batcher = Batcher(self._verdicts, settings.max_queue)
+        self.batcher = self.metrics.batcher = Batcher(self._verdicts, settings.max_queue)
 
-    def _verdicts(self, settings: tuple[Served, float | None, int], texts: Texts) -> list[dict[str, Any]]:
-        served, alpha, top_k = settings
+    def _verdicts(self, key: tuple[Served, float | None, int], texts: Texts) -> list[dict[str, Any]]:
+        served, alpha, top_k = key
         verdicts = [
-            vars(each) | {"candidates": each.candidates and list(map(vars, each.candidates))}
+            {name: getattr(each, name) for name in _FIELDS}
+            | {"candidates": each.candidates and list(map(vars, each.candidates))}
             for each in served.guard.predict(texts, alpha, top_k=top_k)
         ]
         self.metrics.count(served, texts, verdicts)
@@ -107,20 +115,28 @@ class _Service:
 
     async def answer(self, request: Request) -> list[dict[str, Any]]:
         self.check_token(request)
-        question, served = self._question(await self._body(request)), self.current.served
-        if question.alpha is not None or question.top_k:
+        body = await self._body(request)
+        question, served = self._question(body), self.current.served
+        alpha, top_k = question.alpha, question.top_k or 0
+        if alpha is not None or top_k:
             try:
-                served.guard.predict([], question.alpha, top_k=question.top_k)
+                served.guard.predict([], alpha, top_k=top_k)
             except ValueError as error:
                 raise HTTPException(422, str(error)) from None
         if not question.texts:
             return []
         try:
-            return await asyncio.wrap_future(
-                self._batcher.submit((served, question.alpha, question.top_k), question.texts)
-            )
+            verdicts = asyncio.wrap_future(self.batcher.submit((served, alpha, top_k), question.texts))
         except QueueFull:
             raise HTTPException(503, _ERRORS[503], {"Retry-After": "1"}) from None
+        if len(body) > 4 * SMALL_TOKENS:  # Long work is dropped if its client hangs up, which ends `receive`.
+            hang_up: asyncio.Future[Any] = asyncio.ensure_future(request.receive())
+            await asyncio.wait([verdicts, hang_up], return_when=asyncio.FIRST_COMPLETED)
+            hang_up.cancel()
+            if verdicts.cancel():
+                raise HTTPException(499, "The client has hung up.")
+        try:
+            return await verdicts
         except Exception:
             log.exception("The guard failed on a request.")
             raise HTTPException(500, "The guard failed on this request. The server's log has the cause.") from None
@@ -153,7 +169,15 @@ class _Service:
 
 
 def create_app(current: Current, settings: Settings) -> FastAPI:
-    app, service = FastAPI(title="lightning_ood guard", redoc_url=None), _Service(current, settings)
+    service = _Service(current, settings)
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        with current.watching():
+            yield
+        service.batcher.close()
+
+    app = FastAPI(title="lightning_ood guard", redoc_url=None, lifespan=lifespan)
     page = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
     [script] = re.findall(r"<script>(.*)</script>", page, re.DOTALL)
     policy = (

@@ -50,12 +50,12 @@ def run(folder: Path, open_guard: Callable[[Path], Any], options: Namespace) -> 
         raise CannotServe(f"{TOKEN_VARIABLE} is set, but empty. Give it a token, or unset it to let anyone in.")
     if options.log and options.log.suffix != ".jsonl":
         raise CannotServe(f"--log {options.log} is written as JSON Lines. End its name in .jsonl.")
-    if options.log and options.log.resolve().is_relative_to(folder.resolve()):
-        raise CannotServe(
-            f"--log {options.log} lies in the guard's folder, which would load again at each text. Name another."
-        )
     with _listening(options.host, options.port) as listener:
-        current = Current(folder, open_guard)
+        earlier = signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # Exiting removes the guard's private copy.
+        try:
+            current = Current(folder, open_guard)
+        finally:
+            signal.signal(signal.SIGTERM, earlier)
         settings = Settings(
             options.max_body, options.max_texts, options.max_queue, token and token.strip(), options.log
         )
@@ -69,7 +69,6 @@ def run(folder: Path, open_guard: Callable[[Path], Any], options: Namespace) -> 
             log.warning(
                 "Anyone who can reach this machine can use the guard. To require a token, set %s.", TOKEN_VARIABLE
             )
-        current.watch()
         print(f"Serving {folder} at http://{f'[{host}]' if ':' in host else host}:{port}", flush=True)
         server.run([listener])
 

@@ -96,11 +96,11 @@ class Metrics:
         yield CounterMetricFamily(
             "guard_reload_failures", "New guards that could not be loaded.", self._current.failures
         )
-        yield InfoMetricFamily("guard", "The guard that answers.", {"fingerprint": served.fingerprint or ""})
+        yield InfoMetricFamily("guard", "The guard that answers.", {"fingerprint": served.fingerprint})
 
 
 class TrafficLog:
-    """JSON Lines that only their owner can read. The file is opened for each batch, so it can be rotated."""
+    """JSON Lines in a file that is made for its owner alone. It is opened for each batch, so it can be rotated."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._lock, self._failing = path, threading.Lock(), False
@@ -116,7 +116,8 @@ class TrafficLog:
             {"text": text, "label": None, **each, **shared} for text, each in zip(texts, verdicts, strict=True) if text
         )
         try:
-            self._append("".join(f"{json.dumps(row)}\n" for row in rows).encode())
+            start = "\n" if self._failing else ""  # A failed write may have left half a line.
+            self._append((start + "".join(f"{json.dumps(row)}\n" for row in rows)).encode())
             self._failing = False
         except OSError as error:
             if not self._failing:

@@ -8,12 +8,14 @@ import shutil
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-_POLL_SECONDS = 1.0
+_POLL_SECONDS, _RETRY_SECONDS = 1.0, 30.0
+_OWN_FILES = ("guard.json", "parts-*/**/[!.]*", "export.json", "guard.onnx*", "*tokenizer.json")
 
 log = logging.getLogger(__name__)
 
@@ -28,77 +30,106 @@ class Served:
 
     guard: Any
     manifest: dict[str, Any]
-
-    @property
-    def fingerprint(self) -> str | None:
-        """None for a guard or an export in format 1."""
-        return self.manifest.get("fingerprint")
+    fingerprint: str
 
 
-def load(folder: Path, open_guard: Callable[[Path], Any]) -> Served:
+def fingerprint_of(manifest: dict[str, Any]) -> str:
+    """A hash of the whole manifest, which lists the hashes of the other files. An export stores it."""
+    content = {key: value for key, value in manifest.items() if key != "fingerprint"}
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def _own_files(path: Path) -> tuple[Path, list[Path]]:
+    """Return the folder of the guard, which lies within a run's, and its files. Any others there are ignored."""
+    folder = path / "guard" if (path / "guard" / "guard.json").is_file() else path
+    return folder, sorted(file for pattern in _OWN_FILES for file in folder.glob(pattern) if file.is_file())
+
+
+def _check_export(folder: Path, manifest: dict[str, Any]) -> None:
+    """A Python guard checks its own files. An export in format 1 has no hashes."""
+    changed = [] if manifest.get("fingerprint") in (None, fingerprint_of(manifest)) else ["export.json"]
+    for name, expected in manifest.get("files", {}).items():
+        with (folder / name).open("rb") as file:
+            changed += [] if hashlib.file_digest(file, "sha256").hexdigest() == expected else [name]
+    if changed:
+        raise ValueError(f"{folder / changed[0]} is cut short or changed. Copy the whole folder again.")
+
+
+def load(path: Path, open_guard: Callable[[Path], Any]) -> Served:
     """Load from a private copy. Weights stay mapped from their files, which someone may overwrite at any time."""
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as private:
-        copy = Path(private, "guard")
+    with ExitStack() as stack:
         try:
-            shutil.copytree(folder, copy, ignore=shutil.ignore_patterns(".*", "__pycache__"))
+            folder, files = _own_files(path)
+            copy = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+            for file in files:
+                (target := copy / file.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, target)
+        except OSError as error:
+            raise CannotServe(f"Cannot copy {path} into the temporary folder (TMPDIR): {error}") from error
+        try:
             is_export = (copy / "export.json").is_file()
             manifest = json.loads((copy / ("export.json" if is_export else "guard.json")).read_bytes())
-            for name, expected in manifest.get("files", {}).items() if is_export else ():
-                with (copy / name).open("rb") as file:
-                    if hashlib.file_digest(file, "sha256").hexdigest() != expected:
-                        raise ValueError(f"{copy / name} is cut short or changed. Copy the whole folder again.")
+            if is_export:
+                _check_export(copy, manifest)
             guard = open_guard(copy)
             if guard.predict(["Where is the order that I placed?"])[0].reason == "model_failure":
                 raise ValueError("its model fails on an ordinary text.")
         except Exception as error:  # Damage can show as any error.
             raise CannotServe(f"Cannot serve {folder}: {str(error).replace(str(copy), str(folder))}") from error
-    return Served(guard, manifest)
+    return Served(guard, manifest, manifest.get("fingerprint") or fingerprint_of(manifest))
 
 
 class Current:
-    """The guard in a folder. A request keeps the guard that it began with.
+    """The guard at a path, which may be a link. A request keeps the guard that it began with.
 
     Attributes:
-        error: Why the folder's present content is not served, or None if it is.
+        error: Why the path's present content is not served, or None if it is.
         reloads: How many changes were taken.
-        failures: How many could not be loaded.
+        failures: How many tries have failed.
     """
 
-    def __init__(self, folder: Path, open_guard: Callable[[Path], Any]) -> None:
-        self._folder, self._open_guard = folder, open_guard
-        self._tried = self._files()
-        self.served = load(folder, open_guard)
+    def __init__(self, path: Path, open_guard: Callable[[Path], Any]) -> None:
+        self._path, self._open_guard = path, open_guard
+        self._tried = self._state_of_files()
+        self.served = load(path, open_guard)
         self.error: str | None = None
         self.reloads = self.failures = 0
 
-    def watch(self) -> None:
-        threading.Thread(target=self._poll, daemon=True).start()
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        stop = threading.Event()
+        (thread := threading.Thread(target=self._poll, args=[stop], daemon=True)).start()
+        try:
+            yield
+        finally:
+            stop.set()
+            thread.join()
 
-    def _poll(self) -> None:
-        before = self._tried
-        while True:
-            time.sleep(_POLL_SECONDS)
-            if (now := self._files()) == before != self._tried:  # It has changed, and nobody is still writing.
+    def _poll(self, stop: threading.Event) -> None:
+        before, last_try = self._tried, 0.0
+        while not stop.wait(_POLL_SECONDS):
+            retry = self.error and time.monotonic() - last_try > _RETRY_SECONDS
+            if (now := self._state_of_files()) == before and (now != self._tried or retry):  # Nobody is still writing.
                 self._tried = now
                 self.reload()
+                last_try = time.monotonic()
             before = now
 
     def reload(self) -> None:
         try:
-            self.served = load(self._folder, self._open_guard)
+            self.served = load(self._path, self._open_guard)
         except CannotServe as error:
+            if str(error) != self.error:
+                log.error("%s The earlier guard goes on answering.", error)
             self.error, self.failures = str(error), self.failures + 1
-            log.error("%s The earlier guard goes on answering.", error)
         else:
             self.error, self.reloads = None, self.reloads + 1
             log.info("Now serving the guard %s.", self.served.fingerprint)
         gc.collect()  # A model's layers refer to each other, and would wait long for the collector.
 
-    def _files(self) -> list[tuple[str, int, int, int]]:
+    def _state_of_files(self) -> list[tuple[Path, int, int, int]]:
         try:
-            paths = [path for path in sorted(self._folder.rglob("[!.]*")) if path.suffix != ".pyc" and path.is_file()]
-            return [
-                (str(path), found.st_ino, found.st_size, found.st_mtime_ns) for path in paths for found in [path.stat()]
-            ]
+            found = [(file, file.stat()) for file in _own_files(self._path)[1]]
         except OSError:  # A file went while the folder was listed.
             return []
+        return [(file, each.st_ino, each.st_size, each.st_mtime_ns) for file, each in found]

@@ -145,7 +145,7 @@ def test_int8_is_calibrated_on_its_own_scores_whatever_the_batch(run, capsys):
     export(run, "--int8")
     exported, size = OnnxGuard(run / "onnx-int8"), Guard.load(run).calibration_size
     nodes = [node.op_type for node in onnx.load(run / "onnx-int8" / "guard.onnx").graph.node]
-    assert nodes.count("MatMulNBits") == 2 * 3 * 6  # Two encoders' blocks, and no part of a detector.
+    assert nodes.count("MatMulIntegerToFloat") == 2 * 3 * 4 + 2  # Blocks and the classifier, and no detector.
     assert float(re.search(r"rank correlation of (\d\.\d+)", capsys.readouterr().err)[1]) > 0.99
     assert (exported.manifest["precision"], exported.manifest["guarantee"]) == ("int8", "exact")
     verdicts = exported.predict(Run(run).read_split("calibration").texts)

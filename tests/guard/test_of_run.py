@@ -13,6 +13,7 @@ from sklearn.metrics import roc_auc_score
 from lightning_ood import Guard
 from lightning_ood.cli import main
 from lightning_ood.data import CustomData
+from lightning_ood.export import folder as export_folder
 from lightning_ood.export.onnx_guard import OnnxGuard
 from tests import tiny
 from tests.corpus.test_files import ROWS, save
@@ -83,7 +84,7 @@ def test_the_data_decides_unless_the_user_does(custom, size, more, variant, guar
 
 
 @pytest.mark.slow
-def test_the_export_gives_the_same_verdicts_also_alone_and_in_int8(custom):
+def test_the_export_gives_the_same_verdicts_also_alone_and_in_int8(custom, monkeypatch):
     _, guard = custom([("This is for my account. " * 3 + text, label) for text, label in ROWS])
     assert main(["export", "run"]) == main(["export", "run", "--int8"]) == 0
     check_alike(exported := OnnxGuard("run/onnx"), guard)
@@ -105,6 +106,11 @@ def test_the_export_gives_the_same_verdicts_also_alone_and_in_int8(custom):
     )
     # Calibrating on rows that stayed in the head would give far lower p-values.
     assert np.abs(np.array(rounded) - exact).mean() < 0.02
+    monkeypatch.setattr(export_folder, "_MANY_LANDMARKS", 1)
+    assert main(["export", "run", "--int8"]) == 0
+    errors = np.array([each.p_value for each in OnnxGuard("run/onnx-int8").predict(FRESH)]) - exact
+    assert "similarities" in {output.name for output in OnnxGuard("run/onnx-int8")._session.get_outputs()}
+    assert abs(errors.mean()) < 0.02 and np.corrcoef(exact, exact + errors)[0, 1] > 0.95
 
 
 def test_the_order_of_the_rows_changes_nothing_even_with_fine_tuning(custom):

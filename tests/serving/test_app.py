@@ -1,6 +1,7 @@
 """The routes, the batching and the swapping of guards, within one process."""
 
 import json
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
@@ -34,7 +35,7 @@ def client(current):
 
 def expected(guard, texts, **more):
     verdicts = map(asdict, guard.predict(texts, **more))
-    return [pytest.approx(each | {"candidates": None}, abs=1e-4) for each in verdicts]
+    return [pytest.approx({key: each[key] for key in each if key != "neighbours"}, abs=1e-4) for each in verdicts]
 
 
 def metrics(client):
@@ -46,7 +47,7 @@ def test_each_of_many_concurrent_requests_gets_its_own_verdicts(client, quick_gu
     bodies = [
         {"texts": [*FRESH[row : row + 1 + row % 7 * 6], "", None], "alpha": [None, 0.3][row % 2]} for row in range(30)
     ]
-    with client, ThreadPoolExecutor(10) as pool:
+    with ThreadPoolExecutor(10) as pool:
         answers = list(pool.map(lambda body: client.post("/predict", json=body).json(), bodies))
     assert answers == [expected(quick_guard, **body) for body in bodies]
     [ours], [theirs] = (
@@ -152,6 +153,22 @@ def test_a_new_guard_is_taken_and_a_damaged_one_is_not(client, current, quick_gu
     assert (metrics(client)["guard_reloads_total",], metrics(client)["guard_reload_failures_total",]) == (1, 1)
 
 
+def test_a_link_can_move_between_kinds_of_folder_and_other_files_are_ignored(current, quick_guard, monkeypatch):
+    (taught := quick_guard.update(FRESH[:3], ["new"] * 3)).save("run/guard")
+    Path("link").symlink_to("guard")
+    linked = Current(Path("link"), Guard.load)
+    Path("guard/nohup.out").write_text("a line")
+    assert linked._state_of_files() == linked._tried
+    Path("link").unlink()
+    Path("link").symlink_to("run")
+    with monkeypatch.context() as patch:
+        patch.setattr(tempfile, "tempdir", "nowhere")
+        linked.reload()
+    assert "temporary folder" in linked.error
+    linked.reload()
+    assert (linked.served.fingerprint, linked.error) == (taught.fingerprint, None)
+
+
 class Held:
     """Work that records its batches, and waits at the text `hold` until it is released."""
 
@@ -180,11 +197,12 @@ def test_waiting_requests_share_a_batch_and_one_fault_fails_only_its_request():
     work.released.set()
     assert [each.result(30) for each in (first, other, last)] == [[(0, "a"), (0, "b")], [(1, "c")], [(0, "d")]]
     assert work.batches[1] == ["a", "b", "fail", "d"] and isinstance(failing.exception(30), RuntimeError)
+    batcher.close()
     assert batcher.small.waiting_tokens == 0
 
 
 def test_a_large_request_holds_up_neither_a_small_nor_a_middling_one():
-    batcher, long = Batcher(work := Held(), 100_000), "x" * 2000
+    batcher, long = Batcher(work := Held(), 2000), "x" * 2000
     held = work.hold(batcher, f"hold {long}")
     huge, middling = batcher.submit(0, [long] * 20), batcher.submit(0, [f"y{long}"])
     assert batcher.submit(0, ["small"]).result(30) == [(0, "small")] and not held.done()
@@ -196,21 +214,23 @@ def test_a_large_request_holds_up_neither_a_small_nor_a_middling_one():
 def test_a_full_queue_refuses_until_it_has_room(client, monkeypatch):
     batcher = Batcher(work := Held(), 10)
     work.hold(batcher)
-    waiting = batcher.submit(0, ["a"] * 4)
+    *_, abandoned, waiting = (batcher.submit(0, ["a"] * 2) for _ in range(3))
     with pytest.raises(QueueFull):
         batcher.submit(0, ["b"])
     monkeypatch.setattr(Batcher, "submit", lambda self, *request: batcher.small.submit(0, ["b"], [2]))
     answer = client.post("/predict", json={"texts": ["b"]})
     assert (answer.status_code, answer.headers["retry-after"]) == (503, "1")
+    monkeypatch.undo()
+    assert abandoned.cancel()
+    last = batcher.submit(0, ["b"])
     work.released.set()
-    assert waiting.result(30) and batcher.submit(0, ["b"]).result(30)
+    assert waiting.result(30) and last.result(30) and work.batches[1] == [*"aaaab"]
 
 
 def test_mistakes_in_the_command_are_refused(current, refused, monkeypatch):
     assert "holds no guard" in refused(["serve", "nothing"])
     assert "Cannot listen" in refused(["serve", "guard", "--port=99999"])
     assert "End its name in .jsonl" in refused(["serve", "guard", "--log=a.csv"])
-    assert "lies in the guard's folder" in refused(["serve", "guard", "--log=guard/a.jsonl"])
     assert "Cannot write the log" in refused(["serve", "guard", "--port=0", "--log=nowhere/a.jsonl"])
     monkeypatch.setenv("LIGHTNING_OOD_TOKEN", "")
     assert "is set, but empty" in refused(["serve", "guard"])

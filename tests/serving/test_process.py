@@ -1,8 +1,10 @@
 """A real server on loopback: swapping and draining, an export that serves itself, and the page in a browser."""
 
+import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -73,7 +75,15 @@ def test_no_request_is_lost_when_the_guard_is_swapped_or_the_server_stops(kernel
         for file in folder.rglob("*.safetensors"):
             file.write_bytes(b"cut short")
         assert until(lambda: client.get("/health").json()["reload_error"]) and is_new()
-        long = pool.submit(client.post, "/predict", json={"texts": [f"{row}. {' '.join(FRESH)}" for row in range(60)]})
+        body = {"texts": [f"{row}. {' '.join(FRESH)}" for row in range(60)]}
+        with socket.create_connection(("127.0.0.1", client.base_url.port)) as hanging_up:
+            content = json.dumps(body).encode()
+            hanging_up.sendall(
+                b"POST /predict HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%b" % (len(content), content)
+            )
+            until(lambda: "guard_waiting_tokens 0.0" not in client.get("/metrics").text)
+        until(lambda: 'status="499"} 1.0' in client.get("/metrics").text)
+        long = pool.submit(client.post, "/predict", json=body)
         until(lambda: "guard_waiting_tokens 0.0" not in client.get("/metrics").text)
         server.send_signal(signal.SIGTERM)
         assert len(long.result().json()) == 60 and server.wait(60) == 0
@@ -94,6 +104,13 @@ def test_an_export_serves_itself_without_this_package_and_survives_being_overwri
         shutil.copyfile(export / weights.name, weights)
         until(lambda: not client.get("/health").json()["reload_error"])
     assert 'ENTRYPOINT ["python", "serve.py"' in (folder / "Dockerfile").read_text()
+
+
+@pytest.mark.parametrize("name", ["export.json", "tokenizer.json"])
+def test_an_export_with_an_edited_file_is_refused(export, tmp_path, refused, name):
+    file = shutil.copytree(export, tmp_path / "copy") / name
+    file.write_text(file.read_text().replace("order", "other"))
+    assert f"{name} is cut short or changed" in refused(["serve", file.parent, "--port=0"])
 
 
 @pytest.mark.skipif(not shutil.which("chromedriver"), reason="needs Chromium and chromedriver on the PATH")
