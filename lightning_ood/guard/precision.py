@@ -107,7 +107,7 @@ def choose_threshold(outcomes: Outcomes, calibration: Calibration, goal: float, 
     if (proven := widest_proven(curve, goal, confidence)) is not None:
         return at(proven, confidence)
     needed = _rows_needed(curve, goal, confidence, len(fresh.rows))
-    remedy = f"It needs about {needed:,} labelled texts like these" if needed else "The goal is too near the limit"
+    remedy = f"It needs about {needed:,} labelled texts, if not more" if needed else "The goal is too near the limit"
     raise UserError(
         f"{len(fresh.rows):,} texts are too few to show a precision of {100 * goal:g}% with {100 * confidence:g}% "
         f"confidence. {remedy}. {plain} To take that estimate, give confidence=None or --confidence none."

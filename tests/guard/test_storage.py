@@ -136,7 +136,7 @@ def test_git_may_change_the_line_ends_of_its_json_files_either_way(saved, frozen
     [parts], expected = saved.glob("parts-*"), frozen_guard.predict(FRESH)
     convert(b"\n", b"\r\n")
     assert Guard.load(saved).predict(FRESH) == expected
-    rewrite(saved, {"files": {name: folder._sha256(file) for name, file in folder._files(parts).items()}})
+    rewrite(saved, {"files": {name: folder.sha256_of(file) for name, file in folder._files(parts).items()}})
     convert(b"\r\n", b"\n")  # As if it had been saved on Windows.
     assert Guard.load(saved).predict(FRESH) == expected
 
@@ -155,7 +155,7 @@ def test_no_further_file_is_read(saved):
     with pytest.raises(UserError, match=r"added_tokens\.json is no part of a guard"):
         Guard.load(saved)
     (parts / "pre/added_tokens.json").rename(parts / "pre/adapter_model.bin")
-    rewrite(saved, {"files": {name: folder._sha256(file) for name, file in folder._files(parts).items()}})
+    rewrite(saved, {"files": {name: folder.sha256_of(file) for name, file in folder._files(parts).items()}})
     with pytest.raises(UserError, match=r"adapter_model\.bin is no part of a guard"):
         Guard.load(saved)
 
@@ -184,7 +184,7 @@ def test_a_folder_that_only_looks_like_a_guard_is_left_alone(frozen_guard, tmp_p
     assert tiny.snapshot(tmp_path) == before
 
 
-@pytest.mark.parametrize("step", [(storage, "save_file"), (folder, "_sha256"), (Path, "replace")])
+@pytest.mark.parametrize("step", [(storage, "save_file"), (folder, "sha256_of"), (Path, "replace")])
 @pytest.mark.parametrize("failure", [OSError(28, "No space left on device"), KeyboardInterrupt()])
 def test_a_failed_save_leaves_the_earlier_guard_whole(saved, frozen_guard, tuned_guard, monkeypatch, step, failure):
     def fail(*args, **kwargs):
