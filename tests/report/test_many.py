@@ -127,7 +127,8 @@ def test_real_runs_and_their_ensemble(fit, finished, table, tmp_path):
     assert main(["evaluate", str(first), "runs/b", "--ensemble", "--run_dir=runs/both"]) == 0
     assert "histograms" in Page(tmp_path / "runs/both/report.html").parts
     mean = sum(each["ood"]["new_intents"]["msp"]["auroc"] for each in (tiny.results(first), second)) / 2
-    assert table("detectors_quickstart", "Detector", "Seeds", "AUROC")[0] == ("msp", 2, mean)
+    guards_row, first_detector, *_ = table("detectors_quickstart", "Detector", "Seeds", "AUROC")
+    assert guards_row[:2] == ("the guard", 2) and first_detector == ("msp", 2, mean)
     page = Page(tmp_path / "report.html")
     assert page.parts == ["experiments", "detectors_quickstart", "dynamics", "runs"]
     assert "runs/<script>$x$_0" in page.text
