@@ -73,6 +73,10 @@ def test_a_frozen_encoder_runs_once(backbone, monkeypatch):
     guard = Guard.fit(TEXTS, LABELS, backbone=backbone(), freeze_encoder=True, detector="five_views", store_texts=True)
     assert 0.95 * len(TEXTS) < len(seen) <= len(TEXTS)
     seen.clear()
+    served = HuggingFaceEncoder.of_padded
+    monkeypatch.setattr(
+        HuggingFaceEncoder, "of_padded", lambda self, ids, *rest: seen.extend(ids) or served(self, ids, *rest)
+    )
     guard.predict(FRESH[:1], neighbours=1)
     assert len(seen) == 1
 

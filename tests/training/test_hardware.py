@@ -184,6 +184,7 @@ def test_encoding_goes_on_with_smaller_batches(backbone, caplog, error):
 
 
 def test_a_guard_does_not_blame_the_text_for_a_full_gpu(frozen_guard, monkeypatch):
-    monkeypatch.setattr(HuggingFaceEncoder, "forward", raising(torch.OutOfMemoryError(NO_MEMORY)))
+    for method in ("forward", "of_padded"):
+        monkeypatch.setattr(HuggingFaceEncoder, method, raising(torch.OutOfMemoryError(NO_MEMORY)))
     with pytest.raises(UserError, match=r"(?s)Not even one text.*max_length.*Tried to allocate"):
         frozen_guard.predict(tiny.FRESH)
