@@ -249,10 +249,16 @@ def _dot_products(rows: Tensor) -> Tensor:
 
 
 def _inverse(similarities: Tensor, ridges: Tensor) -> Tensor:
-    """Invert the kernel matrix with `ridges` on its diagonal, in float64."""
+    """Invert the kernel matrix with `ridges` on its diagonal, in float64. SciPy takes half of torch's time."""
+    from scipy.linalg import lapack
+
     kernel = similarities.double().square_()
     kernel.diagonal().add_(ridges)
-    return torch.cholesky_inverse(torch.linalg.cholesky(kernel)).T  # The same matrix, with its rows contiguous.
+    factor, failed = lapack.dpotrf(kernel.numpy().T, overwrite_a=True)
+    assert not failed, "With a ridge, the matrix is positive definite."
+    triangle = torch.from_numpy(lapack.dpotri(factor, overwrite_c=True)[0].T)
+    triangle.diagonal().div_(2)
+    return triangle + triangle.T
 
 
 def _balancing_weights(labels: Tensor, classes: int) -> Tensor:
