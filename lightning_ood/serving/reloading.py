@@ -1,10 +1,12 @@
 """Holding the guard that answers, and taking a new one when its folder changes."""
 
+import ctypes
 import gc
 import hashlib
 import json
 import logging
 import shutil
+import sys
 import tempfile
 import threading
 import time
@@ -79,6 +81,13 @@ def load(path: Path, open_guard: Callable[[Path], Any]) -> Served:
     return Served(guard, manifest, manifest.get("fingerprint") or fingerprint_of(manifest))
 
 
+def _give_memory_back() -> None:
+    """A model's layers refer to each other, so they need the collector. And glibc keeps what is freed unless asked."""
+    gc.collect()
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
 class Current:
     """The guard at a path, which may be a link. A request keeps the guard that it began with.
 
@@ -112,6 +121,8 @@ class Current:
             if (now := self._state_of_files()) == before and (now != self._tried or retry):  # Nobody is still writing.
                 self._tried = now
                 self.reload()
+                stop.wait(_POLL_SECONDS)  # Most requests to the earlier guard have ended by then.
+                _give_memory_back()
                 last_try = time.monotonic()
             before = now
 
@@ -125,7 +136,6 @@ class Current:
         else:
             self.error, self.reloads = None, self.reloads + 1
             log.info("Now serving the guard %s.", self.served.fingerprint)
-        gc.collect()  # A model's layers refer to each other, and would wait long for the collector.
 
     def _state_of_files(self) -> list[tuple[Path, int, int, int]]:
         try:
