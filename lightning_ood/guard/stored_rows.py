@@ -73,7 +73,7 @@ def joined(splits: Splits, new: Splits, plan: Plan, added: list[str]) -> Splits:
         grouped = with_near_copies_grouped({"train": new["train"], "validation": new["all"]}, plan)
         new = {"train": grouped["train"], "all": grouped["validation"]}
     own, earlier = new["train"].columns, splits["train"].columns["requests"]
-    group_of, label_of = _groups_with_copies(splits, new["train"], plan), _by_request(new["train"], "labels")
+    group_of, label_of = _groups_with_copies(splits, new["train"], plan), by_request(new["train"], "labels")
     new = {name: replace(split, groups=_looked_up(group_of, split, "groups")) for name, split in new.items()}
     learnt = replace(new["train"], emphasis=torch.full([len(new["train"])], _NEW_WEIGHT))
     result = {"train": splits["train"].take(~torch.isin(earlier, own["requests"])) + learnt}
@@ -87,7 +87,7 @@ def joined(splits: Splits, new: Splits, plan: Plan, added: list[str]) -> Splits:
     return result
 
 
-def _by_request(split: LabelledFeatures, column: str) -> dict[int, int]:
+def by_request(split: LabelledFeatures, column: str) -> dict[int, int]:
     return dict(zip(split.columns["requests"].tolist(), split.columns[column].tolist(), strict=True))
 
 
@@ -99,10 +99,10 @@ def _looked_up(values: dict[int, int], split: LabelledFeatures, column: str) -> 
 def _groups_with_copies(splits: Splits, new: LabelledFeatures, plan: Plan) -> dict[int, int]:
     """Return the group of each new request, and of each held-out request that is spelt almost like a new one."""
     first_free = 1 + int(torch.cat([split.columns["groups"] for split in splits.values()]).max())
-    group_of = {request: first_free + group for request, group in _by_request(new, "groups").items()}
+    group_of = {request: first_free + group for request, group in by_request(new, "groups").items()}
     trained = splits["train"].columns
     same = torch.isin(trained["requests"], new.columns["requests"]) & (trained["groups"] >= 0)
-    group_of |= _by_request(splits["train"].take(same), "groups")
+    group_of |= by_request(splits["train"].take(same), "groups")
     view, held = plan.kernel_views[-1], [split for name, split in splits.items() if name != "train"]
     held = [split.take(~split.columns["is_sentence"]) for split in held]
     requests, groups = (torch.cat([split.columns[name] for split in held]).tolist() for name in ("requests", "groups"))

@@ -24,6 +24,7 @@ from lightning_ood.guard.stored_rows import (
     FEWEST_TO_CALIBRATE,
     Splits,
     answers,
+    by_request,
     for_landmarks,
     joined,
     relabelled,
@@ -82,7 +83,9 @@ def update(
             state.data.rows_not_kept,
         )
     rows = _last_of_each_request(in_guards_terms(given, old, out_of_scope), old)
-    plan = _new_plan(state, rows, remove, out_of_scope)
+    keys = [reader.key(row.text) for row in rows]
+    requests = torch.tensor(keys, dtype=torch.long)
+    plan = _new_plan(state, rows, requests, remove, out_of_scope)
     before, after = (set(map(str, each.classes or [])) for each in (old, plan))
     added, removed = sorted(after - before), sorted(before - after)
     of_new_classes = [row for row in rows if row.class_name in after - before]
@@ -96,7 +99,6 @@ def update(
             few[0],
         )
 
-    requests = torch.tensor([reader.key(row.text) for row in rows], dtype=torch.long)
     splits, new = relabelled(state, plan, requests), None
     if rows:
         new, names = _encoded_rows(state, plan, rows, added)
@@ -112,11 +114,11 @@ def update(
     assert updated.data.left_out
     still_wrong = set(failing.tolist())
     changes = Changes(
-        learnt=_kinds_of(rows, state, plan),
+        learnt=_kinds_of(rows, keys, state, plan),
         added=added,
         removed=[name for name in removed if name not in plan.out_of_scope],
         now_out_of_scope=[name for name in removed if name in plan.out_of_scope],
-        failing=[row for row in rows if reader.key(row.text) in still_wrong] if still_wrong else [],
+        failing=[row for row, key in zip(rows, keys, strict=True) if key in still_wrong],
         earlier_texts=updated.data.left_out.changes_since(state.data.left_out),
     )
     _warn(changes, tuned=state.calibration.alpha is not None)
@@ -161,10 +163,12 @@ def _last_of_each_request(rows: Sequence[Example], plan: Plan) -> list[Example]:
     return in_fixed_order(kept.values())
 
 
-def _new_plan(state: GuardState, rows: list[Example], remove: Collection[str], outside: Collection[str]) -> Plan:
+def _new_plan(
+    state: GuardState, rows: list[Example], requests: Tensor, remove: Collection[str], outside: Collection[str]
+) -> Plan:
     """A class also goes when all its texts get other labels, which is how it can be renamed."""
     plan, train = state.scorer.plan, state.data.splits["train"]
-    assert plan.classes and plan.reader and train.labels is not None and train.requests is not None
+    assert plan.classes and train.labels is not None and train.requests is not None
     if strangers := set(remove) - positions_of(plan).keys():
         raise unknown("class to remove:", min(strangers), positions_of(plan))
     if clash := next((row for row in rows if row.class_name in remove), None):
@@ -172,7 +176,7 @@ def _new_plan(state: GuardState, rows: list[Example], remove: Collection[str], o
     if set(remove) & set(plan.out_of_scope) and not set(plan.out_of_scope) <= set(remove):
         raise UserError(f"The out-of-scope rows can only go together. Remove all of: {', '.join(plan.out_of_scope)}.")
     labels = sorted({*plan.out_of_scope} - {*remove} | {*outside})
-    replaced = torch.isin(train.requests, torch.tensor([plan.reader.key(row.text) for row in rows], dtype=torch.long))
+    replaced = torch.isin(train.requests, requests)
     having_texts = {*train.labels[~replaced & (train.groups != NAMES)].tolist()}
     named = {row.class_name for row in rows}
     kept = [label for at, label in enumerate(plan.classes) if at in having_texts or str(label) in named]
@@ -255,16 +259,11 @@ def _seen(earlier: GuardData, splits: Splits, guarantee: Guarantee) -> Tensor:
     return torch.cat([kept, keys([splits["train"]]) if guarantee == "exact" else now]).unique()
 
 
-def _kinds_of(rows: list[Example], state: GuardState, plan: Plan) -> Counter[str]:
-    old, train = state.scorer.plan, state.data.splits["train"].columns
-    assert old.reader
-    label_of, positions = (
-        dict(zip(train["requests"].tolist(), train["labels"].tolist(), strict=True)),
-        positions_of(old),
-    )
+def _kinds_of(rows: list[Example], requests: list[int], state: GuardState, plan: Plan) -> Counter[str]:
+    label_of, positions = by_request(state.data.splits["train"], "labels"), positions_of(state.scorer.plan)
     kinds = Counter[str]()
-    for row in rows:
-        earlier = label_of.get(old.reader.key(row.text))
+    for row, request in zip(rows, requests, strict=True):
+        earlier = label_of.get(request)
         if earlier is not None:
             kinds["known already" if earlier == positions.get(row.class_name or "") else "with a corrected label"] += 1
         elif row.class_name in plan.out_of_scope:
