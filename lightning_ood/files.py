@@ -7,7 +7,10 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from glob import escape
 from pathlib import Path
+
+_RANDOM = "[0-9a-f]" * 32
 
 
 def cache_dir() -> Path:
@@ -20,10 +23,10 @@ def cache_dir() -> Path:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, new: Path | None = None) -> Iterator[Path]:
     """Yield a temporary path at which to make a file or a folder, which becomes `path` only if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    new, old = (path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp") for _ in range(2))
+    new, old = new or _temporary_for(path), _temporary_for(path)
     try:
         yield new
         for file in filter(Path.is_file, [new, *new.rglob("*")]):
@@ -37,6 +40,33 @@ def replacing(path: Path) -> Iterator[Path]:
             old.rename(path)
         _remove(new)
         _remove(old)
+
+
+@contextmanager
+def replacing_output(path: Path) -> Iterator[Path]:
+    """Do as `replacing`, for long work in a user's own folder. First delete what killed calls have left there.
+
+    Each call holds a lock beside its temporary path, which the system releases if the process dies.
+    """
+    from filelock import FileLock
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    for left in [*path.parent.glob(f".*.{_RANDOM}.lock"), *path.parent.glob(f".{escape(path.name)}.{_RANDOM}.tmp")]:
+        with suppress(OSError):  # That includes the timeout, if its writer is alive.
+            with FileLock(left.with_suffix(".lock")).acquire(blocking=False):
+                _remove(left.with_suffix(".tmp"))
+            _remove(left.with_suffix(".lock"))
+    lock = _temporary_for(path).with_suffix(".lock")
+    try:
+        with FileLock(lock), replacing(path, lock.with_suffix(".tmp")) as new:
+            yield new
+    finally:
+        with suppress(OSError):
+            lock.unlink()
+
+
+def _temporary_for(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
 
 
 def _remove(path: Path) -> None:
@@ -57,7 +87,7 @@ def link_or_copy(source: Path, target: Path) -> None:
 
 def clear_temporaries(folder: Path, name: str = "*") -> None:
     """Delete what a killed `replacing` of `name` left in `folder`. No other process may be writing it."""
-    for path in folder.glob(f".{name}.{'[0-9a-f]' * 32}.tmp"):
+    for path in folder.glob(f".{name}.{_RANDOM}.tmp"):
         _remove(path)
 
 

@@ -22,10 +22,11 @@ FAULTS = {
 
 
 def is_missing(value: object) -> bool:
-    """Return whether `value` is a blank string, None, NaN or pandas' NA."""
+    """Return whether `value` is a blank string, None, NaN, or pandas' NA or NaT."""
     if isinstance(value, str):
         return not value or value.isspace()
-    return value is None or (isinstance(value, float) and math.isnan(value)) or type(value).__name__ == "NAType"
+    is_nan = isinstance(value, float) and math.isnan(value)
+    return value is None or is_nan or type(value).__name__ in ("NAType", "NaTType")
 
 
 def fault_of(text: object) -> str | None:
@@ -47,10 +48,17 @@ def fault_of(text: object) -> str | None:
     return None
 
 
+def is_frame(values: Any) -> bool:
+    """Return whether `values` is a table of pandas, polars, Arrow, `datasets` or the like."""
+    return any(hasattr(type(values), name) for name in ("columns", "column_names", "schema"))
+
+
 def as_column(values: Any, name: str) -> Iterable[Any]:
     """Return `values` for iterating. Refuse a string, mapping or table, which would give characters or names."""
     if isinstance(values, str | bytes):
         raise UserError(f"`{name}` takes a list with a value for each row, not one string. Write [{values[:20]!r}].")
+    if is_frame(values):
+        raise UserError(f'`{name}` takes one column, not a whole {type(values).__name__}. Write frame["COLUMN"].')
     if isinstance(values, Mapping) or getattr(values, "ndim", 1) != 1 or not isinstance(values, Iterable):
         raise UserError(f"`{name}` takes a list or one column, with a value for each row, not {type(values).__name__}.")
     return values.to_pylist() if hasattr(values, "to_pylist") else values

@@ -14,11 +14,12 @@ PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 # For each module, its public names. After a class's name come its public methods and properties.
 PUBLIC = {
     "lightning_ood": [
-        "Guard fit load save predict embed assess tune update discover drift recalibrate false_alarm_interval classes "
-        "alpha calibration_size guarantee fingerprint parent",
+        "Guard fit load save push_to_hub predict embed assess tune update discover drift recalibrate "
+        "false_alarm_interval classes detector alpha calibration_size guarantee fingerprint parent",
         "Verdict",
     ],
     "lightning_ood.guard": ["Assessment", "Candidate", "Drift", "Finding", "Group", "Neighbour"],
+    "lightning_ood.sklearn": ["GuardClassifier fit predict predict_proba ood_score score_samples"],
     "lightning_ood.encoders": ["Encoder encode save load"],
     "lightning_ood.detectors": ["Detector fit score learn compute", *sorted(set(detectors.__all__) - {"Detector"})],
     "lightning_ood.metrics": [

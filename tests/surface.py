@@ -22,7 +22,8 @@ from lightning_ood.scoring.presets import PRESETS
 # Each name, with the methods and attributes that are public beside its constructor and its dataclass fields.
 NAMES = {
     "Guard": "fit load save predict drift recalibrate false_alarm_interval classes calibration_size guarantee "
-    "embed assess tune update discover alpha fingerprint parent",
+    "embed assess tune update discover alpha fingerprint parent detector push_to_hub",
+    "sklearn.GuardClassifier": "fit predict predict_proba ood_score score_samples",
     "paraphrase.Predictor": "load save predict c",
     "export.onnx_guard.OnnxGuard": "predict",
     "catalogue.Benchmark": "load",

@@ -11,6 +11,7 @@ from collections import Counter
 from pathlib import Path
 
 import pyarrow.parquet as pq
+import pytest
 import torch
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 from transformers import (
@@ -151,3 +152,11 @@ def wandb_records(run_dir):
             records.append(Record.FromString(pending))
             pending = b""
     return records
+
+
+FRAMES = {
+    "pandas": lambda columns: pytest.importorskip("pandas").DataFrame(columns),
+    "polars": lambda columns: pytest.importorskip("polars").DataFrame(columns),
+    "arrow": lambda columns: pytest.importorskip("pyarrow").table(columns),
+    "datasets": lambda columns: pytest.importorskip("datasets").Dataset.from_dict(columns),
+}

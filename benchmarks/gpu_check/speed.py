@@ -20,8 +20,8 @@ from benchmarks.speed.harness import Work, now
 from lightning_ood.catalogue import Corpus, Split
 from lightning_ood.data import BenchmarkData
 from lightning_ood.data.text import CorpusData
+from lightning_ood.encoders.loading import quietly
 from lightning_ood.encoders.placement import Placement
-from lightning_ood.encoders.pretrained import quietly
 from lightning_ood.libraries import quiet_lightning
 from lightning_ood.modules import Classifier
 

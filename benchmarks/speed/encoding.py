@@ -10,9 +10,9 @@ from benchmarks.speed.harness import ROBERTA, Bench, Work, gap, in_batches, oper
 from lightning_ood.catalogue import get_benchmark
 from lightning_ood.corpus.sampling import stratified_sample
 from lightning_ood.encoders.huggingface import HuggingFaceEncoder
+from lightning_ood.encoders.loading import quietly
 from lightning_ood.encoders.placement import Placement
 from lightning_ood.encoders.pooling import POOLINGS
-from lightning_ood.encoders.pretrained import quietly
 
 BATCH, LENGTH = 32, 512
 PADDED, SORTED, SBERT = "padded loop", "sorted loop", "sentence-transformers"

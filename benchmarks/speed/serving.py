@@ -39,7 +39,7 @@ def guarding(load: Callable[[Path], Any], folder: Path, texts: list[str]) -> Wor
 def classifying(folder: Path, texts: list[str]) -> Work:
     from transformers import pipeline
 
-    from lightning_ood.encoders.pretrained import quietly
+    from lightning_ood.encoders.loading import quietly
 
     with quietly():
         return one_at_a_time(pipeline("text-classification", str(folder), device="cpu"), texts)

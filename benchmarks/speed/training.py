@@ -15,7 +15,7 @@ from benchmarks.speed.encoding import needed
 from benchmarks.speed.harness import ROBERTA, Bench, Timed, Work, gap, now
 from lightning_ood.data import BenchmarkData
 from lightning_ood.encoders.huggingface import HuggingFaceEncoder
-from lightning_ood.encoders.pretrained import quietly
+from lightning_ood.encoders.loading import quietly
 from lightning_ood.libraries import quiet_lightning
 from lightning_ood.modules import Classifier
 

@@ -14,6 +14,7 @@ from lightning_ood.cli.options import (
     DEVICE_HELP,
     OUTPUT_HELP,
     add_reading_options,
+    exiting_on_sigterm,
     new_parser,
     print_counts,
     read_options,
@@ -22,6 +23,7 @@ from lightning_ood.errors import UserError
 from lightning_ood.export import destination
 from lightning_ood.runs import saved
 from lightning_ood.runs.directory import Run
+from lightning_ood.runs.hub import is_hub_name
 from lightning_ood.tables import open_table, read_texts
 
 if TYPE_CHECKING:
@@ -35,7 +37,9 @@ def guard_parser(
 ) -> ArgumentParser:
     """Return a parser with a guard's options and, if the command `reads_file`, those for a file of texts."""
     parser = new_parser(command, description)
-    parser.add_argument("run", type=Path, metavar="RUN", help="a finished run, or a guard's folder")
+    parser.add_argument(
+        "run", type=Path, metavar="RUN", help="a finished run, a guard's folder, or ORG/NAME[@REVISION] on the Hub"
+    )
     parser.add_argument("--allow_user_classes", action="store_true", help="import classes that the guard names")
     if reads_file:
         about = "a file of texts, or - for standard input"
@@ -77,6 +81,7 @@ def crash_is_no_alarm(command: Command) -> Command:
     return guarded
 
 
+@exiting_on_sigterm()
 def score(args: list[str]) -> int:
     parser = guard_parser("score", "Write each row of FILE with its verdict: a label, and whether to trust it.")
     parser.add_argument("--alpha", type=float, help="share of familiar texts to reject (default: the guard's own)")
@@ -94,8 +99,8 @@ def score(args: list[str]) -> int:
         alpha = guard._calibration.checked(options.alpha)
         outcomes = score_table(guard, table, options.output, alpha, options.neighbours, options.top_k)
     if options.output or sys.stdout.isatty():
-        rows = outcomes.total()
-        print_counts(f"Scored {rows:,} row(s) at alpha {alpha:g}.", outcomes, rows)
+        rows = outcomes.pop("rows", 0)
+        print_counts(f"Scored {rows:,} row(s) with the detector {guard.detector}, at alpha {alpha:g}.", outcomes, rows)
     return 0
 
 
@@ -128,6 +133,7 @@ def recalibrate(args: list[str]) -> int:
     return 0
 
 
+@exiting_on_sigterm()
 def export(args: list[str]) -> int:
     about = "Write a guard, with its detector and calibration, as ONNX that needs only onnxruntime and tokenizers."
     parser = guard_parser("export", about, reads_file=False)
@@ -137,7 +143,9 @@ def export(args: list[str]) -> int:
     add_reading_options(parser)
     options = parser.parse_args(args)
     folder = saved.find(options.run, "guard")
-    output = options.output.expanduser() if options.output else destination.beside(folder, options.int8)
+    named = Path(options.run.as_posix().partition("@")[0]).name  # The export of a guard on the Hub goes here.
+    home = Path(named) if is_hub_name(options.run) else folder
+    output = options.output.expanduser() if options.output else destination.beside(home, options.int8)
     saved.check_outside(str(output), folder)
     destination.check_free(output)
     if missing := [name for name in ("onnx", "onnxruntime", "onnxscript") if not find_spec(name)]:

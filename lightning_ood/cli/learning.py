@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lightning_ood.cli.guards import check_new_guard, crash_is_no_alarm, guard_parser, load_guard
-from lightning_ood.cli.options import read_options
+from lightning_ood.cli.options import exiting_on_sigterm, read_options
 from lightning_ood.corpus.examples import Example
 from lightning_ood.corpus.out_of_scope import label_names
 from lightning_ood.errors import UserError
@@ -141,6 +141,7 @@ def _failure(comparison: "Comparison", max_broken: float | None) -> str | None:
     return None
 
 
+@exiting_on_sigterm()
 def discover(args: list[str]) -> int:
     parser = guard_parser(
         "discover", "Group the texts of FILE that the guard rejects or doubts, for a person to label."

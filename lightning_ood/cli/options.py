@@ -1,9 +1,12 @@
 """Options that several commands share."""
 
+import signal
 import sys
 from argparse import ArgumentParser, Namespace
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from threading import current_thread, main_thread
 from typing import Any
 
 from lightning_ood.tables import FORMATS, ReadOptions
@@ -30,6 +33,19 @@ def add_reading_options(parser: ArgumentParser, columns: Sequence[str] = ("text"
 def read_options(options: Namespace, column: str = "text") -> ReadOptions:
     name = getattr(options, f"{column}_column")
     return ReadOptions(name, options.sheet, options.encoding, options.format, pairs=column != "text")
+
+
+@contextmanager
+def exiting_on_sigterm() -> Iterator[None]:
+    """Python would die at once, and leave the temporary files that hold a part of the output."""
+    if current_thread() is not main_thread():
+        yield
+        return
+    earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
 
 
 def print_counts(heading: str, counts: Counter[str], rows: int) -> None:

@@ -9,6 +9,7 @@ from lightning_ood.cli.options import (
     OUTPUT_HELP,
     REPEATABLE,
     add_reading_options,
+    exiting_on_sigterm,
     new_parser,
     print_counts,
     read_options,
@@ -59,6 +60,7 @@ def _with_changes(runs: list[Run], options: Namespace) -> list[dict[str, Any]]:
     return reevaluate(runs, reader, targets, options.cap, options.c, options.calibration, options.device)
 
 
+@exiting_on_sigterm()
 def score(args: list[str]) -> int:
     parser = new_parser(
         "paraphrase score",

@@ -9,18 +9,24 @@ from typing import Any
 from lightning_ood.cli.options import DEVICE_HELP, new_parser
 from lightning_ood.errors import UserError
 from lightning_ood.runs import saved
+from lightning_ood.runs.hub import is_hub_name
 from lightning_ood.serving import command
 from lightning_ood.serving.reloading import CannotServe
 
 
 def serve(args: list[str]) -> int:
     parser = new_parser("serve", "Serve a guard over HTTP. It takes a new guard whenever its folder changes.")
-    parser.add_argument("run", type=Path, metavar="RUN", help="a finished run, or the folder of a guard or an export")
+    parser.add_argument(
+        "run",
+        type=Path,
+        metavar="RUN",
+        help="a finished run, the folder of a guard or an export, or a guard on the Hub",
+    )
     parser.add_argument("--device", help=f"{DEVICE_HELP}; an export runs on the CPU")
     parser.add_argument("--allow_user_classes", action="store_true", help="import classes that the guard names")
     command.add_options(parser)
     options = parser.parse_args(args)
-    folder = options.run.expanduser()
+    folder = saved.find(options.run, "guard") if is_hub_name(options.run) else options.run.expanduser()
     folder = folder.parent if folder.is_file() else folder  # Its manifest was named.
     is_export = (folder / "export.json").is_file()
     needed = [*command.PACKAGES, "onnxruntime"] if is_export else command.PACKAGES

@@ -93,14 +93,12 @@ def sweep(args: list[str]) -> int:
     if root.is_file():
         raise UserError(f"{root} is a file. Name a folder as --run_dir.")
     jobs = jobs_of(experiments, root)
-    if options.report_only and not options.slurm and not options.drop_checkpoints:
-        print("Runs are taken as they are. --dry_run loads their data and models, and checks their recipes.")
-        return steps.conclude(jobs, root, drop_checkpoints=False)
 
     from lightning_ood.cli.inspection import recipe_of, settings_of
     from lightning_ood.experiments.sweeps.planning import plan
 
-    resolved = plan(jobs, root, settings_of, recipe_of, options.prepare)
+    only_reads = options.report_only and not options.drop_checkpoints
+    resolved = plan(jobs, root, settings_of, recipe_of, options.prepare, only_reads)
     if options.report_only:
         return steps.conclude(jobs, root, options.drop_checkpoints)
     runs_nothing = options.dry_run or (options.prepare and not options.slurm)
@@ -112,5 +110,5 @@ def sweep(args: list[str]) -> int:
         closing = [*PROGRAM, "sweep", *(arg for arg in args if arg != "--prepare"), "--report_only"]
         steps.submit_to_slurm(jobs, root, Request(**given), closing, options.drop_checkpoints, options.dry_run)
     if runs_nothing or options.slurm:
-        return int(not options.dry_run and any(job.obstacle for job in jobs))
+        return int(any(job.obstacle for job in jobs))
     return steps.run(jobs, root, options.jobs, options.drop_checkpoints)

@@ -3,6 +3,7 @@
 import datetime
 import logging
 import re
+from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from decimal import Decimal
@@ -76,7 +77,7 @@ def checked_label(value: Any, where: str) -> Label:
     if isinstance(value, str | datetime.date | datetime.time | Decimal) and not fault_of(str(value)):
         return str(value).strip()
     if not isinstance(value, int | float) or abs(value) == float("inf"):
-        raise UserError(f"{where}: {value!r:.60} cannot be a label. Give each row one string or number.")
+        raise UserError(f"{where}: {value!r:.60} cannot be a label. A text has one label: a string or a number.")
     return value
 
 
@@ -101,6 +102,20 @@ def classes_of(examples: Sequence[Example]) -> dict[str, Label]:
                 "column holds classes, and not ids or free text."
             )
     return dict(sorted(classes.items()))
+
+
+def warn_of_joined_labels(examples: Sequence[Example]) -> None:
+    """Warn of labels such as `a,b` that list other classes, or that occur in another order too."""
+    first = {row.class_name: row for row in reversed(examples) if row.class_name}
+    parts = {name: frozenset(part.strip(" []'\"") for part in re.split("[,;|+]", name)) for name in first}
+    orders = Counter(parts.values())
+    known = {part for own in orders if len(own) == 1 for part in own}
+    if joined := [first[name] for name, own in parts.items() if len(own) > 1 and (own <= known or orders[own] > 1)]:
+        log.warning(
+            "%d label(s) look like lists of labels, such as %r (%s). A text has one label, so each list becomes a "
+            "class of its own. Give each of those rows its main label, or leave them out.",
+            *(len(joined), joined[-1].label, joined[-1].where),
+        )
 
 
 def split_of(examples: Iterable[Example], classes: Sequence[str]) -> Split:

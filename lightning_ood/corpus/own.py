@@ -14,10 +14,12 @@ from lightning_ood.corpus.examples import (
     classes_of,
     read_examples,
     split_of,
+    warn_of_joined_labels,
 )
 from lightning_ood.corpus.out_of_scope import set_apart
 from lightning_ood.corpus.sampling import a_fifth, cut, in_fixed_order, shuffled
 from lightning_ood.corpus.splits import ID_SPLITS, Corpus, Origin, Split, check_ood_name
+from lightning_ood.corpus.unread_labels import check_unlabelled
 from lightning_ood.errors import UserError, unknown
 from lightning_ood.tables import ReadOptions, Table
 from lightning_ood.tables.hub import open_source, splits_of
@@ -213,6 +215,7 @@ def examples_of(
     if groups is not None:
         for row, group in enumerate(_one_per_text(groups, "groups", len(train))):
             train[row] = train[row]._replace(group=cell_text(group))
+    warn_of_joined_labels(train)
     given = {"train": train}
     if calibration is not None:
         given["calibration"] = _list_examples(calibration, "calibration")
@@ -266,6 +269,9 @@ class CorpusFiles:
                 group = _optional_column(table, self.group_column, name == "train")
                 tag = _optional_column(table, self.report_column, name == ("test" if "test" in sources else "train"))
                 given[name] = read_examples(table, label, group, tag)
+        if self.label_column and not label_column:
+            check_unlabelled(given["train"], sources["train"])
+        warn_of_joined_labels(given["train"])
         if self.ignore_row_order:
             given["train"] = in_fixed_order(given["train"])
         ood = {}

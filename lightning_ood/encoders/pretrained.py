@@ -4,19 +4,18 @@ import hashlib
 import json
 import os
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoConfig, AutoTokenizer
-from transformers.utils import logging
 
+from lightning_ood.encoders.loading import loading, quietly
 from lightning_ood.errors import UserError
 from lightning_ood.files import digest
+from lightning_ood.forking import without_forks
 
 NAMED_ENCODERS = {
     "fast": "sentence-transformers/all-MiniLM-L6-v2",
@@ -33,33 +32,6 @@ _CHARACTERS_A_TOKEN = 6
 _MOST_CHARACTERS_A_TOKEN = 128
 
 
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Hide transformers' progress bars for reading and writing weights, and its report that a head is new."""
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
-    hook = logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
-    try:
-        yield
-    finally:
-        logging.set_tqdm_hook(hook)
-        logging.set_verbosity(verbosity)
-
-
-@contextmanager
-def _loading(backbone: str) -> Iterator[None]:
-    try:
-        with quietly():
-            yield
-    except (OSError, ValueError, SafetensorError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise UserError(
-            f"Cannot load the model {backbone!r}: {cause}\n"
-            "Give a name on huggingface.co, such as FacebookAI/roberta-base, or a folder written "
-            "by save_pretrained(). A name needs the network the first time, and a private model needs HF_TOKEN."
-        ) from error
-
-
 def name_and_revision(backbone: str) -> tuple[str, str | None]:
     """Split `NAME@REVISION`, and turn one of `NAMED_ENCODERS` into its model. A folder of that name comes first.
 
@@ -73,7 +45,7 @@ def name_and_revision(backbone: str) -> tuple[str, str | None]:
 
 
 def load_config(backbone: str) -> Any:
-    with _loading(backbone):
+    with loading(backbone):
         name, revision = name_and_revision(backbone)
         return AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
 
@@ -100,7 +72,7 @@ class Pretrained(nn.Module):
     def __init__(self, backbone: str, auto_class: Any, config: Any, max_length: int, **options: Any) -> None:
         super().__init__()
         name, revision = name_and_revision(backbone)
-        with _loading(backbone):
+        with loading(backbone):
             self.tokenizer: Any = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
             model, report = auto_class.from_pretrained(
                 name,
@@ -160,7 +132,7 @@ class Pretrained(nn.Module):
         options = {"truncation": True, "max_length": length, "return_attention_mask": False}
         tokens: list[list[int]] = []
         for start in range(0, len(texts), 2048):  # The tokenizer holds far more than the ids for each text.
-            with _TOKENIZING:
+            with without_forks(), _TOKENIZING:
                 tokens += self.tokenizer(list(texts[start : start + 2048]), **options)["input_ids"]
         return tokens
 

@@ -1,13 +1,11 @@
 """Chooses and checks the folder of an export, and writes it whole or not at all."""
 
-import signal
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from lightning_ood.errors import UserError
-from lightning_ood.files import replacing
+from lightning_ood.files import replacing_output
 from lightning_ood.runs.directory import Run
 
 _NEEDED = {"export.json", "guard.onnx"}
@@ -51,13 +49,10 @@ def check_free(folder: Path) -> None:
 @contextmanager
 def replacing_folder(folder: Path) -> Iterator[Path]:
     """Yield an empty folder, which takes the place of `folder` only if the block succeeds."""
-    earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Exiting removes the new folder.
     try:
-        with replacing(folder.resolve()) as new:
+        with replacing_output(folder.resolve()) as new:
             new.mkdir()
             yield new
             check_free(folder)
     except OSError as error:
         raise UserError(f"Cannot write the export to {folder}: {error.strerror or error}. Name another.") from error
-    finally:
-        signal.signal(signal.SIGTERM, earlier)

@@ -143,6 +143,8 @@ class OnnxGuard:
             alpha: The share of familiar texts that may be rejected: by default the guard's own.
             top_k: How many of the likeliest labels to add, as `candidates`.
         """
+        if any(hasattr(type(texts), name) for name in ("columns", "column_names", "schema")):
+            raise ValueError(f'`texts` takes one column, not a whole {type(texts).__name__}. Write frame["COLUMN"].')
         if (
             isinstance(texts, (str, bytes, Mapping))
             or not isinstance(texts, Iterable)
@@ -215,7 +217,8 @@ class OnnxGuard:
 
     def _fault(self, text: Any) -> str | None:
         if not isinstance(text, str):
-            missing = text is None or (isinstance(text, float) and math.isnan(text)) or type(text).__name__ == "NAType"
+            is_nan = isinstance(text, float) and math.isnan(text)
+            missing = text is None or is_nan or type(text).__name__ in ("NAType", "NaTType")
             return "empty" if missing else "not_text"
         if not text or text.isspace():
             return "empty"

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lightning_ood.corpus.splits import Corpus
+from lightning_ood.files import digest
 from lightning_ood.guard.building import GuardState
 from lightning_ood.guard.calibration import Calibration
 from lightning_ood.guard.scorer import Scorer
@@ -86,6 +87,7 @@ def audit(guard: GuardState, corpus: Corpus, columns: Mapping[str, Mapping[str, 
     return {
         "detector": scorer.plan.detector,
         "stands_for": auto_named(scorer.plan.spec) if scorer.plan.detector == "auto" else None,
+        "settings": digest(scorer.plan.spec),
         "guarantee": calibration.guarantee,
         "calibration_size": len(calibration),
         "alpha": alpha,

@@ -14,7 +14,7 @@ from lightning_ood.tables.table import no_texts
 def score_table(
     guard: Guard, table: Table, output: str | None, alpha: float, neighbours: int, top_k: int
 ) -> Counter[str]:
-    """Write each row with its verdict, and count the accepted rows and each reason."""
+    """Write each row with its verdict, and count the `rows`, the accepted ones, each reason, and odd texts."""
     predict = partial(guard.predict, alpha=alpha, neighbours=neighbours, top_k=top_k)
     predict([])  # Refuses the settings before anything is written.
     kinds = set(map(type, guard.classes or []))
@@ -24,11 +24,16 @@ def score_table(
         {"truncated": bool} | ({"neighbours": list} if neighbours else {}) | ({"candidates": list} if top_k else {})
     )
 
+    counts: Counter[str] = Counter()
+
     def answer(rows: list[Row]) -> list[Verdict]:
+        counts["text with a line break"] += sum("\n" in (row.text or "") for row in rows)  # A stray quote joins rows.
         verdicts = predict([row.text for row in rows])
         return [Verdict(reason="unreadable") if row.fault else each for row, each in zip(rows, verdicts, strict=True)]
 
-    return Counter(verdict.reason or "accepted" for verdict in annotate(table, table, output, fields, answer))
+    for verdict in annotate(table, table, output, fields, answer):
+        counts.update({"rows": 1, verdict.reason or "accepted": 1, "truncated": verdict.truncated})
+    return counts
 
 
 def texts_of(table: Table) -> Iterator[str | None]:

@@ -2,11 +2,13 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
-from typing import Any, Literal, NoReturn
+from tempfile import TemporaryDirectory
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +25,7 @@ from lightning_ood.guard import storage
 from lightning_ood.guard.assessment import Assessment, assessment_of
 from lightning_ood.guard.building import GuardState
 from lightning_ood.guard.calibration import Guarantee
+from lightning_ood.guard.card import model_card
 from lightning_ood.guard.discovery import Group, discover
 from lightning_ood.guard.embedding import embed
 from lightning_ood.guard.fitting import ModelSettings, fit_guard
@@ -33,7 +36,7 @@ from lightning_ood.guard.scorer import Extras
 from lightning_ood.guard.settings import DEFAULT_DETECTOR, GuardSettings
 from lightning_ood.guard.updating import update
 from lightning_ood.guard.verdicts import Drift, Verdict
-from lightning_ood.runs import saved
+from lightning_ood.runs import hub, saved
 from lightning_ood.texts import WithoutCopies, as_column
 
 log = logging.getLogger(__name__)
@@ -45,11 +48,12 @@ class Guard:
     The promise: of fresh texts from the same source as the calibration texts, at most a share alpha is rejected, on
     average over calibration sets. It says nothing about how many unfamiliar texts are caught.
 
-    Make one with `fit` or `load`. A guard never changes, and threads can share it.
+    Make one with `fit` or `load`. A guard never changes. Threads can share it, and `pickle` sends it to other
+    processes.
     """
 
-    def __init__(self, state: GuardState) -> None:
-        self._state = state
+    def __init__(self, state: GuardState, device: str | None = None) -> None:
+        self._state, self._device = state, device  # The device as the user named it, for a copy in another process.
         self._scorer, self._calibration = state.scorer, state.calibration
 
     @classmethod
@@ -124,29 +128,64 @@ class Guard:
             seed=int(seed),
         )
         given = examples_of(texts, labels, groups, calibration)
-        guard = cls(fit_guard(given, label_names(out_of_scope_label), settings, model, placement))
+        guard = cls(fit_guard(given, label_names(out_of_scope_label), settings, model, placement), device)
         guard._scorer.serve_on(placement.device)
         guard._calibration.warn(of_guarantee=exact or not guard._scorer.plan.kernel_views)
         return guard
 
     @classmethod
     def load(
-        cls, path: str | os.PathLike[str], *, device: str | None = None, allow_user_classes: bool = False
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        device: str | None = None,
+        allow_user_classes: bool = False,
+        revision: str | None = None,
     ) -> "Guard":
-        """Open a guard's folder, or the guard of a run. It needs no network, and runs no stored code.
+        """Open a saved guard. It runs no stored code, and a folder needs no network.
 
         Args:
+            path: A guard's folder, a run's folder, or `ORG/NAME` or `ORG/NAME@REVISION` on the Hugging Face Hub.
             device: Such as `cpu` or `cuda:1`: by default an accelerator, if there is one.
             allow_user_classes: Import the detector and encoder classes from outside this package that the guard names.
+            revision: The branch, tag or commit on the Hub.
         """
         place = find_device(device)
+        if revision and (not hub.is_hub_name(Path(path)) or "@" in str(path)):
+            raise UserError("`revision` goes with a plain ORG/NAME on the Hub. Give one, or leave it out.")
+        path = f"{path}@{revision}" if revision else path
         state = storage.read(saved.find(path, storage.KIND), allow_user_classes)
         state.scorer.serve_on(place)
-        return cls(state)
+        return cls(state, device)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a self-contained folder. A guard that is there already is replaced, or stays whole if this fails."""
         storage.save(self._state, Path(path).expanduser())
+
+    def push_to_hub(
+        self,
+        name: str,
+        *,
+        private: bool = True,
+        assessment: Assessment | None = None,
+        branch: str | None = None,
+        token: str | None = None,
+    ) -> str:
+        """Upload the guard and a model card to the Hugging Face Hub. Return `ORG/NAME@COMMIT`, which `load` takes.
+
+        Args:
+            name: `ORG/NAME`. The repository is made if need be. An earlier guard and card stay in its history.
+            private: A guard holds its training texts' features, so a public repository is refused unless this is False.
+            assessment: What `assess` returned. Its figures go on the card, and none of its texts.
+            branch: By default `main`.
+            token: By default that of `hf auth login` or `HF_TOKEN`.
+        """
+        if not re.fullmatch(r"[\w.-]+/[\w.-]+", name):
+            raise UserError(f"name is {name!r}. Write ORG/NAME, with your user or organisation on the Hub as ORG.")
+        with TemporaryDirectory() as folder:
+            self.save(folder)
+            Path(folder, "README.md").write_text(model_card(self._state, name, assessment), encoding="utf-8")
+            return hub.upload(Path(folder), name, private, branch, token)
 
     def predict(
         self, texts: Iterable[str | None], alpha: float | None = None, *, neighbours: int = 0, top_k: int = 0
@@ -215,7 +254,7 @@ class Guard:
         outcomes = outcomes_of(self._state, _labelled(texts, labels), label_names(out_of_scope_label))
         threshold = choose_threshold(outcomes, self._calibration, precision, confidence)
         log.info("%s", threshold)
-        return type(self)(with_threshold(self._state, threshold))
+        return type(self)(with_threshold(self._state, threshold), self._device)
 
     def update(
         self,
@@ -240,7 +279,7 @@ class Guard:
         rows, remove = _labelled(*given) if any(given) else [], label_names(remove_classes, "remove_classes")
         state, changes = update(self._state, rows, remove, label_names(out_of_scope_label))
         log.info("%s", " ".join(changes.lines()))
-        return type(self)(state)
+        return type(self)(state, self._device)
 
     def discover(self, texts: Iterable[str | None], alpha: float | None = None) -> list[Group]:
         """Group those texts of a log that the guard rejects or doubts, and return the groups, largest first.
@@ -268,7 +307,7 @@ class Guard:
         Copies count once. Empty texts are left out, and so are those that this guard was trained or validated on.
         If the guarantee is not `exact`, the earlier calibration and test texts are left out too.
         """
-        guard = type(self)(recalibrate(self._state, texts)[0])
+        guard = type(self)(recalibrate(self._state, texts)[0], self._device)
         guard._calibration.warn()
         return guard
 
@@ -280,6 +319,11 @@ class Guard:
     def classes(self) -> list[Label] | None:
         """The labels that the guard predicts, or None if it only detects."""
         return self._scorer.plan.classes and list(self._scorer.plan.classes)
+
+    @property
+    def detector(self) -> str:
+        """The name of its detector: `kernel` in the default guard, and otherwise one such as `compass` or `gnome`."""
+        return self._scorer.plan.title
 
     @property
     def alpha(self) -> float:
@@ -307,7 +351,7 @@ class Guard:
 
     def __repr__(self) -> str:
         return (
-            f"<Guard: {len(self.classes or [])} classes, detector {self._scorer.plan.detector}, "
+            f"<Guard: {len(self.classes or [])} classes, detector {self.detector}, "
             f"{self.calibration_size} calibration texts, guarantee {self.guarantee}>"
         )
 
@@ -317,8 +361,14 @@ class Guard:
     def __copy__(self) -> "Guard":
         return self
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("A guard cannot be pickled. Write it with save(), and call Guard.load() in each process.")
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the files of a saved guard, so a later release can read it too."""
+        return {"files": storage.packed(self._state), "device": self._device}
+
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        state = storage.unpacked(pickled["files"])
+        state.scorer.serve_on(find_device(pickled["device"]))
+        Guard.__init__(self, state, pickled["device"])
 
     def _decide(self, verdict: Verdict, alpha: float) -> Verdict:
         if verdict.ood_score is None:
@@ -326,6 +376,9 @@ class Guard:
         p_value = float(self._calibration.p_values(verdict.ood_score))
         accepted = bool(p_value > alpha)
         return replace(verdict, p_value=p_value, accepted=accepted, reason=None if accepted else verdict.reason)
+
+
+Guard.__module__ = "lightning_ood.guard"  # Pickles name the class by it, so it must be a public path.
 
 
 def _labelled(texts: Iterable[str], labels: Iterable[Label]) -> list[Example]:

@@ -14,7 +14,7 @@ from lightning_ood.guard.requests import Reader
 from lightning_ood.guard.settings import GuardSettings
 from lightning_ood.scoring.detector_set import DetectorSet
 from lightning_ood.scoring.presets import auto
-from lightning_ood.scoring.specs import Spec, name_of, resolve, views_of
+from lightning_ood.scoring.specs import Spec, auto_named, name_of, resolve, views_of
 from lightning_ood.scoring.views import HEAD_SCORE, LOGITS, View
 
 KERNEL = "kernel"  # What results and verdicts call the score of the kernel head.
@@ -46,6 +46,13 @@ class Plan:
     kernel_views: Sequence[View] = ()
     reader: Reader | None = None
     out_of_scope: Sequence[str] = ()
+
+    @property
+    def title(self) -> str:
+        """The detector's name for a user: what `auto` stood for, and for settings without a name, their parts."""
+        if self.detector in ("auto", "guard"):
+            return auto_named(self.spec) or " + ".join(self.part_names)
+        return self.detector
 
     def views(self, neighbours: bool = True) -> set[View]:
         """Return the views that the encoders must give for a text."""

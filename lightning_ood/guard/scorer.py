@@ -15,6 +15,7 @@ from lightning_ood.chunks import chunks, chunks_with_progress
 from lightning_ood.encoders.base import EMPTY, TRUNCATED, Encoder, EncoderError
 from lightning_ood.encoders.devices import FREE_THE_GPU, OutOfMemory, if_out_of_memory
 from lightning_ood.encoders.placement import Placement
+from lightning_ood.forking import without_forks
 from lightning_ood.guard.neighbours import TrainingTexts
 from lightning_ood.guard.plan import Plan
 from lightning_ood.guard.verdicts import Candidate, Verdict
@@ -86,6 +87,7 @@ class Scorer:
         source = "pre" if "pre" in self.encoders else "ft"
         return View(source, self.encoders[source].views[0])
 
+    @without_forks()
     def serve_on(self, device: torch.device) -> None:
         """Move the encoders and the detector to `device` once, so that no pass has to."""
         device = torch.empty(0, device=device).device  # Turns `cuda` into `cuda:0`, as the weights have it.
@@ -100,7 +102,7 @@ class Scorer:
 
     def features(self, texts: Sequence[str], views: Iterable[View], label: str = "", finite: bool = True) -> Features:
         concurrent = all(encoder.runs_concurrently(self.placement) for encoder in self.encoders.values())
-        with nullcontext() if concurrent else self._lock:
+        with without_forks(), nullcontext() if concurrent else self._lock:
             return encode(texts, views, self.encoders, self.placement, label, finite)
 
     def score(self, texts: Iterable[Any], extras: Extras = _NO_EXTRAS) -> Iterator[Verdict]:
@@ -132,6 +134,7 @@ class Scorer:
             text: each for batch in batches for text, each in zip(batch, self._score_batch(batch, extras), strict=True)
         }
 
+    @without_forks()
     def _score_batch(self, texts: Sequence[str], extras: Extras) -> list[Verdict]:
         views = self.plan.views(neighbours=bool(extras.neighbours or extras.collect))
         views |= {self.embedding_view} if extras.collect else set()

@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Mapping
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -45,6 +46,23 @@ def save(state: GuardState, folder: Path) -> None:
 
 def read(folder: Path, allow_user_classes: bool) -> GuardState:
     return saved.load(folder, KIND, lambda manifest, parts: _read_parts(manifest, parts, allow_user_classes))
+
+
+def packed(state: GuardState) -> dict[str, bytes]:
+    """Return the content of each file that `save` would write, by its relative name."""
+    with TemporaryDirectory() as folder:
+        save(state, Path(folder))
+        files = sorted(filter(Path.is_file, Path(folder).rglob("[!.]*")))
+        return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
+
+
+def unpacked(files: Mapping[str, bytes]) -> GuardState:
+    """Undo `packed`. Whoever unpickles trusts the source, so users' classes are allowed."""
+    with TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # Windows cannot delete a file that is mapped.
+        for name, content in files.items():
+            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(folder, name).write_bytes(content)
+        return read(Path(folder), allow_user_classes=True)
 
 
 def read_detector(folder: Path) -> tuple[DetectorSet, Calibration]:

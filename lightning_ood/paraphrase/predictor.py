@@ -17,6 +17,7 @@ from lightning_ood.chunks import chunks_with_progress
 from lightning_ood.encoders.devices import FREE_THE_GPU, find_device, if_out_of_memory
 from lightning_ood.encoders.placement import Placement
 from lightning_ood.errors import UserError, unknown
+from lightning_ood.forking import without_forks
 from lightning_ood.paraphrase.formulas import METHODS, ROLES, SWITCH, Calibration, checked_c, needed_by, scores_of
 from lightning_ood.paraphrase.models import Conditional, CrossEncoder, Joint, PretrainedPairModel
 from lightning_ood.runs import saved
@@ -89,7 +90,7 @@ class Predictor:
             chunk = list(map(_checked_pair, given))
             faults = [fault_of(first) or fault_of(second) for first, second in chunk]
             valid = [(str(a), str(b)) for (a, b), fault in zip(chunk, faults, strict=True) if not fault]
-            with self._lock:
+            with without_forks(), self._lock:
                 judged = iter(self._judge(valid, method, c))
             judgements += [Judgement(reason=fault) if fault else next(judged) for fault in faults]
         return judgements

@@ -41,6 +41,7 @@ def terms(runs: Iterable[Mapping[str, Any]], names: Iterable[object]) -> dict[st
         if guard := results.get("guard"):
             name = guard_row(results)
             found[name] = _of_guard(results, guard) if name == GUARD else f"{found[name]} The guard uses it."
+            found[f"{GUARD}: {detector_of(guard)}"] = _of_guard(results, guard)
         for name in meanings.keys() & found.keys():
             meanings[name].append(found[name])
     return {name: " In other runs: ".join(dict.fromkeys(each)) for name, each in meanings.items() if each}

@@ -27,7 +27,7 @@ def report_on(records: Sequence[FinishedRun]) -> Report:
     curves = {f"{each.number}: {each.results['benchmark']}": each.runs for each in experiments}
     with style():
         parts = [*_suite_parts(experiments), *_benchmarks(experiments), *dynamics.across_seeds(curves)]
-    runs = sum(len(each.runs) for each in experiments)
+    runs = sum(len(each.runs + each.other_guards) for each in experiments)
     benchmarks = list(dict.fromkeys(each.results["benchmark"] for each in experiments))
     counts = counted(runs, "run"), counted(len(experiments), "experiment"), counted(len(benchmarks), "benchmark")
     headline = "{} of {} on {}.".format(*counts)
@@ -67,7 +67,10 @@ def _benchmarks(experiments: Sequence[Experiment]) -> Iterator[Table]:
 
 
 def _terms(experiments: Sequence[Experiment], rows: Sequence[dict[str, Cell]]) -> dict[str, str]:
-    return glossary.terms([run.results for each in experiments for run in each.runs], [row["Detector"] for row in rows])
+    return glossary.terms(
+        [run.results for each in experiments for run in each.runs + each.other_guards],
+        [row["Detector"] for row in rows],
+    )
 
 
 def _rows(experiment: Experiment) -> Iterator[dict[str, Cell]]:
@@ -92,9 +95,10 @@ def _rows(experiment: Experiment) -> Iterator[dict[str, Cell]]:
 def _runs(experiments: Sequence[Experiment]) -> Table:
     rows: list[dict[str, Cell]] = []
     for experiment in experiments:
-        for record in experiment.runs:
-            seed, recipe = record.results["seed"], record.results["recipe"]
-            rows.append({EXPERIMENT: experiment.number, "Seed": seed, "Folder": str(record.run.path), "Recipe": recipe})
+        for record in experiment.runs + experiment.other_guards:
+            row: dict[str, Cell] = {EXPERIMENT: experiment.number, "Seed": record.results["seed"]}
+            row |= {"Folder": str(record.run.path), "Recipe": record.results["recipe"]}
+            rows.append({**row, "Guard's detector": record.guard_detector})
     return Table("runs", "Runs", rows)
 
 

@@ -15,8 +15,9 @@ from lightning_ood.errors import UserError
 from lightning_ood.files import digest
 from lightning_ood.guard.audit import metrics_by_set
 from lightning_ood.report.document import Share
-from lightning_ood.report.text import GUARD, guard_row, texts_behind, with_guard
+from lightning_ood.report.text import GUARD, detector_of, guard_row, texts_behind, with_guard
 from lightning_ood.runs.directory import Run
+from lightning_ood.scoring.presets import PRESETS
 
 Values = NDArray[np.float64]
 Curve = dict[float, float]  # by epoch
@@ -32,6 +33,18 @@ class FinishedRun:
     @property
     def detectors(self) -> list[str]:
         return list(self.results["detectors"])
+
+    @property
+    def guard_detector(self) -> str | None:
+        return detector_of(guard) if (guard := self.results.get("guard")) else None
+
+    @property
+    def guard_identity(self) -> str:
+        """Tells apart the guards of runs that have one recipe, which leaves the guard out."""
+        guard = self.results.get("guard") or {}
+        return digest(
+            [self.guard_detector, None if guard.get("detector") in ("auto", *PRESETS) else guard.get("settings")]
+        )
 
     @property
     def ood_sets(self) -> list[str]:
@@ -98,11 +111,13 @@ class Experiment:
     Attributes:
         number: Its number in the tables.
         changes: The settings that tell it from other experiments with its benchmark, backbone and variant.
+        other_guards: Runs that repeat the model of one of `runs`, with another guard. Only their guards count.
     """
 
     runs: list[FinishedRun]
     number: int = 0
     changes: list[str] = field(default_factory=list)
+    other_guards: list[FinishedRun] = field(default_factory=list)
 
     @property
     def results(self) -> Mapping[str, Any]:
@@ -144,13 +159,16 @@ class Experiment:
 
     def guards_measured(self, sets: Sequence[str]) -> list[tuple[str, Measured]]:
         """Return the stored metrics of the guards that have a row of their own. Runs may differ in their guards."""
-        groups: dict[str, list[FinishedRun]] = defaultdict(list)
-        for run in self.runs:
+        groups: dict[tuple[str, str], list[FinishedRun]] = defaultdict(list)
+        runs = self.runs + self.other_guards
+        differ = len({run.guard_detector for run in runs} - {None}) > 1
+        for run in runs:
             guard = run.results.get("guard") or {}
-            if set(sets) <= set(guard.get("ood", {})) and guard_row(run.results) == GUARD:
+            if set(sets) <= set(guard.get("ood", {})) and (differ or guard_row(run.results) == GUARD):
                 content = [run.results["data"][each] for each in sets]
-                groups[digest([guard["detector"], guard["stands_for"], content])].append(run)
-        return [(GUARD, _measured(runs, sets, GUARD)) for runs in groups.values()]
+                name = f"{GUARD}: {run.guard_detector}" if differ else GUARD
+                groups[name, digest([run.guard_identity, content])].append(run)
+        return [(name, _measured(runs, sets, guard_row(runs[0].results))) for (name, _), runs in groups.items()]
 
 
 def _measured(runs: list[FinishedRun], sets: Sequence[str], detector: str) -> Measured:
@@ -171,18 +189,25 @@ def experiments_of(records: Iterable[FinishedRun]) -> tuple[list[Experiment], li
     """Group runs into experiments. Also return a remark on each run that is left out for repeating a seed."""
     recipes: dict[str, list[FinishedRun]] = defaultdict(list)
     counted: dict[str, FinishedRun] = {}
+    other_guards: dict[str, list[FinishedRun]] = defaultdict(list)
+    guards: set[str] = set()
     remarks = []
     for record in records:
         results = record.results
         models = [each for each in results.get("members", [results]) if each["seed"] is not None]
         identities = [digest([results["recipe"], each["recipe"], each["seed"]]) for each in models]
-        if first := next((counted[identity] for identity in identities if identity in counted), None):
+        first = next((counted[identity] for identity in identities if identity in counted), None)
+        has_new_guard = record.guard_detector and digest([identities, record.guard_identity]) not in guards
+        guards.add(digest([identities, record.guard_identity]))
+        if first and has_new_guard:
+            other_guards[results["recipe"]].append(record)
+        elif first:
             shared = "shares a member with" if "members" in results else "has the recipe and seed of"
             remarks.append(f"{record.run.path} is left out: it {shared} {first.run.path}.")
         else:
             counted |= dict.fromkeys(identities, record)
             recipes[results["recipe"]].append(record)
-    experiments = [Experiment(runs) for runs in recipes.values()]
+    experiments = [Experiment(runs, other_guards=other_guards[recipe]) for recipe, runs in recipes.items()]
     experiments.sort(key=lambda each: (each.results["benchmark"], each.model))
     for number, experiment in enumerate(experiments, start=1):
         experiment.number = number

@@ -21,6 +21,7 @@ from safetensors import SafetensorError
 from lightning_ood import __version__
 from lightning_ood.errors import UserError
 from lightning_ood.files import clear_temporaries, digest, replacing, write_text
+from lightning_ood.runs import hub
 from lightning_ood.runs.directory import Run
 
 FORMATS = {"guard": 2, "predictor": 1}
@@ -36,8 +37,9 @@ T = TypeVar("T")
 
 
 def find(path: str | os.PathLike[str], kind: str) -> Path:
-    """Return the saved folder, given that folder, its manifest or the folder of its run."""
+    """Return the saved folder, given that folder, its manifest, the folder of its run or its name on the Hub."""
     folder, manifest = Path(path).expanduser(), f"{kind}.json"
+    folder = hub.download(folder, kind) if hub.is_hub_name(folder) else folder
     folder = folder.parent if folder.name == manifest and folder.is_file() else folder
     for candidate in (folder, folder / kind):
         if (candidate / manifest).is_file():

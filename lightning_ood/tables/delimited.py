@@ -11,7 +11,7 @@ from itertools import islice
 from typing import Any
 
 from lightning_ood.errors import UserError
-from lightning_ood.tables import grid
+from lightning_ood.tables import grid, migrating
 from lightning_ood.tables.inputs import Input
 from lightning_ood.tables.table import ReadOptions, Table, no_text_column
 from lightning_ood.tables.writer import GridWriter, cell_string
@@ -61,7 +61,9 @@ def read(file: Input, options: ReadOptions) -> Table:
     dialect = _find_dialect(head, heads, options.text_column)
     may_be_plain = options.format == "txt" and not options.pairs
     if may_be_plain and not (dialect and _is_table(dialect, heads[dialect.delimiter])):
-        return _plain_lines(file, head, options)
+        return (
+            migrating.read_fasttext(file, options) if migrating.is_fasttext(head) else _plain_lines(file, head, options)
+        )
     if dialect is None:
         raise no_text_column(file.name, options, max(map(grid.likely_columns, heads.values()), key=len))
     tabbed = dialect.delimiter == "\t"
@@ -105,7 +107,7 @@ def _is_table(dialect: _Dialect, head: list[grid.NumberedCells]) -> bool:
     """Tell a header from a line of prose such as `Call, text, or write` or `text`."""
     header = dialect.header
     if len(header.cells) == 1:
-        return not header.titles or not dict(head).get(header.number - 1)
+        return not header.titles
     fits = [len(cells) == len(header.cells) for number, cells in head if number > header.number and cells]
     return dialect.delimiter == "\t" or 2 * sum(fits) > len(fits)
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from lightning_ood.errors import UserError, unknown
-from lightning_ood.tables import delimited, json_files, parquet, workbook
-from lightning_ood.tables.inputs import Input, open_input
+from lightning_ood.tables import delimited, json_files, migrating, parquet, workbook
+from lightning_ood.tables.inputs import Input, expanded, open_input
 from lightning_ood.tables.table import ReadOptions, Table
 from lightning_ood.tables.writer import Writer
 
@@ -30,8 +30,10 @@ FORMATS = {
     "jsonl": Format(json_files.read, json_files.JsonLinesWriter),
     "parquet": Format(parquet.read, parquet.ParquetWriter, b"PAR1"),
     "xlsx": Format(workbook.read, workbook.WorkbookWriter, b"PK\x03\x04"),
+    "yaml": Format(migrating.read_rasa),
+    "fasttext": Format(migrating.read_fasttext),
 }
-SUFFIXES = {f".{name}": name for name in FORMATS} | {".ndjson": "jsonl"}
+SUFFIXES = {f".{name}": name for name in FORMATS} | {".ndjson": "jsonl", ".yml": "yaml"}
 _DEFAULTS = ReadOptions()
 
 
@@ -39,7 +41,7 @@ _DEFAULTS = ReadOptions()
 def open_table(
     path: str | os.PathLike[str], options: ReadOptions = _DEFAULTS, lenient: bool = False
 ) -> Iterator[Table]:
-    """Stream the rows of a file or pipe; `-` is standard input.
+    """Stream the rows of a file, a pipe or a folder of classes; `-` is standard input.
 
     A fault in a row raises `UserError`, at the latest when iteration reaches it. If `lenient`, it becomes the row's
     `fault` instead, and the blank lines of a file with one text per line count as rows.
@@ -47,9 +49,13 @@ def open_table(
     name = options.format and SUFFIXES.get("." + options.format.lower().removeprefix("."))
     if options.format is not None and not name:
         raise unknown("format", options.format, FORMATS)
+    options = replace(options, lenient=lenient or options.lenient)
+    if os.fspath(path) and os.path.isdir(folder := expanded(path)) and (files := migrating.class_files(folder)):  # noqa: PTH112
+        yield migrating.read_folder(folder, files, options)
+        return
     with open_input(path, options.encoding) as file:
-        name = name or SUFFIXES.get(file.path.suffix.lower()) or _format_of_pipe(file, options)
-        table = FORMATS[name].read(file, replace(options, format=name, lenient=lenient or options.lenient))
+        name = name or SUFFIXES.get(file.path.suffix.lower()) or _format_of_content(file, options)
+        table = FORMATS[name].read(file, replace(options, format=name))
         table.stat = file.stat()
         with closing(table.records):
             yield table
@@ -67,9 +73,12 @@ def read_texts(path: str | os.PathLike[str], options: ReadOptions = _DEFAULTS) -
     return texts
 
 
-def _format_of_pipe(file: Input, options: ReadOptions) -> str:
-    """Tell a pipe's format from its content. A file must have a known suffix instead."""
+def _format_of_content(file: Input, options: ReadOptions) -> str:
+    """Tell a pipe's format from its content. A file must have a known suffix, except that fastText's have none."""
     if not file.pipe:
+        with file.open() as stream:
+            if migrating.is_fasttext(stream.read(1 << 16).decode(errors="replace").splitlines()):
+                return "fasttext"
         raise UserError(
             f"Cannot tell the format of {file.name} from its suffix. Name it with --format (txt is one text per "
             f"line), or save the file as one of: {', '.join(SUFFIXES)}."

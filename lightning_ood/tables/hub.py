@@ -11,6 +11,7 @@ from typing import Any
 from lightning_ood.errors import UserError, unknown
 from lightning_ood.tables.formats import SUFFIXES, open_table
 from lightning_ood.tables.inputs import expanded
+from lightning_ood.tables.migrating import class_files
 from lightning_ood.tables.table import ReadOptions, Records, Table
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(?:/\w[\w.-]*)?", re.ASCII)
@@ -50,7 +51,7 @@ def splits_of(source: str) -> list[str]:
 
 
 def _parse(source: str) -> _DatasetName | None:
-    """Return the data set that `source` names, or None if it names a file, present or missing."""
+    """Return the data set that `source` names, or None if it names a file, present or missing, or classes' folders."""
     name, marked = source, {}
     for mark in "#:":
         # A path may itself hold these marks.
@@ -58,6 +59,8 @@ def _parse(source: str) -> _DatasetName | None:
             name, _, marked[mark] = name.rpartition(mark)
     path = expanded(name)
     if name and os.path.isdir(path):  # noqa: PTH112
+        if not marked and class_files(path):
+            return None
         name = str(path)
     elif not _is_hub_name(name):
         return None
@@ -97,7 +100,8 @@ def _failure(data: _DatasetName, error: Exception) -> UserError:
     if Path(data.name).is_dir():
         return UserError(
             f"{data.name} is a folder, but cannot be read as a Hugging Face data set ({cause}). "
-            "Name a file in it, a folder written by save_to_disk, or a copy of a data set's repository."
+            "Name a file in it, a folder written by save_to_disk, a copy of a data set's repository, or a folder that "
+            "has a folder of text files for each class."
         )
     return UserError(
         f"There is no file or folder {data.name} in {Path.cwd()}, and no Hugging Face data set of that name could be "

@@ -140,7 +140,9 @@ def open_input(name: str | os.PathLike[str], encoding: str | None) -> Iterator[I
             elif not path.exists():
                 raise UserError(f"There is no file {path}. Check the path; a relative one starts from {Path.cwd()}.")
             elif path.is_dir():
-                raise UserError(f"{path} is a folder. Name a file in it.")
+                raise UserError(
+                    f"{path} is a folder. Name a file in it, or give it a folder of text files for each class."
+                )
             else:
                 pipe = None if path.is_file() else stack.enter_context(path.open("rb"))
                 file = Input(str(path), path, encoding, pipe)

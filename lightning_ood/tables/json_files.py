@@ -14,7 +14,10 @@ from lightning_ood.tables.table import ReadOptions, Record, Records, Table, repe
 from lightning_ood.tables.writer import Writer, json_text
 
 COLUMN_ROWS = 1000  # How many objects are searched for column names, since each may leave keys out.
-_SHAPES = "The file must hold one list of objects or strings, or one object per line."
+_SHAPES = (
+    "The file must hold one list of objects or strings, or one object per line. "
+    'From pandas, write it with to_json(path, orient="records").'
+)
 _LIST_END = {"[": re.compile(r"\s*\[\s*]"), ",": re.compile(r"\s*]")}  # Before the first item, and after any.
 _MARK = re.compile(r"\s*(\S?)\s*")
 
@@ -53,6 +56,8 @@ def read(file: Input, options: ReadOptions) -> Table:
     start = list(islice(filter(str.strip, file.preview()), 3))
     if start and start[0].strip() == "{":
         raise UserError(f"{file.name}, line 1: an object that runs over several lines. {_SHAPES}")
+    if len(start) == 1 and _is_whole_table(_value_or_none(start[0]), options.text_column):
+        raise UserError(f"{file.name}, line 1: one object holds all rows. {_SHAPES}")
     unit, parse = ("row", _list_records) if _is_list(start) else ("line", _line_records)
 
     def records(preview: bool) -> Records:
@@ -72,6 +77,13 @@ def read(file: Input, options: ReadOptions) -> Table:
     if options.lenient and not columns:
         columns = {options.text_column: None}
     return Table(file.name, unit, list(columns), records(preview=False), options)
+
+
+def _is_whole_table(value: Any, text_column: str) -> bool:
+    """Return whether `value` is no row, but a table by columns or by index, as pandas writes by default."""
+    cells = value.items() if isinstance(value, dict) else ()
+    has_text = any(same_name(key, text_column) and not isinstance(cell, list | dict) for key, cell in cells)
+    return not has_text and any(isinstance(cell, list | dict) for _, cell in cells)
 
 
 def starts_as_json(file: Input, text_column: str) -> bool:

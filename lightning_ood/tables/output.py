@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 from lightning_ood.chunks import chunks
 from lightning_ood.errors import UserError
-from lightning_ood.files import replacing
+from lightning_ood.files import replacing_output
 from lightning_ood.progress import progress
 from lightning_ood.tables.formats import FORMATS, SUFFIXES
 from lightning_ood.tables.inputs import expanded
@@ -139,7 +139,7 @@ class _Destination:
         with ExitStack() as stack:
             with self.writing():
                 # Renaming onto a link would replace the link, and not the file that it names.
-                path = stack.enter_context(replacing(self._path.resolve())) if self._is_file else self._path
+                path = stack.enter_context(replacing_output(self._path.resolve())) if self._is_file else self._path
                 stream = path.open("wb")
                 stack.callback(abandon, stream)
                 if self._is_file:

@@ -61,6 +61,7 @@ class Table:
         schema: The column types of a Parquet file.
         typed: False if the format stores every cell as a string.
         stat: Identifies the file, so that it is not overwritten with the output.
+        files: For a folder, the file that each row is.
     """
 
     source: str
@@ -71,6 +72,7 @@ class Table:
     schema: Any = None
     typed: bool = True
     stat: os.stat_result | None = None
+    files: Sequence[os.PathLike[str]] = ()
 
     def __post_init__(self) -> None:
         if repeated := repeats(self.columns):
@@ -96,7 +98,7 @@ class Table:
 
     def where(self, number: int) -> str:
         """Return a row's place for the start of a message, such as `tickets.csv, line 7`."""
-        return f"{self.source}, {self.unit} {number}"
+        return os.fspath(self.files[number - 1]) if self.files else f"{self.source}, {self.unit} {number}"
 
     def __iter__(self) -> Iterator[Row]:
         absent = dict.fromkeys(self.columns)

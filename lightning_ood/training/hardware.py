@@ -126,6 +126,10 @@ def explaining_lightning_errors() -> Iterator[None]:
         raise
     except SIGTERMException as stop:  # It would end the process with 0, which a scheduler takes for success.
         raise SystemExit(128 + signal.SIGTERM) from stop
+    except SystemExit as stop:
+        if isinstance(stop.__context__, KeyboardInterrupt):  # Lightning exits with 1 after Ctrl-C.
+            raise KeyboardInterrupt from None
+        raise
     except MisconfigurationException as error:
         raise UserError(f"Lightning refuses these settings: {error}") from error
     except (ValueError, RuntimeError, ImportError) as error:

@@ -126,3 +126,15 @@ def test_candidates_are_written_on_request(frozen_guard, capsys):
     assert [row["candidates"] for row in rows] == [
         asdict(each)["candidates"] for each in frozen_guard.predict(FRESH, top_k=2)
     ]
+
+
+def test_the_summary_names_the_detector_and_counts_odd_texts(frozen_guard, tmp_path, capsys):
+    frozen_guard.save(tmp_path / "guard")
+    (tmp_path / "rows.csv").write_text(f'text,id\n"Urgent: it,1\nthe screen is 27",2\n{"order " * 99},3\n')
+    assert (
+        main(["score", *(str(tmp_path / name) for name in ("guard", "rows.csv")), f"--output={tmp_path}/out.csv"]) == 0
+    )
+    summary = " ".join(capsys.readouterr().err.split())
+    assert frozen_guard.detector == "compass+frozen"
+    assert "Scored 2 row(s) with the detector compass+frozen" in summary
+    assert "1 50.00% truncated" in summary and "1 50.00% text with a line break" in summary

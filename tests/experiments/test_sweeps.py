@@ -97,7 +97,7 @@ def test_a_dry_run_lists_jobs_twins_and_missing_data_and_writes_nothing(backbone
     runs = [{"configs": ["sst2", "cross_task_sst2", "twitter"]}, {"configs": "sst2", "overlays": ["mc_dropout", "scl"]}]
     runs.append({"configs": "custom", "set": {"data.train": "absent.csv"}})
     Path("suite.yaml").write_text(yaml.safe_dump({"runs": runs}))
-    assert main(["sweep", "suite.yaml", "--dry_run", f"--set=model.backbone={backbone()}", "--config=cpu"]) == 0
+    assert main(["sweep", "suite.yaml", "--dry_run", f"--set=model.backbone={backbone()}", "--config=cpu"]) == 1
     output = capsys.readouterr().out
     assert [state for name, state in states(output).items() if "cross" not in name] == [
         *("train", "refused", "evaluate", "train", "refused")
@@ -164,7 +164,16 @@ def test_runs_of_another_recipe_are_neither_skipped_nor_touched(again, capsys):
     assert main([*again, "--set=model.lr=0.1", "--drop_checkpoints"]) == 1
     assert "model.lr was 0.003 and is now 0.1" in capsys.readouterr().out
     assert main([*again, "--set=model.lr=0.1", "--seeds=7"]) == 1
+    for only in ("--dry_run", "--report_only"):
+        capsys.readouterr()
+        assert main([*again, "--set=model.lr=0.1", only]) == 1
+        assert set(states(capsys.readouterr().out).values()) == {"refused"}
     assert tiny.snapshot("runs") == before
+
+
+def test_a_report_is_written_on_a_machine_without_the_model(again, caplog):
+    assert main([*again, "--set=model.backbone=./moved", "--report_only"]) == 0
+    assert "was not checked" in caplog.text
 
 
 def test_another_suite_takes_the_weights_that_are_there(again, suite, capsys):

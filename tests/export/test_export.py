@@ -94,6 +94,15 @@ def test_verdicts_are_the_python_guards(run):
             exported.predict(texts, alpha)
 
 
+@pytest.mark.parametrize("library", tiny.FRAMES)
+def test_a_column_is_a_list_and_a_frame_is_refused(library, run):
+    exported, texts = OnnxGuard(run / "onnx"), [*tiny.FRESH[:3], None]
+    frame = tiny.FRAMES[library]({"text": texts})
+    assert exported.predict(frame["text"]) == exported.predict(texts)
+    with pytest.raises(ValueError, match="one column, not a whole"):
+        exported.predict(frame)
+
+
 def test_an_export_keeps_out_of_scope_examples_and_a_tuned_threshold(kernel_guard, tmp_path):
     guard = kernel_guard.update(tiny.NEW_INTENTS[:30], ["x"] * 30, out_of_scope_label="x")
     verdicts = guard.predict(tiny.TEST)

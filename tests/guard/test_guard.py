@@ -2,7 +2,6 @@
 
 import copy
 import json
-import pickle
 import random
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
@@ -289,7 +288,5 @@ def test_warnings_of_unknown_words_in_training_and_unfamiliar_texts_in_calibrati
     assert "The tokenizer knows no part of" in caplog.text
 
 
-def test_copying_and_pickling(frozen_guard):
+def test_a_copy_is_the_same_object(frozen_guard):
     assert copy.deepcopy(frozen_guard) is copy.copy(frozen_guard) is frozen_guard
-    with pytest.raises(TypeError, match=r"Guard\.load"):
-        pickle.dumps(frozen_guard)

@@ -7,6 +7,7 @@ import pytest
 
 from lightning_ood.catalogue.registry import BENCHMARKS
 from lightning_ood.cli import main
+from lightning_ood.experiments.reporting import write_report
 from lightning_ood.files import digest
 from lightning_ood.report import published
 from lightning_ood.report.dynamics import across_seeds
@@ -155,3 +156,13 @@ def test_curves_are_averaged_over_the_seeds_that_tracked_alike(invent):
     [axes] = picture.figure.axes
     assert axes.get_title() == "sst2, 2 seeds"
     assert [line.get_ydata()[0] for line in axes.lines] == pytest.approx([70, 50])
+
+
+def test_a_run_that_differs_only_in_its_guard_adds_that_guard_and_no_seed(finished, fit, tmp_path):
+    other = fit(tmp_path / "other", "--guard.detector=knn_pre", f"--weights_from={finished}")
+    report = write_report([Run(finished), Run(tmp_path / "other")], tmp_path / "report.html", None)
+    [table] = (part for part in report.parts if part.name == "detectors_quickstart")
+    rows = {row["Detector"]: row for row in table.rows if row["OOD set"] == "new_intents"}
+    assert not report.omissions and {row["Seeds"] for row in rows.values()} == {1}
+    assert rows["the guard: knn_pre"]["AUROC"].value == other["guard"]["ood"]["new_intents"]["auroc"]
+    assert "the guard: auto (compass)" in rows

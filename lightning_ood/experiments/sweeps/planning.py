@@ -1,5 +1,6 @@
 """Planning a sweep: which jobs must be trained, and what data and disk space they need."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
@@ -29,13 +30,16 @@ Recipe = dict[str, Any]
 SettingsOf = Callable[[list[str]], Settings]  # Parses the arguments of `fit`, and loads nothing.
 RecipeOf = Callable[[list[str], bool], Recipe]  # Loads the data and the models, and if asked the probes' files.
 
+log = logging.getLogger(__name__)
+
 
 def plan(
-    jobs: Sequence[Job], root: Path, settings_of: SettingsOf, recipe_of: RecipeOf, prepare: bool
+    jobs: Sequence[Job], root: Path, settings_of: SettingsOf, recipe_of: RecipeOf, prepare: bool, only_reads: bool
 ) -> dict[str, Settings]:
     """Set each job's GPUs, obstacle and source of weights, and return each experiment's settings.
 
-    A faulty option stops the whole sweep before anything runs.
+    A faulty option stops the whole sweep before anything runs. If the sweep `only_reads` its runs, as it may on a
+    machine without their data or models, a recipe that cannot be checked is no obstacle.
     """
     groups: dict[str, list[Job]] = defaultdict(list)
     for job in jobs:
@@ -55,7 +59,7 @@ def plan(
         for name, group in groups.items():
             for job in group:
                 job.gpus = _gpus(settings[name]["trainer"])
-            _check_experiment(group, settings[name], partial(recipe, name), prepare)
+            _check_experiment(group, settings[name], partial(recipe, name), prepare, only_reads)
             bar.update()
     _share_weights({job: settings[name] for name, group in groups.items() for job in group}, root, recipe)
     for job in jobs:
@@ -65,7 +69,7 @@ def plan(
 
 
 def _check_experiment(
-    group: Sequence[Job], settings: Settings, load_recipe: Callable[[], Recipe], prepare: bool
+    group: Sequence[Job], settings: Settings, load_recipe: Callable[[], Recipe], prepare: bool, only_reads: bool
 ) -> None:
     """Set an obstacle on the jobs that cannot run. The recipe is slow to load, so it is loaded only if needed."""
     try:
@@ -81,7 +85,9 @@ def _check_experiment(
             if changes := recipe_changes(stored, recipe | ({"seed": job.seed} if run == job.run else {})):
                 job.obstacle = f"{run.path} has another recipe: {'; '.join(changes)}. Choose another --run_dir."
     except UserError as error:
-        for job in group:
+        if only_reads:
+            log.warning("The recipe of %s was not checked: %s", group[0].run.path.parent, error)
+        for job in () if only_reads else group:
             job.obstacle = " ".join(str(error).split())
 
 

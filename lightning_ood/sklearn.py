@@ -1,0 +1,145 @@
+"""A guard as a scikit-learn classifier."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, column_or_1d
+
+from lightning_ood.corpus.examples import checked_label
+from lightning_ood.corpus.out_of_scope import label_names
+from lightning_ood.errors import UserError
+from lightning_ood.guard import Guard
+from lightning_ood.guard.settings import DEFAULT_DETECTOR
+from lightning_ood.texts import as_column
+
+__all__ = ["GuardClassifier"]
+
+_UNSCORED = float(np.finfo(np.float32).max)  # scikit-learn's metrics refuse infinity.
+
+
+class GuardClassifier(ClassifierMixin, BaseEstimator):
+    """A `Guard` for `Pipeline`, `cross_val_score` and `GridSearchCV`. `X` is a list of texts, or one column of them.
+
+    It takes the keyword arguments of `Guard.fit`, and these two.
+
+    Args:
+        alpha: The share of familiar texts that may be rejected. By default it is the guard's own.
+        rejected_label: What `predict` returns for a rejected text. By default that is the first `out_of_scope_label`.
+            With neither, `predict` rejects nothing, and always returns the likeliest class.
+
+    Attributes:
+        classes_: The sorted labels, without those of `out_of_scope_label`.
+        guard_: The fitted guard, to be saved, served or asked for whole verdicts.
+    """
+
+    def __init__(
+        self,
+        *,
+        alpha: float | None = None,
+        rejected_label: Any = None,
+        backbone: Any = None,
+        freeze_encoder: bool | None = None,
+        epochs: int | None = None,
+        lr: float | None = None,
+        max_length: int = 512,
+        classifier: Any = None,
+        calibration: Iterable[str] | None = None,
+        detector: str | Mapping[str, Any] = DEFAULT_DETECTOR,
+        store_texts: bool = False,
+        seed: int = 0,
+        device: str | None = None,
+        precision: Literal["float32", "bfloat16"] = "float32",
+        reject_style: bool = False,
+        exact: bool = False,
+        revision: str | None = None,
+        out_of_scope_label: Any = None,
+    ) -> None:
+        self.alpha = alpha
+        self.rejected_label = rejected_label
+        self.backbone = backbone
+        self.freeze_encoder = freeze_encoder
+        self.epochs = epochs
+        self.lr = lr
+        self.max_length = max_length
+        self.classifier = classifier
+        self.calibration = calibration
+        self.detector = detector
+        self.store_texts = store_texts
+        self.seed = seed
+        self.device = device
+        self.precision = precision
+        self.reject_style = reject_style
+        self.exact = exact
+        self.revision = revision
+        self.out_of_scope_label = out_of_scope_label
+
+    def fit(self, X: Any, y: Any, groups: Iterable[Any] | None = None) -> Self:
+        """Fit a guard, and return this estimator. Texts with the same one of `groups` stay in one split."""
+        if y is None:
+            raise UserError("GuardClassifier requires y to be passed, but the target y is None. Or use Guard.fit.")
+        labels = column_or_1d(y, warn=True)
+        names = [str(checked_label(label, f"y[{row}]")) for row, label in enumerate(labels)]
+        check_classification_targets(labels)
+        options = self.get_params(deep=False)
+        del options["alpha"], options["rejected_label"]
+        guard = Guard.fit(_texts(X), labels, groups=groups, **options)
+        guard.predict([], self.alpha)  # Refuses a faulty alpha now.
+        if self.classifier:
+            self.classes_ = np.unique(guard.classes or [])
+        else:
+            self.classes_ = np.unique(labels[~np.isin(names, label_names(self.out_of_scope_label))])
+        self.guard_ = guard
+        return self
+
+    def predict(self, X: Any) -> NDArray[Any]:
+        """Return the likeliest class of each text, or `rejected_label` if the text is rejected."""
+        probabilities, accepted = self._judged(X)
+        labels = self.classes_[probabilities.argmax(1)]
+        rejected = self.rejected_label
+        if rejected is None and self.out_of_scope_label is not None:
+            rejected = next(iter(np.array(self.out_of_scope_label, object).flat), None)
+        if rejected is None:
+            return labels
+        if isinstance(rejected, str) != (labels.dtype.kind == "U"):  # NumPy would turn numbers into strings.
+            labels = labels.astype(object)
+        return np.where(accepted, labels, np.array(rejected, object if labels.dtype == object else None))
+
+    def predict_proba(self, X: Any) -> NDArray[np.float64]:
+        """Return the probability of each of `classes_`, if the text is in scope. An empty text has equal ones."""
+        return self._judged(X)[0]
+
+    def ood_score(self, X: Any) -> NDArray[np.float64]:
+        """Return a score that is higher for more unfamiliar text. An empty text has the highest."""
+        check_is_fitted(self)
+        scores = (verdict.ood_score for verdict in self.guard_.predict(_texts(X)))
+        return np.array([_UNSCORED if score is None else score for score in scores], float)
+
+    def score_samples(self, X: Any) -> NDArray[np.float64]:
+        """Return minus `ood_score`. scikit-learn's outlier detectors and `Pipeline` have this name and sign."""
+        return -self.ood_score(X)
+
+    def _judged(self, X: Any) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
+        """Return the probabilities, and whether each text is accepted."""
+        check_is_fitted(self)
+        columns = {str(checked_label(label, "y")): column for column, label in enumerate(self.classes_)}
+        verdicts = self.guard_.predict(_texts(X), self.alpha, top_k=len(columns))
+        probabilities = np.zeros((len(verdicts), len(self.classes_)))
+        for row, verdict in zip(probabilities, verdicts, strict=True):
+            row += 0 if verdict.candidates else 1 / len(row)
+            for candidate in verdict.candidates or ():
+                row[columns[str(candidate.label)]] = candidate.probability
+        return probabilities, np.array([verdict.accepted for verdict in verdicts], bool)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.string, tags.input_tags.two_d_array = True, False
+        return tags
+
+
+def _texts(X: Any) -> Iterable[Any]:
+    """A `ColumnTransformer` hands on one column as a table."""
+    return as_column(np.asarray(X)[:, 0] if getattr(X, "shape", ())[1:] == (1,) else X, "X")
