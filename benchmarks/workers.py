@@ -58,7 +58,7 @@ def main() -> int:
     start_local_ray()
     found, rates = {}, {}
     for workers, rows in {1: frame[: options.rows_of_one], 2: frame}.items():
-        scored = ray.data.from_pandas(rows, override_num_blocks=len(rows) // 1024 + 1).map_batches(
+        scored = ray.data.from_items(rows.to_dict("records"), override_num_blocks=len(rows) // 1024 + 1).map_batches(
             Judge,
             fn_constructor_args=[ray.put(guard)],
             compute=ray.data.ActorPoolStrategy(size=workers),

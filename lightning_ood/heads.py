@@ -29,7 +29,14 @@ class LinearHead(nn.Linear):
 
     def forward(self, features: Tensor) -> Tensor:
         """Compute wherever the features are."""
-        return linear(features, self.weight.to(features), self.bias.to(features))
+        return linear(self.inputs(features), self.rows().to(features), self.bias.to(features))
+
+    def inputs(self, features: Tensor) -> Tensor:
+        """Return what `rows` multiply."""
+        return features
+
+    def rows(self) -> Tensor:
+        return self.weight
 
     @torch.no_grad()
     def fit(self, train: tuple[Tensor, Tensor], validation: tuple[Tensor, Tensor]) -> "LinearHead":
@@ -63,8 +70,11 @@ class LinearHead(nn.Linear):
 class CosineHead(LinearHead):
     """A prototype for each class. The logits are the cosines to them, times `COSINE_SCALE`."""
 
-    def forward(self, features: Tensor) -> Tensor:
-        return linear(COSINE_SCALE * normalize(features), normalize(self.weight.to(features)), self.bias.to(features))
+    def inputs(self, features: Tensor) -> Tensor:
+        return COSINE_SCALE * normalize(features)
+
+    def rows(self) -> Tensor:
+        return normalize(self.weight.float())
 
     @torch.no_grad()
     def fit(self, train: tuple[Tensor, Tensor], validation: tuple[Tensor, Tensor]) -> "CosineHead":

@@ -4,9 +4,10 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any
 
-from pytorch_lightning import Trainer
+from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.loggers import WandbLogger
 from pytorch_lightning.utilities.warnings import PossibleUserWarning
 
@@ -24,6 +25,18 @@ _SILENCED = (
     ".*LeafSpec",
     ".*The `srun` command is available",
 )
+
+
+def _other_lightnings_callback() -> Any:
+    """The package `lightning` holds a second copy of every class, and its Trainer takes only its own callbacks."""
+    try:
+        return import_module("lightning.pytorch").Callback
+    except Exception:  # It is optional, so a broken installation must not stop us.
+        return object
+
+
+class CallbackOfEitherLightning(Callback, _other_lightnings_callback()):  # type: ignore[misc]
+    """A callback for the Trainer of `pytorch_lightning`, and for that of `lightning.pytorch` if it is installed."""
 
 
 def quieten_libraries() -> None:

@@ -1,15 +1,15 @@
-"""Training losses: cross-entropy, alone or with a contrastive term (Zhou et al., 2021)."""
+"""Training losses: cross-entropy, alone or with a contrastive term."""
 
 from abc import ABC, abstractmethod
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, normalize
+from torch.nn.functional import cross_entropy, normalize, softplus
 
 from lightning_ood.errors import UserError
 from lightning_ood.heads import COSINE_SCALE
 
-__all__ = ["CrossEntropy", "Loss", "Margin", "SupervisedContrastive"]
+__all__ = ["CrossEntropy", "KNNContrastive", "Loss", "Margin", "SupervisedContrastive"]
 
 
 class Loss(nn.Module, ABC):
@@ -107,6 +107,56 @@ class Margin(Loss):
         margin = (distance * positive).max()
         contrast = (_row_means(distance, positive) + _row_means((margin - distance).relu(), negative)).mean()
         return cross_entropy(logits, labels) + self.weight * contrast
+
+
+class KNNContrastive(Loss):
+    """Cross-entropy mixed with a contrastive term on nearest neighbours (Zhou et al., 2022). It is `knncl` in configs.
+
+    A queue holds the features of recent batches. Let s(i, j) be the cosine similarity of row i and the queue's entry j,
+    divided by `temperature`. Only the `k` most similar entries of i's class are drawn closer, so a class may keep
+    several clusters. Each of them, j, contributes −log(exp s(i, j) / (exp s(i, j) + Σ exp s(i, n))), with n over all
+    entries of other classes. The term is the mean over a row's j, and then over the rows; a row with no j adds 0.
+
+    The paper fills its queue from a second, slowly moving encoder. Here the encoder itself fills a shorter one.
+
+    Args:
+        weight: λ. The loss is λ times the term, plus 1 − λ times the cross-entropy.
+        temperature: Divides the similarities.
+        k: The number of neighbours.
+        queue_size: How many rows are remembered.
+    """
+
+    name = "knncl"
+    queue: Tensor
+    queue_labels: Tensor
+
+    def __init__(self, weight: float = 0.5, temperature: float = 0.3, k: int = 5, queue_size: int = 1024) -> None:
+        super().__init__()
+        if not (temperature > 0 and 0 <= weight <= 1 and 1 <= k <= queue_size):
+            raise UserError("KNNContrastive needs a temperature above 0, a weight from 0 to 1, and 1 ≤ k ≤ queue_size.")
+        self.weight = weight
+        self.temperature = temperature
+        self.k = k
+        self.queue_size = queue_size
+
+    def start_queue(self, width: int, device: torch.device | None = None) -> None:
+        """A module calls this before training, so that its checkpoints always hold a queue of one shape."""
+        self.register_buffer("queue", torch.zeros(self.queue_size, width, device=device))
+        self.register_buffer("queue_labels", torch.full([self.queue_size], -1, device=device))  # -1 marks a free place.
+
+    def forward(self, logits: Tensor, features: Tensor, labels: Tensor) -> Tensor:
+        if not hasattr(self, "queue"):
+            self.start_queue(features.shape[1], features.device)
+        unit, same = normalize(features), labels[:, None] == self.queue_labels
+        similarity = unit @ self.queue.to(unit).T / self.temperature
+        floor = torch.finfo(similarity.dtype).min / 4  # Minus infinity would give NaN gradients.
+        others = similarity.masked_fill(same | (self.queue_labels < 0), floor).logsumexp(1, keepdim=True)
+        nearest, places = similarity.masked_fill(~same, floor).topk(self.k)
+        exists = same.gather(1, places)
+        contrast = _row_means(softplus(others - nearest).masked_fill(~exists, 0), exists).mean()
+        self.queue = torch.cat([unit.detach().to(self.queue), self.queue])[: self.queue_size].clone()
+        self.queue_labels = torch.cat([labels, self.queue_labels])[: self.queue_size].clone()
+        return (1 - self.weight) * cross_entropy(logits, labels) + self.weight * contrast
 
 
 class CosineMargin(Loss):

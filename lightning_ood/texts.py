@@ -58,7 +58,7 @@ def as_column(values: Any, name: str) -> Iterable[Any]:
     if isinstance(values, str | bytes):
         raise UserError(f"`{name}` takes a list with a value for each row, not one string. Write [{values[:20]!r}].")
     if is_frame(values):
-        raise UserError(f'`{name}` takes one column, not a whole {type(values).__name__}. Write frame["COLUMN"].')
+        raise UserError(f'`{name}` takes a list or one column, not a whole {type(values).__name__}: frame["NAME"].')
     if isinstance(values, Mapping) or getattr(values, "ndim", 1) != 1 or not isinstance(values, Iterable):
         raise UserError(f"`{name}` takes a list or one column, with a value for each row, not {type(values).__name__}.")
     return values.to_pylist() if hasattr(values, "to_pylist") else values

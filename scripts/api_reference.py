@@ -14,31 +14,31 @@ PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 # For each module, its public names. After a class's name come its public methods and properties.
 PUBLIC = {
     "lightning_ood": [
-        "Guard fit load save push_to_hub predict embed assess tune update discover drift recalibrate "
+        "Guard fit from_module load save push_to_hub predict embed assess tune update discover drift recalibrate "
         "false_alarm_interval classes detector alpha calibration_size guarantee fingerprint parent",
         "Verdict",
     ],
     "lightning_ood.guard": ["Assessment", "Candidate", "Drift", "Finding", "Group", "Neighbour"],
     "lightning_ood.sklearn": ["GuardClassifier fit predict predict_proba ood_score score_samples"],
-    "lightning_ood.encoders": ["Encoder encode save load"],
+    "lightning_ood.encoders": ["Encoder encode save load", "LoRA"],
     "lightning_ood.detectors": ["Detector fit score learn compute", *sorted(set(detectors.__all__) - {"Detector"})],
     "lightning_ood.metrics": [
         *filter(str.islower, metrics.__all__),
         *(f"{name} update compute" if name == "AUROC" else name for name in metrics.__all__ if not name.islower()),
     ],
-    "lightning_ood.losses": ["Loss forward name", "CrossEntropy", "SupervisedContrastive", "Margin"],
+    "lightning_ood.losses": ["Loss forward name", "CrossEntropy", "SupervisedContrastive", "Margin", "KNNContrastive"],
     "lightning_ood.optim": ["Recall"],
     "lightning_ood.catalogue": ["Benchmark load", "Corpus", "Split", "get_benchmark"],
     "lightning_ood.modules": [
-        "Classifier forward",
+        "Classifier forward predict_step",
         "LanguageModel",
         "Generator",
         "PairClassifier",
         "BagOfWords",
         "BiLSTM",
     ],
-    "lightning_ood.data": ["BenchmarkData", "CustomData", "PairData"],
-    "lightning_ood.callbacks": ["OODTracker", "TransferTracker"],
+    "lightning_ood.data": ["BenchmarkData", "CustomData", "ListData", "PairData"],
+    "lightning_ood.callbacks": ["OODTracker", "ProbeTracker", "TransferTracker"],
     "lightning_ood.paraphrase": ["Predictor load save predict c", "Judgement"],
     "lightning_ood.errors": ["UserError"],
 }

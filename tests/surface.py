@@ -22,15 +22,17 @@ from lightning_ood.scoring.presets import PRESETS
 # Each name, with the methods and attributes that are public beside its constructor and its dataclass fields.
 NAMES = {
     "Guard": "fit load save predict drift recalibrate false_alarm_interval classes calibration_size guarantee "
-    "embed assess tune update discover alpha fingerprint parent detector push_to_hub",
+    "embed assess tune update discover alpha fingerprint parent detector push_to_hub from_module",
     "sklearn.GuardClassifier": "fit predict predict_proba ood_score score_samples",
     "paraphrase.Predictor": "load save predict c",
     "export.onnx_guard.OnnxGuard": "predict",
     "catalogue.Benchmark": "load",
     "losses.Loss": "forward name",
-    "modules.Classifier": "forward",
+    "modules.Classifier": "forward predict_step",
     "data.BenchmarkData": "classes",
     "data.CustomData": "classes",
+    "data.ListData": "classes",
+    "encoders.LoRA": "",
     "data.PairData": "vocabulary",
     **{f"detectors.{name}": "fit score learn compute" for name in detectors.__all__},
     **{f"metrics.{name}": "update compute" if name[0].isupper() else "" for name in metrics.__all__},
@@ -40,8 +42,8 @@ NAMES = {
     **dict.fromkeys(["guard.Assessment", "guard.Finding", "guard.Group"], ""),
     **dict.fromkeys(["paraphrase.Judgement", "export.onnx_guard.Verdict", "errors.UserError", "optim.Recall"], ""),
     **{f"catalogue.{name}": "" for name in ("Corpus", "Split", "get_benchmark")},
-    **{f"losses.{name}": "" for name in ("CrossEntropy", "SupervisedContrastive", "Margin")},
-    **{f"callbacks.{name}": "" for name in ("OODTracker", "TransferTracker")},
+    **{f"losses.{name}": "" for name in ("CrossEntropy", "SupervisedContrastive", "Margin", "KNNContrastive")},
+    **{f"callbacks.{name}": "" for name in ("OODTracker", "ProbeTracker", "TransferTracker")},
     **{f"modules.{name}": "" for name in ("LanguageModel", "Generator", "PairClassifier", "BagOfWords", "BiLSTM")},
 }
 WITHOUT_CONSTRUCTOR = {"Guard", "guard.Guard", "paraphrase.Predictor", "errors.UserError", "losses.Loss"}
@@ -49,7 +51,7 @@ WITHOUT_CONSTRUCTOR |= {"losses.CrossEntropy", "catalogue.Benchmark"}
 INTERNAL_FIELDS = {"origin", "tags"}
 COMMANDS = [
     *["fit", "score", "drift", "recalibrate", "export", "validate", "test", "evaluate", "report", "sweep", "datasets"],
-    *["assess", "discover", "update", "serve"],
+    *["assess", "discover", "update", "serve", "predict"],
     "fit --config=pairs-roberta",
     *(f"paraphrase {name}" for name in ("fit", "evaluate", "score", "rca")),
 ]

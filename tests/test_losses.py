@@ -1,10 +1,12 @@
+import math
 from math import exp, log
 
 import pytest
 import torch
 
-from lightning_ood.losses import CrossEntropy, Margin, SupervisedContrastive
+from lightning_ood.losses import CrossEntropy, KNNContrastive, Margin, SupervisedContrastive
 from lightning_ood.optim import RecAdam, Recall
+from tests import tiny
 
 
 def loss_of(loss, features, labels):
@@ -83,3 +85,26 @@ def test_recadam_recalls_the_pretrained_weights_after_a_resume(tmp_path):
 
 def test_the_share_does_not_overflow():
     assert [Recall(steepness=50).share(step) for step in (1, 1000, 10**6)] == [0, 0.5, 1]
+
+
+def test_the_knn_contrastive_loss_is_its_formula_in_loops():
+    torch.manual_seed(0)
+    loss, seen = KNNContrastive(weight=0.4, temperature=0.5, k=2, queue_size=9), []
+    for _ in range(4):
+        logits, features, labels = torch.randn(5, 4), torch.randn(5, 3, requires_grad=True), torch.randint(4, [5])
+        terms = []
+        for row, label in zip(features, labels, strict=True):
+            powers = [
+                ((torch.cosine_similarity(row, other, 0) / 0.5).exp().item(), own == label) for other, own in seen[:9]
+            ]
+            nearest, others = sorted(p for p, same in powers if same)[-2:], sum(p for p, same in powers if not same)
+            terms.append(sum(-math.log(p / (p + others)) for p in nearest) / max(len(nearest), 1))
+        expected = 0.6 * torch.nn.functional.cross_entropy(logits, labels).item() + 0.4 * sum(terms) / 5
+        (found := loss(logits, features, labels)).backward()
+        assert found.item() == pytest.approx(expected, abs=1e-5) and features.grad.isfinite().all()
+        seen = [*zip(features, labels, strict=True), *seen]
+
+
+def test_a_run_with_the_knn_contrastive_loss_keeps_its_queue(fit, tmp_path):
+    assert fit(tmp_path, "--trainer.max_epochs=1", "--ood.track_size=0", overlays=["knncl"])["variant"] == "knncl"
+    assert (tiny.weights(tmp_path)["loss.queue_labels"] >= 0).sum() == 100

@@ -33,6 +33,7 @@ TEXTS, LABELS = CORPUS.train.texts, [CORPUS.classes[label] for label in CORPUS.t
 FRESH = CORPUS.test.texts[:100]
 TEST, TRUTH = CORPUS.test.texts, [CORPUS.classes[label] for label in CORPUS.test.labels]
 NEW_INTENTS = CORPUS.ood["new_intents"].texts
+DECODERS = ("gpt2", "llama")
 FEW_PAIRS = [
     "--data.caps={train: 42, validation: 30, targets: 24}",
     "--trainer.accelerator=cpu",
@@ -50,13 +51,17 @@ def save_model(path, kind, dropout, seed, **other_sizes):
     tokenizer = Tokenizer(models.WordLevel({word: number for number, word in enumerate(vocabulary)}, "<unk>"))
     tokenizer.normalizer = normalizers.Lowercase()
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    if kind != "gpt2":
+    if kind not in DECODERS:
         pair = "<s> $A </s> $B:1 </s>:1" if kind == "bert" else "<s> $A </s> </s> $B </s>"
         tokenizer.post_processor = processors.TemplateProcessing("<s> $A </s>", pair, [("<s>", 0), ("</s>", 2)])
     special = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
+    if kind == "llama":  # Like most decoders, it has no padding token.
+        del special["pad_token"]
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(path)
 
     ids = {"pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2}
+    if kind == "llama":
+        ids["pad_token_id"] = None
     if kind == "modernbert":  # It lists its layers' kinds when the config is made.
         ids |= {"cls_token_id": 0, "sep_token_id": 2, "num_hidden_layers": 3}
     config = AutoConfig.for_model(kind, vocab_size=len(vocabulary), **ids)
@@ -65,6 +70,8 @@ def save_model(path, kind, dropout, seed, **other_sizes):
     sizes |= {
         "embedding_size": 16,
         "pooler_hidden_size": 16,
+        "num_key_value_heads": 2,
+        "head_dim": 8,
         "decoder_layers": 1,
         "decoder_attention_heads": 2,
         "initializer_range": 0.2,
@@ -80,7 +87,7 @@ def save_model(path, kind, dropout, seed, **other_sizes):
             setattr(config, name, dropout)
     with torch.random.fork_rng():
         torch.manual_seed(seed)
-        (AutoModelForCausalLM if kind == "gpt2" else AutoModel).from_config(config).save_pretrained(path)
+        (AutoModelForCausalLM if kind in DECODERS else AutoModel).from_config(config).save_pretrained(path)
 
 
 def save_classifier(path, base, classes, **settings):

@@ -3,12 +3,14 @@
 from abc import ABC, abstractmethod
 from typing import Any, cast
 
-from pytorch_lightning import Callback, LightningModule, Trainer
+import torch
+from pytorch_lightning import LightningModule, Trainer
 
 from lightning_ood.corpus.splits import Corpus, Split
 from lightning_ood.encoders.placement import Placement
+from lightning_ood.libraries import CallbackOfEitherLightning
 from lightning_ood.loggers.wandb_runs import log_to_all_loggers
-from lightning_ood.modules.base import BaseModule, placement_of
+from lightning_ood.modules.base import placement_of
 
 
 def corpus_of(trainer: Trainer) -> Corpus:
@@ -20,7 +22,13 @@ def rough_tokens(split: Split, max_length: int) -> int:
     return sum(min(len(text) // 4 + 2, max_length) for text in split.texts)
 
 
-class PeriodicEvaluation(Callback, ABC):
+def watching_tracked(trainer: Trainer) -> list[tuple[str, str]]:
+    """Return the class and the key of each callback that monitors a figure of test and OOD texts."""
+    watched = [(type(each).__name__, getattr(each, "monitor", None)) for each in trainer.callbacks]  # type: ignore[attr-defined]
+    return [(kind, key) for kind, key in watched if isinstance(key, str) and key.startswith("track/")]
+
+
+class PeriodicEvaluation(CallbackOfEitherLightning, ABC):
     """Logs measurements before training, after each epoch and, if set, every so many optimiser steps."""
 
     def __init__(self, every_n_steps: int | None) -> None:
@@ -33,22 +41,25 @@ class PeriodicEvaluation(Callback, ABC):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._evaluated_step = trainer.global_step or -1
-        self._evaluate(trainer, pl_module)
+        self._evaluate(trainer, pl_module, trainer.current_epoch)
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
         if self.every_n_steps and trainer.global_step % self.every_n_steps == 0:
-            self._evaluate(trainer, pl_module)
+            self._evaluate(trainer, pl_module, trainer.current_epoch + (batch_idx + 1) / trainer.num_training_batches)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._evaluate(trainer, pl_module)
+        self._evaluate(trainer, pl_module, trainer.current_epoch + 1)
 
-    def _evaluate(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def _evaluate(self, trainer: Trainer, pl_module: LightningModule, epochs: float) -> None:
         if trainer.global_step == self._evaluated_step:
             return
         self._evaluated_step = trainer.global_step
-        module, placement = cast(BaseModule, pl_module), placement_of(trainer)
+        placement = placement_of(trainer)
         with placement.isolated_random_state():  # A probe or a user's detector may draw random numbers.
-            metrics = self.measure(module, placement, trainer.global_step)
+            metrics = self.measure(pl_module, placement, trainer.global_step)
         if metrics and trainer.is_global_zero:
-            log_to_all_loggers(trainer, metrics, module.epochs_done, trainer.global_step)
-        placement.wait()
+            log_to_all_loggers(trainer, metrics, getattr(pl_module, "epochs_done", epochs), trainer.global_step)
+        for key, value in placement.gather(metrics)[0].items():  # The other ranks wait here for rank 0.
+            trainer.callback_metrics[key] = torch.tensor(value, dtype=torch.float32, device=placement.device)

@@ -7,7 +7,8 @@ from typing import Any, cast
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 
-from lightning_ood.callbacks.periodic import corpus_of
+from lightning_ood.callbacks.periodic import corpus_of, watching_tracked
+from lightning_ood.catalogue.open_intent import OPEN_INTENT
 from lightning_ood.corpus.splits import ID_SPLITS, Corpus
 from lightning_ood.encoders.placement import Placement
 from lightning_ood.guard import storage
@@ -38,7 +39,9 @@ from lightning_ood.scoring.evaluation import (
     score_table,
     store_features,
 )
+from lightning_ood.scoring.open_intent import open_intent_figures
 from lightning_ood.scoring.specs import Spec, on_pretrained_views
+from lightning_ood.scoring.supplies import ModelSupplies
 from lightning_ood.scoring.views import LOGITS, Features, encode
 
 
@@ -87,6 +90,7 @@ class ResultsWriter(Callback, ABC):
         if not steps:
             return [] if trainer.max_epochs == 0 else ["training stopped before its first step"]
         notes = [f"training stopped after {steps} of {planned} steps"] if steps < planned else []
+        notes += [f"{kind} used test and OOD texts, through {key}" for kind, key in watching_tracked(trainer)]
         if not module.monitor:
             return notes
         if not validated:
@@ -130,7 +134,7 @@ class OODResultsWriter(ResultsWriter):
         trained = self.steps["done"] > 0
         predicts = trained or module.ready
         epoch = self.restore_best(trainer, module) if predicts else 0
-        if trained:
+        if trained and not module.hparams.get("dtype"):
             module.float()  # As `evaluate` and the guard will run it, whatever `bf16-true` made of it.
         splits = {name: split for name, split in corpus.splits.items() if not corpus.origin.stands_in(name)}
         detector_set = DetectorSet(self.detectors if predicts else on_pretrained_views(self.detectors))
@@ -138,10 +142,12 @@ class OODResultsWriter(ResultsWriter):
             detector_set = DetectorSet({})
         # A run that stopped before its first step cannot have the guard that was planned.
         plan = self.guard if isinstance(self.guard, Plan) and bool(self.guard.classes) == predicts else None
+        has_open_class = self.header["benchmark"] in OPEN_INTENT and predicts and module.main_view == LOGITS
         features: dict[str, Features] = {}
         for name, split in splits.items():
             views = detector_set.views(name) | (plan.views() if plan else set())
             views |= {module.main_view} if predicts and needs_predictions(name, split) else set()
+            views |= detector_set.views("test") if has_open_class and name == "validation" else set()
             features[name] = encode(split.texts, views, module.sources(), placement, f"Encoding {name}")
         if not trainer.is_global_zero:
             return
@@ -151,7 +157,9 @@ class OODResultsWriter(ResultsWriter):
             test |= module.summarise(features["test"][module.main_view], torch.tensor(corpus.test.labels or []))
         scores: Scores = {name: {} for name in splits if is_scored(name)}
         if detector_set.specs:
-            scores = score_splits(detector_set, splits, features, placement.device)
+            scores = score_splits(
+                detector_set, splits, features, placement.device, ModelSupplies(module.sources(), placement)
+            )
         tables = {
             name: score_table(corpus.splits[name], corpus.classes, probabilities_of(features[name]), columns)
             for name, columns in scores.items()
@@ -195,6 +203,8 @@ class OODResultsWriter(ResultsWriter):
             "data": {name: split_digest(split) for name, split in splits.items()},
             "features": {name: store_features(self.run, name, found) for name, found in features.items()},
         }
+        if has_open_class:
+            results["open_intent"] = open_intent_figures(detector_set, corpus.test, features, scores)
         if report:
             report["accepted_accuracy_with_ood"] = accuracy_with_ood(results)
         log_to_all_loggers(trainer, log_keys("test", test) | log_keys("ood", results["ood"]), epoch, self.steps["done"])

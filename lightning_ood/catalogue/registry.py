@@ -11,6 +11,7 @@ from lightning_ood.catalogue.entries.pairs import PAWS, PIT, QQP, QUESTIONS, STA
 from lightning_ood.catalogue.entries.sentiment import IMDB, SST2
 from lightning_ood.catalogue.entries.toxicity import JIGSAW, TWITTER
 from lightning_ood.catalogue.loading import Location, Need, data_folders, read_all
+from lightning_ood.catalogue.open_intent import OPEN_INTENT
 from lightning_ood.catalogue.open_set import OPEN_SET, OpenSetTask
 from lightning_ood.catalogue.readers import damaged
 from lightning_ood.catalogue.reduced import REDUCED
@@ -38,6 +39,7 @@ _ENTRIES: list[Listed | PairSet | OpenSetTask] = [
     Listed("cross_task_20ng", NEWSGROUPS, _tests(SST2, *_OTHER_TASKS)),
     Listed("quickstart", QUICKSTART, _QUICKSTART_OOD, splits=ID_SPLITS, published=False),
     *REDUCED.values(),
+    *OPEN_INTENT.values(),
     *(PairSet(each, _GAPX, published=True) for each in (QQP, PAWS, PIT, WMT17)),
     PairSet(QUESTIONS, ["statements"]),
     PairSet(STATEMENTS),
@@ -76,11 +78,11 @@ def _pairs(rows: list[Example]) -> Pairs:
 
 
 def describe(names: Sequence[str] = ()) -> str:
-    """Say what is on disk for these entries, or for all but the two suites, and how to get what is missing."""
+    """Say what is on disk for these entries, or for all but the suites, and how to get what is missing."""
     *own, cache = data_folders()
     paragraphs = [[f"LIGHTNING_OOD_DATA: {own[0] if own else 'not set'}", f"Downloads go to:    {cache}"]]
     manual: dict[str, Need] = {}
-    for name in names or [name for name in CATALOGUE if name not in REDUCED and name not in OPEN_SET]:
+    for name in names or [name for name in CATALOGUE if name not in {*REDUCED, *OPEN_INTENT, *OPEN_SET}]:
         if name not in CATALOGUE:
             raise unknown("benchmark", name, CATALOGUE)
         entry = CATALOGUE[name]

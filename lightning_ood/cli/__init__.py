@@ -30,6 +30,7 @@ _COMMANDS = {
     "serve": ("serve:serve", "answer over HTTP with a run's guard, a guard or an export"),
     "validate": ("lightning:validate", "run a checkpoint over the validation split"),
     "test": ("lightning:test", "run a checkpoint over the test split"),
+    "predict": ("predict:predict", "write a checkpoint's labels and logits for the test split or a file"),
     "evaluate": ("results:evaluate", "add detectors or OOD files to finished runs, or combine runs into an ensemble"),
     "report": ("results:report", "write an HTML report on one run, or on many as means over their seeds"),
     "sweep": ("sweep:sweep", "run a grid of configs and seeds, here or on a SLURM cluster, and report on it"),

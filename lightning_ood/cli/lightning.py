@@ -1,4 +1,4 @@
-"""The commands that LightningCLI parses: `fit`, `validate` and `test`."""
+"""The commands that LightningCLI parses: `fit`, `validate` and `test`. `predict.py` builds on them."""
 
 import re
 import sys
@@ -18,6 +18,7 @@ from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 from lightning_ood import modules
 from lightning_ood.callbacks import OODTracker
 from lightning_ood.callbacks.probing import ProbeSettings
+from lightning_ood.callbacks.tracking import DEFAULT_DETECTORS
 from lightning_ood.cli.configs import PAIRS, named_run, peek, read_yaml, run_name, with_config_paths
 from lightning_ood.data.text import TextData
 from lightning_ood.encoders.pretrained import load_config
@@ -50,6 +51,10 @@ _WHERE_TO_LOOK = """\
 model's, and `--data.help BenchmarkData` the data's. Your own files need --config custom: see `--data.help CustomData`.
 A cap is --data.caps.train 100, and an OOD file --data.ood.NAME FILE."""
 
+_OTHER_LIGHTNING = """\
+This command's Trainer is that of `pytorch_lightning`. In a class_path, and in your own class's imports, write
+pytorch_lightning for lightning.pytorch, and lightning_fabric for lightning.fabric. The classes are the same."""
+
 
 # `device_settings` says what no number of devices or nodes means.
 TRAINER_DEFAULTS = {"enable_model_summary": False, "num_sanity_val_steps": 0, "devices": None, "num_nodes": None}
@@ -70,6 +75,20 @@ def _try_whole_numbers_first() -> None:
 _try_whole_numbers_first()
 
 
+class _ConfiguredTracker(OODTracker):
+    __doc__ = OODTracker.__doc__
+
+    def __init__(
+        self,
+        detectors: list[str | dict[str, Any]] | str = list(DEFAULT_DETECTORS),  # noqa: B006
+        track_size: int | None = None,
+        track_train_size: int | None = None,
+        track_every_n_steps: int | None = None,
+    ) -> None:
+        # A config can give only these, and its `class_path`s must stay as they are written.
+        super().__init__(detectors, track_size, track_train_size, track_every_n_steps)
+
+
 class HelpFormatter(DefaultHelpFormatter, RawDescriptionHelpFormatter):
     """Keeps the line breaks of a command's description."""
 
@@ -86,7 +105,8 @@ class Parser(LightningArgumentParser):
             super().error(message, ex)
         lines = dict.fromkeys(line.strip() for line in message.splitlines())
         kept = [line for line in lines if line and not _UNION_DETAILS.match(line)]
-        raise UserError("\n  ".join(kept) + f"\n{self.hint}") from ex
+        hint = _OTHER_LIGHTNING if re.search(r"\blightning\.(pytorch|fabric)", message) else self.hint
+        raise UserError("\n  ".join(kept) + f"\n{hint}") from ex
 
 
 class PairParser(Parser):
@@ -128,7 +148,7 @@ class Command(IgnoresCheckpointSettings, LightningCLI):
             parser.link_arguments("data.vocabulary", "model.init_args.vocabulary", apply_on="instantiate")
             return
         parser.add_argument("--weights_from", type=str | None, help="A finished run with the same training.")
-        parser.add_class_arguments(OODTracker, "ood")
+        parser.add_class_arguments(_ConfiguredTracker, "ood")
         parser.add_class_arguments(ProbeSettings, "probe")
         parser.add_class_arguments(GuardSettings, "guard")
         parser.link_arguments("data.classes", "model.init_args.classes", apply_on="instantiate")
@@ -206,7 +226,7 @@ Train, track OOD scores each epoch, evaluate the best checkpoint and write its g
   --config NAME|FILE        a benchmark's config, then any overlays; `lightning --help` lists the shipped ones
   --run_dir FOLDER          by default runs/<config>/seed-<N>
   --seed_everything 1
-  --model.backbone NAME     a Hugging Face encoder or a folder; all model options: --model.help Classifier
+  --model.backbone NAME     a Hugging Face model or a folder; all model options: --model.help Classifier
   --model.lr 2e-5
   --data.caps.train 2000    keep a sample of a split; all data options: --data.help BenchmarkData
   --ood.detectors msp,gnome
@@ -289,7 +309,22 @@ Print the classification metrics of a run's checkpoint: lightning {command} --ru
 The default is the best checkpoint. The run's config.yaml applies first, then any other options."""
 
 
-def _run_on_checkpoint(command: str, args: list[str]) -> int:
+class CheckpointCommand(Command):
+    """Runs a command that reads a checkpoint, and leaves its run as it is."""
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        read_matching_checkpoint(self.model, Path(self.options.ckpt_path))
+        if self.command == "predict":  # Standard output is for the rows.
+            self.config_init.predict.trainer.enable_progress_bar = bool(self.options.output)
+        settings = trainer_settings(self.config_init[self.command].trainer)
+        settings["callbacks"] = [each for each in settings["callbacks"] if not isinstance(each, Checkpoint)]
+        settings.update(logger=settings["logger"] or False, enable_checkpointing=False)
+        return make_trainer(settings)
+
+
+def run_on_checkpoint(
+    command: str, args: list[str], kind: type[Command] = CheckpointCommand, about: str = _ABOUT_CHECKPOINT
+) -> int:
     args, configs = with_config_paths(args)
     if not any(arg in ("-h", "--help") or ".help" in arg for arg in args):
         run, name = named_run(args, configs), peek(args, "--ckpt_path") or "best"
@@ -304,20 +339,9 @@ def _run_on_checkpoint(command: str, args: list[str]) -> int:
             models = [f"--model.{key}={recipe[key]['location']}" for key in ("backbone", "classifier") if key in recipe]
             args = [f"--config={run.config}", *models, *args]
             configs.insert(0, run.config)
-    _CheckpointCommand(command, args, _ABOUT_CHECKPOINT.format(command=command), trains_on_pairs(args, configs))
+    kind(command, args, about.format(command=command), trains_on_pairs(args, configs))
     return 0
 
 
-class _CheckpointCommand(Command):
-    """Runs `validate` or `test`, which read a checkpoint and write nothing."""
-
-    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
-        read_matching_checkpoint(self.model, Path(self.options.ckpt_path))
-        settings = trainer_settings(self.config_init[self.command].trainer)
-        settings["callbacks"] = [each for each in settings["callbacks"] if not isinstance(each, Checkpoint)]
-        settings.update(logger=settings["logger"] or False, enable_checkpointing=False)
-        return make_trainer(settings)
-
-
-validate = partial(_run_on_checkpoint, "validate")
-test = partial(_run_on_checkpoint, "test")
+validate = partial(run_on_checkpoint, "validate")
+test = partial(run_on_checkpoint, "test")

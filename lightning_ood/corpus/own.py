@@ -205,13 +205,13 @@ def corpus_of(
 
 
 def examples_of(
-    texts: Iterable[Any], labels: Iterable[Any] | None, groups: Iterable[Any] | None, calibration: Any
+    texts: Iterable[Any], labels: Iterable[Any] | None, groups: Iterable[Any] | None, calibration: Any, prefix: str = ""
 ) -> dict[str, list[Example]]:
     """Check the arguments of `Guard.fit`, and return the rows of `train` and, if there is one, `calibration`."""
-    train = _list_examples(texts, "texts")
+    train = _list_examples(texts, f"{prefix}texts")
     if labels is not None:
-        for row, label in enumerate(_one_per_text(labels, "labels", len(train))):
-            train[row] = train[row]._replace(label=checked_label(label, f"labels[{row}]"))
+        for row, label in enumerate(_one_per_text(labels, f"{prefix}labels", len(train))):
+            train[row] = train[row]._replace(label=checked_label(label, f"{prefix}labels[{row}]"))
     if groups is not None:
         for row, group in enumerate(_one_per_text(groups, "groups", len(train))):
             train[row] = train[row]._replace(group=cell_text(group))

@@ -106,10 +106,12 @@ class BaseData(LightningDataModule, ABC):
         name: What `results.json` calls the benchmark.
         published: Whether a paper reports on it, so that settings other than the paper's are departures.
         order_seed: Seeds the order of batches. By default it is that of `seed_everything`.
+        predicted: What `trainer.predict` goes over, in place of the test split.
     """
 
     name: str
     published: bool
+    predicted: Split | None = None
 
     def __init__(self, batch_size: int, caps: dict[str, int | None] | None, sample_seed: int) -> None:
         super().__init__()
@@ -141,15 +143,18 @@ class BaseData(LightningDataModule, ABC):
 
     def train_dataloader(self) -> DataLoader[Batch]:
         seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if self.order_seed is None else self.order_seed
-        loader, self._sampler = self._loader("train", seed)
+        loader, self._sampler = self.loader_of(self.split("train"), seed)
         self._sampler.skip(**self._position)
         return loader
 
     def val_dataloader(self) -> DataLoader[Batch]:
-        return self._loader("validation")[0]
+        return self.loader_of(self.split("validation"))[0]
 
     def test_dataloader(self) -> DataLoader[Batch]:
-        return self._loader("test")[0]
+        return self.loader_of(self.split("test"))[0]
+
+    def predict_dataloader(self) -> DataLoader[Batch]:
+        return self.loader_of(self.predicted or self.split("test"))[0]
 
     def state_dict(self) -> dict[str, Any]:
         if self.trainer is None or self._sampler is None:
@@ -159,8 +164,7 @@ class BaseData(LightningDataModule, ABC):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._position = state_dict
 
-    def _loader(self, name: str, seed: int | None = None) -> tuple[DataLoader[Batch], GlobalBatchSampler]:
-        split = self.split(name)
+    def loader_of(self, split: Split, seed: int | None = None) -> tuple[DataLoader[Batch], GlobalBatchSampler]:
         rank, world_size = (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
         sampler = GlobalBatchSampler(len(split), self.batch_size, rank, world_size, seed)
         # Without a generator of its own, each new iterator would draw from the random state of training.

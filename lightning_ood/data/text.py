@@ -2,15 +2,17 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 from lightning_ood.catalogue import Benchmark, get_benchmark
+from lightning_ood.catalogue.open_intent import OpenIntent
 from lightning_ood.corpus.out_of_scope import label_names
-from lightning_ood.corpus.own import CorpusFiles
+from lightning_ood.corpus.own import CorpusFiles, examples_of, own_corpus
 from lightning_ood.corpus.sampling import capped
-from lightning_ood.corpus.splits import ID_SPLITS, Corpus, checked_corpus
+from lightning_ood.corpus.splits import ID_SPLITS, Corpus, Label, Split, check_ood_name, checked_corpus
 from lightning_ood.data.base import BaseData
 from lightning_ood.errors import UserError
 from lightning_ood.files import digest
@@ -42,7 +44,7 @@ class TextData(BaseData):
     def setup(self, stage: str) -> None:
         """Refuse to train or measure where the training rows stand in for a held-out split."""
         origin = self.corpus.origin
-        if stage == "fit" and self.trainer and self.trainer.max_epochs == 0:
+        if stage == "predict" or (stage == "fit" and self.trainer and self.trainer.max_epochs == 0):
             return
         if origin.stands_in("test" if stage == "test" else "validation"):
             raise UserError(str(origin.too_few))
@@ -56,7 +58,8 @@ class BenchmarkData(TextData):
         batch_size: The global batch, which is shared among the devices.
         caps: The most texts to keep of each named split, such as `{train: 2000, imdb: 500}`. `ood` stands for
             every OOD set. A cap is recorded as a departure.
-        sample_seed: Chooses the texts that caps keep. It is apart from the run's seed, so all seeds see the same data.
+        sample_seed: Chooses the texts that caps keep, and the known classes of an open intent benchmark. It is apart
+            from the run's seed, so all seeds see the same data.
     """
 
     def __init__(
@@ -68,6 +71,8 @@ class BenchmarkData(TextData):
     ) -> None:
         super().__init__(batch_size, caps, sample_seed)
         self.benchmark = get_benchmark(benchmark) if isinstance(benchmark, str) else benchmark
+        if isinstance(self.benchmark, OpenIntent):
+            self.benchmark = replace(self.benchmark, draw=sample_seed)
         self.name, self.published = self.benchmark.name, self.benchmark.published
 
     def read(self) -> Corpus:
@@ -103,6 +108,44 @@ class CorpusData(TextData):
 
     def default_epochs(self) -> int:
         return epochs_for(len(self.corpus.train), self.batch_size)
+
+
+class ListData(CorpusData):
+    """Texts and labels that are in memory, as lists or columns. Missing splits are cut from the training texts.
+
+    Args:
+        texts: The training texts.
+        labels: A string or number for each. The attribute `classes` has their names, for a `Classifier`.
+        validation: A pair `(texts, labels)`, which selects the best epoch and scales the parts of a fusion.
+        test: Likewise, for measuring.
+        calibration: Familiar texts that no model is trained on, for a guard's p-values.
+        ood: Out-of-distribution texts by name, for `OODTracker`.
+        batch_size: The global batch, which is shared among the devices.
+        sample_seed: Chooses the splits that are cut.
+    """
+
+    def __init__(
+        self,
+        texts: Iterable[str],
+        labels: Iterable[Label] | None = None,
+        *,
+        validation: tuple[Iterable[str], Iterable[Label] | None] | None = None,
+        test: tuple[Iterable[str], Iterable[Label] | None] | None = None,
+        calibration: Iterable[str] | None = None,
+        ood: Mapping[str, Iterable[str]] | None = None,
+        batch_size: int = 16,
+        sample_seed: int = 0,
+    ) -> None:
+        given, sets = examples_of(texts, labels, None, calibration), dict[str, Split]()
+        for name, pair in {"validation": validation, "test": test}.items():
+            if pair is not None:
+                if len(pair) != 2 or isinstance(pair[0], str):
+                    raise UserError(f"`{name}` takes a pair: (texts, labels).")
+                given[name] = examples_of(*pair, None, None, prefix=f"{name} ")["train"]
+        for name, own in (ood or {}).items():
+            check_ood_name(name, sets)
+            sets[name] = Split([row.text for row in examples_of(own, None, None, None, prefix=f"{name} ")["train"]])
+        super().__init__(partial(replace, own_corpus(given, "`texts`", sample_seed), ood=sets), batch_size)
 
 
 class CustomData(CorpusData):

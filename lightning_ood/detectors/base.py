@@ -1,7 +1,7 @@
 """The contract that every detector keeps."""
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -13,6 +13,13 @@ from lightning_ood.tensors import Array, finite_tensor
 CHUNK_ROWS = 2048
 
 
+class Head(NamedTuple):
+    """A classifier's last linear layer. `weight` has a row for each class."""
+
+    weight: Tensor
+    bias: Tensor
+
+
 class Detector(nn.Module, ABC):
     """The base class of all detectors. Each gives a row of features one score, higher for more unfamiliar input.
 
@@ -20,8 +27,15 @@ class Detector(nn.Module, ABC):
 
     A subclass writes `compute` and, if it learns from the training data, `learn`. Whatever it keeps with
     `register_buffer` is saved in `state_dict()`, and can be loaded into a fresh instance.
+
+    Attributes:
+        needs: What `learn` takes as further keyword arguments, in float64: the `head`, with its `weight` and `bias`,
+            or the features of a `background` of general texts.
+        usual_view: What an instance reads when it is given to `OODTracker`.
     """
 
+    needs: ClassVar[tuple[str, ...]] = ()
+    usual_view: ClassVar[str] = "ft.last_cls"
     input_dimensions: ClassVar[int] = 2
     # For a `learn` that converts its rows piece by piece and writes to none, which spares a float64 copy of them all.
     _takes_any_precision: ClassVar[bool] = False
@@ -54,12 +68,16 @@ class Detector(nn.Module, ABC):
         return type(self).learn is not Detector.learn
 
     @torch.no_grad()
-    def fit(self, features: Array, labels: Array | None = None) -> Self:
+    def fit(
+        self, features: Array, labels: Array | None = None, *, head: Any = None, background: Array | None = None
+    ) -> Self:
         """Fit on in-distribution data, and return the detector.
 
         Args:
             features: One row for each text, of shape (rows, width).
             labels: A string or number for each row. Without labels, all rows form one class.
+            head: The `torch.nn.Linear` that turns these features into logits, or its `(weight, bias)`.
+            background: The features of general texts. Like `head`, it is ignored unless the detector `needs` it.
         """
         rows = finite_tensor(features, "features", self.input_dimensions)
         if not rows.numel():
@@ -69,7 +87,9 @@ class Detector(nn.Module, ABC):
             raise UserError(f"{len(rows)} rows of features need as many labels, not shape {tuple(np.shape(given))}.")
         classes = torch.from_numpy(np.unique(given, return_inverse=True)[1]).to(rows.device)
         shared = self._takes_any_precision and rows.is_floating_point()
-        self.learn(rows if shared else rows.to(torch.float64, copy=True), classes)
+        given_too = {"head": head, "background": background}
+        further = {need: self._checked_need(need, given_too.get(need), rows) for need in self.needs}
+        self.learn(rows if shared else rows.to(torch.float64, copy=True), classes, **further)
         self.width = torch.tensor(rows.shape[-1], device=rows.device)
         return self
 
@@ -94,6 +114,25 @@ class Detector(nn.Module, ABC):
                 raise UserError(f"{name}.compute gave {len(found)} scores for {len(chunk)} rows. Return one a row.")
             place.copy_(found)
         return scores
+
+    def _checked_need(self, need: str, given: Any, rows: Tensor) -> Head | Tensor:
+        name = type(self).__name__
+        if given is None:
+            raise UserError(f"{name} needs the {need}. Call fit(features, labels, {need}=...).")
+        matrix: Any = given
+        bias: Any = None
+        if need == "head":
+            matrix, bias = (given.weight, given.bias) if isinstance(given, nn.Module) else given
+        matrix = finite_tensor(matrix, need, ndim=2).to(rows.device, torch.float64, copy=True)
+        if not len(matrix) or matrix.shape[1] != rows.shape[1]:
+            raise UserError(
+                f"{name}: the {need} has the shape {tuple(matrix.shape)}, and the features are {rows.shape[1]} wide. "
+                "A head must be the layer that these very features enter."
+            )
+        if need != "head":
+            return matrix
+        bias = matrix.new_zeros(len(matrix)) if bias is None else finite_tensor(bias, "head's bias", ndim=1)
+        return Head(matrix, bias.to(matrix, copy=True))
 
     def forward(self, features: Array) -> Tensor:
         return self.score(features)

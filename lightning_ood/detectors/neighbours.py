@@ -12,7 +12,7 @@ from lightning_ood.detectors.search import nearest
 from lightning_ood.errors import UserError, unknown
 
 
-def _checked(k: int) -> int:
+def checked_k(k: int) -> int:
     if not isinstance(k, int) or k < 1:
         raise UserError(f"k must be a whole number of at least 1, not {k!r}.")
     return k
@@ -38,7 +38,7 @@ class KNN(Detector):
         super().__init__()
         if distance not in ("mean", "kth"):
             raise unknown("distance", distance, ["mean", "kth"])
-        self.k = _checked(k)
+        self.k = checked_k(k)
         self.distance = distance
 
     def learn(self, features: Tensor, labels: Tensor) -> None:
@@ -104,7 +104,7 @@ class LOF(Detector):
 
     def __init__(self, k: int = 20) -> None:
         super().__init__()
-        self.k = _checked(k)
+        self.k = checked_k(k)
 
     def learn(self, features: Tensor, labels: Tensor) -> None:
         if len(features) < 2:
@@ -128,3 +128,29 @@ class LOF(Detector):
 
     def _density(self, distances: Tensor, rows: Tensor) -> Tensor:
         return 1 / (distances.maximum(self.radius[rows]).mean(1) + 1e-10)  # The constant keeps copies finite.
+
+
+class FLatS(Detector):
+    """A likelihood ratio from nearest neighbours (Lin and Gu, 2023). Higher is more unfamiliar.
+
+    The score is KNN(z; training rows) − weight · KNN(z; background rows), each the distance to the k-th nearest row at
+    length one. `fit` needs the `background`: the features of general texts, which are Wikipedia's in the paper.
+
+    Args:
+        k: Which neighbour is measured. The authors' code takes the first.
+        weight: α in the paper.
+    """
+
+    needs = ("background",)
+
+    def __init__(self, k: int = 1, weight: float = 0.5) -> None:
+        super().__init__()
+        self.weight = weight
+        self.inside, self.outside = KNN(k, "kth"), KNN(k, "kth")
+
+    def learn(self, features: Tensor, labels: Tensor, background: Tensor) -> None:  # type: ignore[override]
+        self.inside.learn(features, labels)
+        self.outside.learn(background, labels)
+
+    def compute(self, features: Tensor) -> Tensor:
+        return self.inside.compute(features) - self.weight * self.outside.compute(features)

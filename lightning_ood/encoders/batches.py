@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lightning_ood.encoders import layouts
 from lightning_ood.encoders.joined_attention import allow_joining
-from lightning_ood.encoders.layouts import Packed, Padded, padded
+from lightning_ood.encoders.layouts import Causal, Packed, Padded, padded
 from lightning_ood.encoders.passes import Tokens, Values
 from lightning_ood.encoders.pooling import Pool
 
@@ -20,6 +20,18 @@ HEADS: dict[str, Callable[[Any, Tensor], Tensor]] = {
     "roberta": lambda model, first: model.classifier(first),
     "xlm-roberta": lambda model, first: model.classifier(first),
 }
+
+
+def into_last_layer(model: Any, last_cls: Tensor) -> Tensor:
+    """Return what the last linear layer of a model of `HEADS` reads, without dropout."""
+    dense = model.base_model.pooler.dense if model.config.model_type == "bert" else model.classifier.dense
+    return dense(last_cls.to(model.dtype)).tanh()
+
+
+def last_layer(model: Any) -> nn.Linear:
+    """Return the layer that gives a sequence classifier's logits."""
+    below = set(model.base_model.modules())
+    return [layer for layer in model.modules() if isinstance(layer, nn.Linear) and layer not in below][-1]
 
 
 class BlockwiseBatch:
@@ -79,6 +91,18 @@ def _keep_first_tokens(attention: nn.Module, args: Any, options: dict[str, Any],
     if (batch := options.get("pooled")) and batch.trims:
         return batch.layout.first_tokens(output[0]), *output[1:]
     return None
+
+
+def causal_values(model: Any, ids: Tensor, mask: Tensor, poolings: Collection[str]) -> Values:
+    """Return `logits` and the poolings of a decoder. Its own head would find the last token by the padding's id."""
+    layout = Causal(ids, mask)
+    output = model.base_model(**layout.inputs, output_hidden_states=True, use_cache=False)
+    blocks = [*output.hidden_states[1:-1], output.last_hidden_state]
+    pool = Pool({*poolings, "last_cls"}, len(blocks))
+    for number, states in enumerate(blocks):
+        pool.add(number, states, layout)
+    values, head = pool.values(), last_layer(model)
+    return values | {"logits": head(values["last_cls"].to(head.weight.dtype))}
 
 
 def ordinary_values(model: Any, ids: Tensor, mask: Tensor, poolings: Collection[str]) -> Values:

@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from lightning_ood.encoders.huggingface import HuggingFaceEncoder
+from lightning_ood.encoders.huggingface import PENULTIMATE, HuggingFaceEncoder
 from lightning_ood.encoders.passes import Values
 from lightning_ood.encoders.placement import Placement
 from lightning_ood.encoders.pooling import HEAD_POOLING
@@ -42,8 +42,10 @@ class CachedEncoder:
         self._announced = False
 
     def values(self, texts: Sequence[str], outputs: Collection[str], placement: Placement, label: str = "") -> Values:
-        cached = {HEAD_POOLING if name == "logits" else name for name in outputs}
+        cached = {HEAD_POOLING if name in ("logits", PENULTIMATE) else name for name in outputs}
         values = self._pooled(texts, cached, placement, label)
+        if PENULTIMATE in outputs:  # That of a frozen model's linear head.
+            values[PENULTIMATE] = values[HEAD_POOLING]
         if "logits" in outputs:
             with torch.no_grad():
                 values["logits"] = self.encoder.linear_logits(values)

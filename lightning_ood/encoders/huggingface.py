@@ -3,21 +3,31 @@
 import json
 import logging
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from lightning_ood.encoders import layouts
+from lightning_ood.encoders.adapters import LoRA, adapter_weights, add_adapters, without_adapters
 from lightning_ood.encoders.attention import PACKED_ATTENTION
 from lightning_ood.encoders.base import EMPTY, TRUNCATED, ExportableEncoder
-from lightning_ood.encoders.batches import HEADS, BlockwiseBatch, ordinary_values
+from lightning_ood.encoders.batches import (
+    HEADS,
+    BlockwiseBatch,
+    causal_values,
+    into_last_layer,
+    last_layer,
+    ordinary_values,
+)
 from lightning_ood.encoders.devices import without_autocast
 from lightning_ood.encoders.layouts import padded
 from lightning_ood.encoders.passes import Tokens, Values, evaluating, run_pass, token_budget
@@ -26,10 +36,12 @@ from lightning_ood.encoders.plain import PlainBert
 from lightning_ood.encoders.pooling import HEAD_POOLING, POOLINGS
 from lightning_ood.encoders.pretrained import Pretrained, load_config
 from lightning_ood.errors import UserError
-from lightning_ood.heads import LinearHead
+from lightning_ood.heads import CosineHead, LinearHead
 from lightning_ood.texts import rows_not_seen
 
 LENGTH = "log_length"  # An output beside the poolings: the log of the number of tokens that are read.
+PENULTIMATE = "penultimate"  # Another: what the layer that gives the logits reads.
+_FURTHER = "further.safetensors"  # Adapters and heads that transformers does not save.
 
 log = logging.getLogger(__name__)
 
@@ -41,42 +53,82 @@ def is_causal(config: Any) -> bool:
     return causal or (kind in HEADS and getattr(config, "is_decoder", False))
 
 
+def _to_own_precision(layer: Any, inputs: tuple[Tensor]) -> Tensor:
+    return inputs[0].to(layer.weight.dtype)
+
+
 class HuggingFaceEncoder(Pretrained, ExportableEncoder):
-    """Any Hugging Face text encoder, under the head that `AutoModelForSequenceClassification` gives it.
+    """Any Hugging Face text encoder or decoder, under the head that `AutoModelForSequenceClassification` gives it.
 
     Args:
         num_classes: The size of a new head, or None to keep the head that the model has.
+        dtype: `bfloat16` or `float16` for the weights below the head, or None for float32.
 
     Attributes:
         packs: Whether its batches can be packed, which they are on a CPU.
         linear: The head of a frozen `Classifier`. If it is set, it gives the logits, from the main view.
         plain: A quicker way to run the model, once it serves on a CPU.
+        lora: The settings of its adapters, if it has any.
     """
 
     views = tuple(dict.fromkeys([HEAD_POOLING, *POOLINGS, LENGTH]))
     linear: LinearHead | None
     plain: PlainBert | None
+    lora: LoRA | None = None
 
-    def __init__(self, backbone: str, num_classes: int | None = 2, max_length: int = 512, **options: Any) -> None:
+    def __init__(
+        self,
+        backbone: str,
+        num_classes: int | None = 2,
+        max_length: int = 512,
+        dtype: str | None = None,
+        **options: Any,
+    ) -> None:
         config = load_config(backbone)
         kind = config.model_type
-        if is_causal(config):
-            raise UserError(
-                f"{backbone} is a language model, not a text encoder: its first token says nothing about the text. "
-                "Choose an encoder such as FacebookAI/roberta-base, or train it with the overlay --config gpt2."
-            )
+        if is_causal(config) and kind in HEADS:
+            raise UserError(f"{backbone} is a text encoder that is set to decode. Remove is_decoder from its config.")
         if num_classes is not None:
             config.num_labels = num_classes
         if kind in HEADS:
             options["attn_implementation"] = PACKED_ATTENTION
         super().__init__(
-            backbone, AutoModelForSequenceClassification, config, max_length, ignore_mismatched_sizes=True, **options
+            backbone,
+            AutoModelForSequenceClassification,
+            config,
+            max_length,
+            dtype,
+            ignore_mismatched_sizes=True,
+            **options,
         )
         self.architecture = kind
         self.packs = kind in HEADS
         if self.packs:
             BlockwiseBatch.prepare(self.model)
         self.linear = self.plain = None
+        self.causal, self.dtype_name = is_causal(config), dtype
+        if self.model.config.pad_token_id is None:  # Padding is masked, so any token will do.
+            self.model.config.pad_token_id = self.tokenizer.pad_token_id or self.tokenizer.eos_token_id or 0
+        below = set(self.model.base_model.modules())
+        for layer in self.model.modules() if dtype else ():
+            if layer not in below and hasattr(layer, "weight"):  # In 16 bits, small steps would leave it unchanged.
+                layer.float().register_forward_pre_hook(_to_own_precision)
+
+    def adapt(self, settings: LoRA) -> None:
+        """Freeze the weights below the head, and give them adapters."""
+        add_adapters(self.model.base_model, settings)
+        self.lora = settings
+
+    def unadapted(self, merged: bool = False) -> Self:
+        """Return the encoder on the same weights without its adapters, or with them `merged` into new weights."""
+        encoder: Self = without_adapters(self, merged)
+        encoder.lora = None
+        return encoder
+
+    def is_base_of(self, other: object) -> bool:
+        """Return whether `other` is this encoder with adapters."""
+        is_adapted = isinstance(other, HuggingFaceEncoder) and other.lora and not self.lora
+        return bool(is_adapted) and next(self.parameters()) is next(cast(nn.Module, other).parameters())
 
     @classmethod
     def of_classifier(cls, name: str, max_length: int) -> Self:
@@ -91,22 +143,46 @@ class HuggingFaceEncoder(Pretrained, ExportableEncoder):
         return encoder
 
     def save(self, folder: Path) -> dict[str, Any]:
-        self.save_pretrained(folder)
-        return {"max_length": self.max_length, "tokenizer": self.content["tokenizer"]}
+        self.unadapted().save_pretrained(folder)
+        is_cosine = isinstance(self.linear, CosineHead)  # A guard keeps a frozen model's head itself.
+        further = adapter_weights(self) | (
+            self.linear.state_dict(prefix="linear.") if self.linear and is_cosine else {}
+        )
+        if self.dtype_name:  # Loading rounds all weights of the model's own file, and so would round the head.
+            below = f"model.{self.model.base_model_prefix}."
+            further |= {
+                key: weights
+                for key, weights in self.model.state_dict(prefix="model.").items()
+                if not key.startswith(below)
+            }
+        if further:
+            save_file({key: weights.cpu().contiguous() for key, weights in further.items()}, folder / _FURTHER)
+        settings = {"dtype": self.dtype_name, "lora": self.lora and asdict(self.lora), "cosine": is_cosine}
+        used = {key: value for key, value in settings.items() if value}
+        return {"max_length": self.max_length, "tokenizer": self.content["tokenizer"], **used}
 
     @classmethod
     def load(cls, folder: Path, **settings: Any) -> Self:
         folder = folder.resolve(strict=True)  # Anything but a folder would be looked for on the Hub.
         # Transformers does not save the labels if there are two, its default. BART would then assume three.
         labels = None if "id2label" in json.loads((folder / "config.json").read_bytes()) else 2
-        encoder = cls(str(folder), labels, settings["max_length"], use_safetensors=True)
+        encoder = cls(str(folder), labels, settings["max_length"], settings.get("dtype"), use_safetensors=True)
         encoder.check_as_saved(folder, settings["tokenizer"])
+        if (folder / _FURTHER).is_file():
+            further = load_file(folder / _FURTHER)
+            if lora := settings.get("lora"):
+                with torch.random.fork_rng(devices=[]):
+                    encoder.adapt(LoRA(**lora))
+            if settings.get("cosine"):
+                encoder.linear = CosineHead.empty(*reversed(further["linear.weight"].shape))
+            if encoder.load_state_dict(further, strict=False).unexpected_keys:
+                raise UserError(f"This version of peft does not read the adapters in {folder}. Fit the guard again.")
         return encoder
 
     def serve_on(self, device: torch.device) -> None:
         self.plain = None
         self.to(device).eval()
-        if device.type == "cpu" and PlainBert.suits(self.model):
+        if device.type == "cpu" and not self.lora and PlainBert.suits(self.model):
             self.plain = PlainBert(self.model)
 
     def runs_concurrently(self, placement: Placement) -> bool:
@@ -114,7 +190,7 @@ class HuggingFaceEncoder(Pretrained, ExportableEncoder):
 
     @property
     def num_classes(self) -> int:
-        return int(self.model.config.num_labels)
+        return self.linear.num_classes if self.linear else int(self.model.config.num_labels)
 
     @property
     def own_classes(self) -> list[str]:
@@ -167,7 +243,7 @@ class HuggingFaceEncoder(Pretrained, ExportableEncoder):
             )
 
     def forward(self, tokens: Tokens, outputs: Collection[str]) -> Values:
-        """Return each of `outputs` (`logits`, `LENGTH` or a pooling) for one batch, with gradients."""
+        """Return each of `outputs` (`logits`, `PENULTIMATE`, `LENGTH` or a pooling) for one batch, with gradients."""
         if not self.packs:
             return self.of_padded(*padded(tokens, self.model.config.pad_token_id, self.model.device), outputs)
         batch = BlockwiseBatch(self.model, tokens, self.poolings(outputs))
@@ -178,11 +254,36 @@ class HuggingFaceEncoder(Pretrained, ExportableEncoder):
         poolings = sorted(self.poolings(outputs))
         if self.plain:
             values = self.plain(self.model, ids, mask, poolings, with_logits="logits" in outputs)
+        elif self.causal:
+            values = causal_values(self.model, ids, mask, poolings)
         else:
-            values = ordinary_values(self.model, ids, mask, poolings)
+            with self._noting_penultimate(PENULTIMATE in outputs and not self.packs) as noted:
+                values = ordinary_values(self.model, ids, mask, poolings) | noted
         return self._chosen(values, mask.sum(1), outputs)
 
+    @contextmanager
+    def _noting_penultimate(self, wanted: bool) -> Iterator[Values]:
+        """Yield a dict that gets the last layer's input. Such models run in one thread at a time."""
+        noted: Values = {}
+        with ExitStack() as stack:
+            if wanted:
+                hook = last_layer(self.model).register_forward_pre_hook(
+                    lambda _, args: noted.update({PENULTIMATE: args[0]})
+                )
+                stack.callback(hook.remove)
+            yield noted
+
+    def last_layer(self) -> tuple[Tensor, Tensor]:
+        """Return the weight and the bias that turn `PENULTIMATE` into logits."""
+        layer = self.linear or last_layer(self.model)
+        weight = (self.linear.rows() if self.linear else layer.weight).detach().float().cpu()
+        return weight, weight.new_zeros(len(weight)) if layer.bias is None else layer.bias.detach().float().cpu()
+
     def _chosen(self, values: Values, lengths: Tensor, outputs: Collection[str]) -> Values:
+        if PENULTIMATE in outputs and self.linear is not None:
+            values[PENULTIMATE] = self.linear.inputs(values[HEAD_POOLING])
+        elif PENULTIMATE in outputs and (self.packs or self.causal):
+            values[PENULTIMATE] = into_last_layer(self.model, values["last_cls"]) if self.packs else values["last_cls"]
         if LENGTH in outputs:
             values[LENGTH] = lengths[:, None].float().log()
         if "logits" in outputs:
@@ -198,8 +299,10 @@ class HuggingFaceEncoder(Pretrained, ExportableEncoder):
 
     def poolings(self, outputs: Collection[str]) -> set[str]:
         """Return the poolings that must be computed to give `outputs`."""
-        read_by_head = {HEAD_POOLING} if "logits" in outputs and self.linear is not None else set()
-        return {*outputs, *read_by_head} - {"logits", LENGTH}
+        of_head = {"logits", PENULTIMATE}.intersection(outputs)
+        read_by_head = {HEAD_POOLING} if of_head and self.linear is not None else set()
+        read_by_head |= {"last_cls"} if PENULTIMATE in outputs else set()
+        return {*outputs, *read_by_head} - of_head - {LENGTH}
 
     def linear_logits(self, values: Values) -> Tensor:
         """Apply the linear head without autocast, so that cached and fresh features give the same logits."""

@@ -41,16 +41,18 @@ class CausalModel(Pretrained):
         return losses.view_as(ids).sum(1), mask.sum(1) - 1
 
     def values(self, texts: Sequence[str], outputs: Collection[str], placement: Placement, label: str = "") -> Values:
-        """Return the output `loss`: each text's mean loss per token, which is the log of its perplexity.
+        """Return each text's `total_loss`, and its mean `loss` per token, which is the log of its perplexity.
 
-        An empty text predicts nothing, and gets the loss of a uniform guess: the log of the vocabulary size.
+        An empty text predicts nothing, and gets the `loss` of a uniform guess: the log of the vocabulary size.
         """
         tokens = self.tokenize(texts)
         # Each token has a logit for every word of the vocabulary: with GPT-2, 1,024 tokens take 200 MB.
         budget = 1024 if placement.device.type == "cpu" else 8192
         with evaluating(self, placement):
-            return run_pass(tokens, self._mean_loss, placement, budget, label)
+            values = run_pass(tokens, self._losses, placement, budget, label)
+        return {name: values[name] for name in outputs}
 
-    def _mean_loss(self, tokens: Tokens) -> Values:
+    def _losses(self, tokens: Tokens) -> Values:
         total, count = self(tokens)
-        return {"loss": torch.where(count > 0, total / count, math.log(self.model.config.vocab_size))[:, None]}
+        mean = torch.where(count > 0, total / count, math.log(self.model.config.vocab_size))
+        return {"loss": mean[:, None], "total_loss": total[:, None]}

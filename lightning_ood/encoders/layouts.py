@@ -64,6 +64,14 @@ class Padded:
         return rows
 
 
+class Causal(Padded):
+    """A decoder's first token has seen nothing else, so its last token takes that place in every pooling."""
+
+    def first(self, states: Tensor) -> Tensor:
+        last = (self._mask.sum(1) - 1)[:, None, None].expand(-1, 1, states.shape[2])
+        return states.gather(1, last)[:, 0].float()
+
+
 class Packed:
     """All texts in one row, shortest first, each with positions of its own. States are (1, tokens, width).
 

@@ -56,7 +56,7 @@ def location(backbone: str) -> str:
 
 
 class Pretrained(nn.Module):
-    """A float32 model in training mode, with its tokenizer.
+    """A model in training mode, by default in float32, with its tokenizer.
 
     Attributes:
         max_length: The length asked for, or the most that the model takes if that is less.
@@ -69,7 +69,9 @@ class Pretrained(nn.Module):
 
     prompt = ""
 
-    def __init__(self, backbone: str, auto_class: Any, config: Any, max_length: int, **options: Any) -> None:
+    def __init__(
+        self, backbone: str, auto_class: Any, config: Any, max_length: int, dtype: str | None = None, **options: Any
+    ) -> None:
         super().__init__()
         name, revision = name_and_revision(backbone)
         with loading(backbone):
@@ -78,7 +80,7 @@ class Pretrained(nn.Module):
                 name,
                 revision=revision,
                 config=config,
-                dtype=torch.float32,
+                dtype=getattr(torch, dtype or "float32"),
                 trust_remote_code=False,
                 output_loading_info=True,
                 use_kernels=False,  # On CUDA they would be fetched from the Hub at every switch of train and eval.
@@ -166,7 +168,7 @@ class Pretrained(nn.Module):
         for name, tensor in sorted(self.model.base_model.state_dict().items()):
             if name not in skipped:
                 weights.update(name.encode())
-                weights.update(tensor.contiguous().numpy())
+                weights.update((tensor.float() if tensor.dtype == torch.bfloat16 else tensor).contiguous().numpy())
         return weights.hexdigest()
 
     def tokenizer_digest(self) -> str:

@@ -68,7 +68,7 @@ class SentenceEncoder(HuggingFaceEncoder):
     def with_weights_of(self, tuned: HuggingFaceEncoder) -> "SentenceEncoder":
         """Return a new encoder like this one, with the weights of a fine-tuned copy of its model."""
         encoder = SentenceEncoder(self.backbone, self.max_length)
-        encoder.model.base_model.load_state_dict(tuned.model.base_model.state_dict())
+        encoder.model.base_model.load_state_dict(tuned.unadapted(merged=True).model.base_model.state_dict())
         return encoder
 
     def save(self, folder: Path) -> dict[str, Any]:

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
+from lightning_ood.catalogue.open_intent import OPEN
 from lightning_ood.corpus.splits import Split, check_ood_name
+from lightning_ood.encoders.adapters import LoRA
 from lightning_ood.encoders.cache import CachedEncoder, read_features
 from lightning_ood.encoders.devices import find_device
 from lightning_ood.encoders.huggingface import DropoutPasses, HuggingFaceEncoder
@@ -34,9 +36,11 @@ from lightning_ood.scoring.evaluation import (
     score_table,
     store_features,
 )
+from lightning_ood.scoring.open_intent import open_intent_figures
 from lightning_ood.scoring.presets import auto
 from lightning_ood.scoring.specs import Spec, resolve, views_of
-from lightning_ood.scoring.views import HEAD_SCORE, LM_LOSS, LOGITS, Features, View, encode
+from lightning_ood.scoring.supplies import ModelSupplies
+from lightning_ood.scoring.views import HEAD_SCORE, LOGITS, Features, View, encode
 
 
 class RunSources(Mapping[str, FeatureSource]):
@@ -60,6 +64,8 @@ class RunSources(Mapping[str, FeatureSource]):
     def __getitem__(self, name: str) -> FeatureSource:
         if name == "pre":
             return self._pretrained
+        if name == "base_lm":
+            return self._model("backbone")
         if name == "mc" and isinstance(self._trained, HuggingFaceEncoder):
             return DropoutPasses(self._trained)
         return self._trained
@@ -74,6 +80,8 @@ class RunSources(Mapping[str, FeatureSource]):
     def _trained(self) -> HuggingFaceEncoder | CausalModel:
         state = read_checkpoint(self.run.checkpoint("best"))["state_dict"]
         network = self._model("classifier" if self.results["variant"] == "given" else "backbone")
+        if lora := self.run.read_recipe()["model"].get("lora"):
+            network.adapt(LoRA(**lora))  # type: ignore[operator]
         prefix = "network."
         if (head := state.get(f"{prefix}linear.weight")) is not None:
             network.linear = (CosineHead if self.results["variant"].startswith("prototype") else LinearHead).empty(
@@ -93,9 +101,11 @@ class RunSources(Mapping[str, FeatureSource]):
         head = None if key == "classifier" else len(self.results["classes"]) if self.results["epoch"] else 2
         remedy = f"Put the model back, or set {key}.location in {self.run.path / 'recipe.json'} to where it is now."
         try:
-            network = (
-                CausalModel(location, length) if self.is_language_model else HuggingFaceEncoder(location, head, length)
-            )
+            network: HuggingFaceEncoder | CausalModel
+            if self.is_language_model:
+                network = CausalModel(location, length)
+            else:
+                network = HuggingFaceEncoder(location, head, length, dtype=recipe["model"].get("dtype"))
         except UserError as error:
             cause = str(error).partition("\n")[0]
             raise UserError(f"{self.run.path} needs its {key}. {cause}\n{remedy}") from error
@@ -127,7 +137,7 @@ def extend(
             raise UserError(f"{run.path} had too few rows to hold any out. Fit again with more, or use `assess`.")
         providers = dict.fromkeys(own, own)
         if lm_run:
-            providers["lm"] = _adopt_language_model(run, results, lm_run)
+            providers |= dict.fromkeys(LanguageModel.source_names, _adopt_language_model(run, results, lm_run))
             detectors = [*detectors, "ppl"]
         new_sets = _new_sets(results, ood)
         specs = resolve([*(known if new_sets else []), *detectors], own.auto | known)
@@ -140,6 +150,9 @@ def extend(
         views = {name: detector_set.views(name) for name in splits}
         for name in ("train", *new_sets):
             views[name] |= {LOGITS} if "ft" in providers and needs_predictions(name, splits[name]) else set()
+        if has_open_class := "open_intent" in results:
+            views["validation"] |= views["test"]
+            views |= {name: views[name] | {LOGITS} for name in ("test", OPEN)}
         guard = _guard_of(run, results, set(providers), device) if new_sets else None
         views |= {name: views[name] | guard.views() for name in new_sets} if guard else {}
         features = {name: _stored_features(run, results, name, views[name]) for name in splits}
@@ -156,7 +169,10 @@ def extend(
             stored = store_features(run, name, encoded)
             results["features"][name] = sorted({*results["features"].get(name, []), *stored})
 
-        scores = score_splits(detector_set, splits, features, device)
+        scores = score_splits(detector_set, splits, features, device, ModelSupplies(own, placement))
+        if has_open_class:
+            found = open_intent_figures(detector_set, splits["test"], features, scores)
+            results["open_intent"] = found | results["open_intent"]
         for name, columns in scores.items():
             if name in new_sets:
                 split = new_sets[name]
@@ -209,17 +225,20 @@ def _stored_features(run: Run, results: Mapping[str, Any], split: str, views: se
 
 def _stored_lm_losses(language_model: RunSources | None, split: Split, views: set[View]) -> Features:
     """Return the losses that the language model's own run has stored for the same texts, if any."""
-    if language_model is None or LM_LOSS not in views:
+    if language_model is None:
         return {}
+    losses = {view for view in views if view.source in LanguageModel.source_names}
     names = {content: name for name, content in language_model.results["data"].items()}
-    return _stored_features(language_model.run, language_model.results, names.get(split_digest(split), ""), {LM_LOSS})
+    return _stored_features(language_model.run, language_model.results, names.get(split_digest(split), ""), losses)
 
 
 def _check_supplied(lacking: set[str], specs: Mapping[str, Spec], run: Run) -> None:
     for name, spec in specs.items():
         for view in views_of(spec):
             if view.source in lacking:
-                needed = "a run of --config gpt2 as --lm_run" if view.source == "lm" else "a trained classifier's run"
+                needed = (
+                    "a run of --config gpt2 as --lm_run" if view.source.endswith("lm") else "a trained classifier's run"
+                )
                 raise UserError(f"The detector {name!r} reads {view}, which {run.path} cannot supply. Give {needed}.")
 
 

@@ -144,7 +144,7 @@ class OnnxGuard:
             top_k: How many of the likeliest labels to add, as `candidates`.
         """
         if any(hasattr(type(texts), name) for name in ("columns", "column_names", "schema")):
-            raise ValueError(f'`texts` takes one column, not a whole {type(texts).__name__}. Write frame["COLUMN"].')
+            raise ValueError(f'`texts` takes a list or one column, not a whole {type(texts).__name__}: frame["NAME"].')
         if (
             isinstance(texts, (str, bytes, Mapping))
             or not isinstance(texts, Iterable)

@@ -20,6 +20,7 @@ from lightning_ood.guard.scorer import Scorer, with_logits
 from lightning_ood.heads import LinearHead
 from lightning_ood.kernel import KernelFit, KernelHead, representative_rows, stands_alone, unit_rows
 from lightning_ood.scoring.detector_set import DetectorSet, training_classes
+from lightning_ood.scoring.supplies import ModelSupplies
 from lightning_ood.scoring.views import Features
 from lightning_ood.texts import copy_key
 
@@ -50,7 +51,7 @@ class GuardState(NamedTuple):
 def build_guard(
     plan: Plan, encoders: Mapping[str, Encoder], data: GuardData, placement: Placement, head: LinearHead | None = None
 ) -> GuardState:
-    """Fit the head and the detector, and calibrate them. No text is encoded, so a saved guard can be built again.
+    """Fit the head and the detector, and calibrate them. It needs no texts, so a saved guard can be built again.
 
     Args:
         encoders: Those that gave the features: `pre` is the pre-trained one, and `ft` the fine-tuned one. If nothing
@@ -64,7 +65,7 @@ def build_guard(
         fitted_head, scores, data = _fit_kernel(plan, data)
         detectors = DetectorSet({plan.detector: plan.spec})
     else:
-        fitted_head, detectors, scores = _fit_detector(plan, data, placement.device, head)
+        fitted_head, detectors, scores = _fit_detector(plan, data, ModelSupplies(encoders, placement), head)
     texts = TrainingTexts.of(data, plan)
     if plan.kernel_views and len(data.splits["train"]) > MOST_KEPT_ROWS:
         data = _with_fewer_rows(data)
@@ -130,10 +131,10 @@ def _lowest(scores: Tensor, keys: Tensor) -> Tensor:
 
 
 def _fit_detector(
-    plan: Plan, data: GuardData, device: torch.device, head: LinearHead | None
+    plan: Plan, data: GuardData, supplies: ModelSupplies, head: LinearHead | None
 ) -> tuple[LinearHead | None, DetectorSet, Tensor]:
     """Return the linear head if there is one, the fitted detector, and the calibration scores."""
-    train, validation = data.splits["train"], data.splits["validation"]
+    train, validation, device = data.splits["train"], data.splits["validation"], supplies.placement.device
     if (view := plan.head_view) and head is None:
         assert plan.classes and train.labels is not None and validation.labels is not None
         head = LinearHead.empty(train.features[view].shape[1], len(plan.classes))
@@ -142,7 +143,7 @@ def _fit_detector(
 
     detectors = DetectorSet({plan.detector: plan.spec})
     labels = training_classes(None if train.labels is None else train.labels.tolist(), features["train"])
-    detectors.fit(features["train"], labels, features["validation"], device)
+    detectors.fit(features["train"], labels, features["validation"], device, supplies)
     [scores] = detectors.score(features["calibration"]).values()
     return head, _reloaded(detectors, features["calibration"], scores, device), scores
 

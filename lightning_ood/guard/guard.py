@@ -8,7 +8,7 @@ from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +29,7 @@ from lightning_ood.guard.card import model_card
 from lightning_ood.guard.discovery import Group, discover
 from lightning_ood.guard.embedding import embed
 from lightning_ood.guard.fitting import ModelSettings, fit_guard
+from lightning_ood.guard.of_module import guard_of_module
 from lightning_ood.guard.outcomes import outcomes_of
 from lightning_ood.guard.precision import DEFAULT_CONFIDENCE, check_goal, choose_threshold, with_threshold
 from lightning_ood.guard.recalibration import recalibrate
@@ -38,6 +39,10 @@ from lightning_ood.guard.updating import update
 from lightning_ood.guard.verdicts import Drift, Verdict
 from lightning_ood.runs import hub, saved
 from lightning_ood.texts import WithoutCopies, as_column
+
+if TYPE_CHECKING:
+    from lightning_ood.data.text import TextData
+    from lightning_ood.modules import Classifier
 
 log = logging.getLogger(__name__)
 
@@ -131,6 +136,29 @@ class Guard:
         guard = cls(fit_guard(given, label_names(out_of_scope_label), settings, model, placement), device)
         guard._scorer.serve_on(placement.device)
         guard._calibration.warn(of_guarantee=exact or not guard._scorer.plan.kernel_views)
+        return guard
+
+    @classmethod
+    def from_module(
+        cls,
+        module: "Classifier",
+        data: "TextData",
+        *,
+        detector: str | Mapping[str, Any] = DEFAULT_DETECTOR,
+        store_texts: bool = False,
+        device: str | None = None,
+    ) -> "Guard":
+        """Make a guard of a trained `Classifier`, with a copy of its current weights. Its labels are the module's.
+
+        Args:
+            data: The DataModule that it was trained on. Its calibration split calibrates, or else its validation split.
+            detector: As in `fit`. Here `auto` is `compass`, so the guard also rejects an unfamiliar style.
+        """
+        placement = Placement(find_device(device))
+        settings = GuardSettings(dict(detector) if isinstance(detector, Mapping) else str(detector), store_texts)
+        guard = cls(guard_of_module(module, data, settings, placement), device)
+        guard._scorer.serve_on(placement.device)
+        guard._calibration.warn()
         return guard
 
     @classmethod

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lightning_ood import encoders, wording
 from lightning_ood.encoders.base import Encoder
+from lightning_ood.encoders.huggingface import HuggingFaceEncoder
 from lightning_ood.encoders.placement import Placement
 from lightning_ood.errors import UserError
 from lightning_ood.guard.building import GuardState
@@ -75,7 +76,9 @@ def _write_parts(state: GuardState, parts: Path) -> dict[str, Any]:
     scorer, calibration, data = state
     plan = scorer.plan
     folders = {encoder: source for source, encoder in sorted(scorer.encoders.items())}
-    described = {name: _write_encoder(encoder, parts / name) for encoder, name in folders.items()}
+    described = {
+        name: _as_base(encoder, folders) or _write_encoder(encoder, parts / name) for encoder, name in folders.items()
+    }
     tensors = {"calibration": torch.from_numpy(calibration.scores), "seen": data.seen}
     tensors |= scorer.detector_set.detectors.state_dict(prefix="detectors.")
     if scorer.head is not None:
@@ -106,6 +109,14 @@ def _write_parts(state: GuardState, parts: Path) -> dict[str, Any]:
         "kernel_views": list(map(str, plan.kernel_views)),
         "reader": plan.reader and {"version": wording.VERSION, **plan.reader.settings()},
     }
+
+
+def _as_base(encoder: Encoder, folders: Mapping[Encoder, str]) -> dict[str, Any] | None:
+    """An encoder that is another without its adapters needs no files."""
+    adapted = [
+        name for other, name in folders.items() if isinstance(encoder, HuggingFaceEncoder) and encoder.is_base_of(other)
+    ]
+    return describe_class(type(encoder)) | {"base_of": adapted[0]} if adapted else None
 
 
 def _write_encoder(encoder: Encoder, folder: Path) -> dict[str, Any]:
@@ -172,7 +183,13 @@ def _read_parts(manifest: Manifest, parts: Path, allow_user_classes: bool) -> Gu
         )
     detector_set, calibration = _detector(manifest, tensors)
     plan = _plan(manifest)
-    loaded = {name: _read_encoder(described, parts / name) for name, described in manifest["encoders"].items()}
+    bases = {name: described["base_of"] for name, described in manifest["encoders"].items() if "base_of" in described}
+    loaded: dict[str, Any] = {
+        name: _read_encoder(described, parts / name)
+        for name, described in manifest["encoders"].items()
+        if name not in bases
+    }
+    loaded |= {name: loaded[adapted].unadapted() for name, adapted in bases.items()}
     sources = {view.source: loaded[manifest["sources"][view.source]] for view in sorted(plan.views())}
     head = _head(plan, _under("head.", tensors))
     if plan.classes and (found := (head or sources[LOGITS.source]).num_classes) != len(plan.classes):

@@ -5,6 +5,7 @@ wandb is imported only for a run that logs to it.
 
 import json
 import os
+import re
 import secrets
 import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,7 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 from inspect import signature
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from pytorch_lightning import Trainer
 from pytorch_lightning.loggers import Logger, WandbLogger
@@ -132,16 +133,26 @@ def chosen_loggers(given: Any, folder: Path, name: str) -> list[Logger]:
     return [given] if isinstance(given, Logger) else list(given or [])
 
 
+def _is_a(logger: Logger, name: str) -> bool:
+    """Compare by name, since `lightning.pytorch` has its own copy of each class."""
+    return any(kind.__name__ == name for kind in type(logger).__mro__)
+
+
 def plot_by_epoch(logger: Logger, keys: Iterable[str]) -> None:
     """Have wandb plot each key against the epoch. A pattern could lose to the `*` that Lightning plots by step."""
-    if isinstance(logger, WandbLogger):
+    if _is_a(logger, "WandbLogger"):
         for key in keys:
-            logger.experiment.define_metric(key, step_metric="epoch")
+            cast(WandbLogger, logger).experiment.define_metric(key, step_metric="epoch")
 
 
 def log_to_all_loggers(trainer: Trainer, metrics: Mapping[str, float], epoch: float, steps: int) -> None:
-    """Log straight to the loggers, so that no checkpoint or early stop can depend on OOD or test data."""
+    """Log straight to the loggers, since `LightningModule.log` works only in some hooks."""
     for logger in trainer.loggers:
         plot_by_epoch(logger, metrics)
-        logger.log_metrics({"epoch": epoch, **metrics}, step=max(steps - 1, 0))
+        own = metrics
+        if _is_a(
+            logger, "MLFlowLogger"
+        ):  # Lightning would drop what MLflow refuses in a name, with a warning for each.
+            own = {re.sub(r"[^a-zA-Z0-9_/. -]", "_", key): value for key, value in metrics.items()}
+        logger.log_metrics({"epoch": epoch, **own}, step=max(steps - 1, 0))
         logger.save()

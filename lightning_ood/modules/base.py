@@ -2,7 +2,7 @@
 
 import gc
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, cast
@@ -105,6 +105,14 @@ class BaseModule(LightningModule, ABC):
     def summarise(self, values: Tensor, labels: Tensor) -> dict[str, float]:
         """Return the metrics of a whole split, from what `values` gave for it."""
 
+    @abstractmethod
+    def predictions(self, values: Tensor) -> dict[str, Any]:
+        """Return what `predict_step` gives, as named columns, from what `values` gave."""
+
+    @abstractmethod
+    def inputs_to_predict(self, batch: Any) -> Sequence[Any]:
+        """Return the texts or pairs of a batch that comes from a user's own loader."""
+
     def default_epochs(self, rows: int) -> int | None:
         """Return how long to train on so many rows, if the module has a rule for that."""
         return None
@@ -190,6 +198,17 @@ class BaseModule(LightningModule, ABC):
     def test_step(self, batch: Batch, batch_idx: int) -> None:
         self.validation_step(batch, batch_idx)
 
+    def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> dict[str, Any]:
+        """Return columns with a row for each text or pair. A batch of our DataModules also gets its `rows`."""
+        is_ours = isinstance(batch, dict) and "counts" in batch
+        inputs = self.inputs_of(batch) if is_ours else self.inputs_to_predict(batch)
+        alone = replace(placement_of(self.trainer), rank=0, world_size=1)
+        values = self.values(inputs, alone)
+        if not is_ours:
+            return self.predictions(values)
+        is_real = batch["rows"] != FILLER
+        return {"rows": batch["rows"][is_real].tolist(), **self.predictions(values[torch.from_numpy(is_real)])}
+
     def on_validation_epoch_end(self) -> None:
         self._log_summary("val")
         if self.trainer.state.fn == "fit":
@@ -242,6 +261,15 @@ class TextModule(BaseModule):
 
     def inputs_of(self, batch: Batch) -> Sequence[str]:
         return batch["texts"]
+
+    def inputs_to_predict(self, batch: Any) -> Sequence[str]:
+        texts = batch.get("texts", batch.get("text")) if isinstance(batch, Mapping) else batch
+        texts = [texts] if isinstance(texts, str) else texts
+        if isinstance(texts, list | tuple) and texts and isinstance(texts[0], list | tuple):
+            texts = texts[0]  # A loader of (text, label) gives a column of each.
+        if not isinstance(texts, Iterable) or not all(isinstance(text, str) for text in texts):
+            raise UserError("A batch must be a list of texts, (texts, labels), or a dict with the key `text`.")
+        return list(texts)
 
     def tokenize(self, inputs: Sequence[str]) -> Tokens:
         return self.network.tokenize(inputs)

@@ -1,6 +1,6 @@
 """The classifier, with the GNOME paper's recipe as its defaults."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property
 from typing import Any, ClassVar, Literal
@@ -17,6 +17,7 @@ from lightning_ood.corpus.examples import with_classes
 from lightning_ood.corpus.splits import Corpus
 from lightning_ood.data.base import Batch
 from lightning_ood.data.text import TextData
+from lightning_ood.encoders.adapters import LoRA
 from lightning_ood.encoders.batches import HEADS
 from lightning_ood.encoders.cache import CachedEncoder
 from lightning_ood.encoders.devices import without_autocast
@@ -29,26 +30,26 @@ from lightning_ood.errors import UserError, unknown
 from lightning_ood.files import digest
 from lightning_ood.heads import CosineHead, LinearHead
 from lightning_ood.identity import describe
-from lightning_ood.losses import LOSSES, CosineMargin, Loss
+from lightning_ood.losses import LOSSES, CosineMargin, KNNContrastive, Loss
 from lightning_ood.metrics.functional import classification_metrics
 from lightning_ood.modules.base import TextModule, placement_of
 from lightning_ood.optim import RecAdam, Recall
 from lightning_ood.scoring.views import LOGITS
 from lightning_ood.selection import BestWeights
 
-_LOSSES = LOSSES | {"prototype": CosineMargin}
+_LOSSES = LOSSES | {"knncl": KNNContrastive, "prototype": CosineMargin}
 _HEAD_RATE, _HEAD_BATCH_SIZE = 1e-3, 64  # For the first stage of LP-FT.
 
 
 class Classifier(TextModule):
-    """Fine-tunes a Hugging Face text encoder with Adam at a constant rate, without warm-up or weight decay.
+    """Fine-tunes a Hugging Face encoder or decoder with Adam at a constant rate, without warm-up or weight decay.
 
     Args:
         classes: The name of each class. The command takes them from the data. With none, nothing is trained.
         backbone: The name of a model on huggingface.co, or a folder written by `save_pretrained`.
         lr: The learning rate. Null takes 1e-4 for an encoder of width 384, and a quarter of it for one twice as wide.
         max_length: Texts are cut at this many tokens, special ones included, or at the model's limit if that is less.
-        loss: `ce`, `scl`, `margin`, or the `class_path` of a `Loss`, which also lets you change its settings. Or
+        loss: `ce`, `scl`, `margin`, `knncl`, or the `class_path` of a `Loss`, whose settings you can then change. Or
             `prototype`, a short recipe that keeps the encoder's embedding useful, with a rate that falls to zero.
             Null is `prototype` where the command builds the default guard for your own data, and otherwise `ce`.
         select_by: The validation metric that picks the best epoch. The earlier epoch wins a tie.
@@ -60,6 +61,8 @@ class Classifier(TextModule):
         classifier: A Hugging Face classifier that is fine-tuned already, with `backbone` as its base. It is not
             trained, and keeps its own classes.
         compile: Put the encoder's blocks through `torch.compile`, which takes a minute or so before the first step.
+        lora: Train only the head and low-rank adapters, with these settings. `{}` gives the usual. It needs `peft`.
+        dtype: Load the weights below the head in 16 bits, where they are not trained: with `lora` or `freeze_encoder`.
     """
 
     source_names = ("pre", "ft", "mc")
@@ -83,7 +86,7 @@ class Classifier(TextModule):
         backbone: str = "FacebookAI/roberta-base",
         lr: float | None = 2e-5,
         max_length: int = 512,
-        loss: Literal["ce", "scl", "margin", "prototype"] | Loss | None = "ce",
+        loss: Literal["ce", "scl", "margin", "knncl", "prototype"] | Loss | None = "ce",
         select_by: Literal["accuracy", "macro_f1", "loss"] = "accuracy",
         head_lr_scale: float = 1.0,
         head_epochs: int = 0,
@@ -91,6 +94,8 @@ class Classifier(TextModule):
         freeze_encoder: bool | None = False,
         classifier: str | None = None,
         compile: bool = False,
+        lora: LoRA | None = None,
+        dtype: Literal["bfloat16", "float16"] | None = None,
     ) -> None:
         super().__init__(backbone, _rate_for(backbone) if lr is None else lr)
         if isinstance(loss, str) and loss not in _LOSSES:
@@ -104,7 +109,18 @@ class Classifier(TextModule):
             )
         if loss == "prototype" and (recadam or head_epochs):
             raise UserError("The loss `prototype` has a recipe of its own. Leave out model.recadam and head_epochs.")
+        if lora is not None and (recadam or head_epochs or loss == "prototype"):
+            raise UserError("LoRA goes with neither recadam, head_epochs nor the loss `prototype`. Leave one out.")
+        if dtype not in (None, "bfloat16", "float16"):
+            raise unknown("dtype", dtype, ["bfloat16", "float16"])
+        if dtype and (classifier or not (lora is not None or freeze_encoder)):
+            raise UserError(
+                "model.dtype goes with model.lora or model.freeze_encoder, since 16 bits lose small steps of training. "
+                "To compute in 16 bits, use --trainer.precision bf16-mixed."
+            )
+        lora = LoRA(**lora) if isinstance(lora, Mapping) else lora  # As a checkpoint has it.
         self.save_hyperparameters()
+        self.hparams["lora"] = lora and asdict(lora)
         for name in ("loss", "recadam"):  # Objects given from Python would keep checkpoints from loading safely.
             if isinstance(self.hparams.get(name), Loss | Recall):
                 del self.hparams[name]
@@ -114,11 +130,13 @@ class Classifier(TextModule):
         if classifier:
             self.network = HuggingFaceEncoder.of_classifier(classifier, max_length)
         else:
-            self.network = HuggingFaceEncoder(backbone, len(classes) if self.fine_tunes else 2, max_length)
+            self.network = HuggingFaceEncoder(backbone, len(classes) if self.fine_tunes else 2, max_length, dtype)
             if self.ready:
                 self.network.linear = LinearHead(self.network.model.config.hidden_size, len(classes))
             elif self.fine_tunes and loss == "prototype":
                 self._use_prototypes(len(classes))
+        if lora and self.fine_tunes:
+            self.network.adapt(lora)
         if compile:
             self.network.compile_blocks()
         self.classes = self.network.own_classes if classifier else classes
@@ -127,6 +145,8 @@ class Classifier(TextModule):
                 f"LP-FT needs a backbone of type {', '.join(HEADS)}. Set model.head_epochs to 0 for {backbone}."
             )
         self.loss = loss if isinstance(loss, Loss) else _LOSSES[loss or "ce"]()
+        if isinstance(self.loss, KNNContrastive):
+            self.loss.start_queue(self.network.model.config.hidden_size)
         self.head_lr_scale = head_lr_scale
         self.head_epochs = head_epochs
         self.recadam = recadam
@@ -136,6 +156,7 @@ class Classifier(TextModule):
             "recadam": recadam is not None,
             f"head_lr_x{head_lr_scale:g}": head_lr_scale != 1,
             "lp_ft": head_epochs > 0,
+            "lora": lora is not None,
         }
         self.variant = "+".join(name for name, used in changes.items() if used) or "ce"
         if not self.fine_tunes:
@@ -179,11 +200,23 @@ class Classifier(TextModule):
     def summarise(self, values: Tensor, labels: Tensor) -> dict[str, float]:
         return classification_metrics(values.argmax(1), labels) | {"loss": float(cross_entropy(values, labels))}
 
+    def predictions(self, values: Tensor) -> dict[str, Any]:
+        if not self.classes:
+            raise UserError("This model has no classes to predict. Use its guard, as `lightning score` does.")
+        confidence, positions = values.softmax(1).max(1)
+        return {
+            "prediction": [self.classes[at] for at in positions.tolist()],
+            "confidence": confidence,
+            "logits": values,
+        }
+
     @cached_property
     def pretrained(self) -> CachedEncoder:
-        """The untouched backbone. It is no submodule, so it stays out of checkpoints and off the training device."""
+        """The untouched backbone. It is no submodule, so it takes no room in checkpoints or on the training device."""
         if not self.fine_tunes and not self.classifier:
             return CachedEncoder(self.network)
+        if self.network.lora:
+            return CachedEncoder(self.network.unadapted())
         with torch.random.fork_rng(devices=[]):  # Loading draws weights for a new head.
             # It keeps `requires_grad`, without which autocast would convert its weights again for every batch.
             return CachedEncoder(HuggingFaceEncoder(self.backbone, max_length=self.network.max_length))
@@ -221,6 +254,7 @@ class Classifier(TextModule):
             "recadam": self.recadam and asdict(self.recadam),
         }
         recipe.pop("compile", None)  # Like the device, it changes only rounding and random numbers.
+        recipe = {key: value for key, value in recipe.items() if value or key not in ("lora", "dtype")}
         if self.classifier:
             given = digest([self.network.fingerprint, [weights.tolist() for weights in self._head_weights()]])
             recipe |= {"backbone": self.pretrained.encoder.fingerprint, "classifier": given}
@@ -230,7 +264,7 @@ class Classifier(TextModule):
         data = self.trainer.datamodule  # type: ignore[attr-defined]
         if isinstance(data, TextData):
             self.align(data)
-            if stage != "fit" and not data.corpus.test.labels:
+            if stage in ("validate", "test") and not data.corpus.test.labels:
                 raise UserError(f"{stage} measures accuracy, and this run's data has no labels. Use `score` instead.")
         if stage == "fit" and not self.fine_tunes and self.trainer.max_epochs != 0:
             raise UserError(f"A {self.variant} model is not fine-tuned. Give the Trainer max_epochs=0.")

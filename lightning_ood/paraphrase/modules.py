@@ -1,6 +1,6 @@
 """The LightningModules for sentence pairs: GAPX's generators and classifier, and the paper's baselines."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal, cast
 
 import numpy as np
@@ -55,6 +55,19 @@ class PairModule(BaseModule):
 
     def inputs_of(self, batch: Batch) -> Sequence[Pair]:
         return batch["pairs"]
+
+    def inputs_to_predict(self, batch: Any) -> Sequence[Pair]:
+        columns = [batch.get("text1"), batch.get("text2")] if isinstance(batch, Mapping) else batch
+        if len(columns) not in (2, 3) or not all(
+            isinstance(each, list | tuple) and isinstance(each[0], str) for each in columns[:2]
+        ):
+            raise UserError(
+                "A batch must be two columns of texts, as a DataLoader makes of pairs, or have `text1` and `text2`."
+            )
+        return list(zip(*columns[:2], strict=True))
+
+    def predictions(self, values: Tensor) -> dict[str, Any]:
+        return {"prediction": (values > 0).long(), "logits": values}
 
     def tokenize(self, inputs: Sequence[Pair]) -> Tokens:
         return self.network.rows(inputs)
@@ -124,6 +137,9 @@ class Generator(PairModule):
 
     def training_inputs(self, data: BaseData) -> Sequence[Pair]:
         return self._with_reversed(super().training_inputs(data))
+
+    def predictions(self, values: Tensor) -> dict[str, Any]:
+        return {"loss": values}
 
     def _with_reversed(self, pairs: Sequence[Pair]) -> list[Pair]:
         return [*pairs, *((b, a) for a, b in pairs if self.both_orders)]

@@ -20,9 +20,22 @@ _CLASSES = {
     "WhitenedKNN": "the angle to the nearest training texts, with the directions that tell classes apart stretched",
     "LOF": "how much sparser the training texts lie around a text than around its neighbours (local outlier factor)",
     "MeanValue": "the mean value",
+    "MaxLogit": "how low the largest logit is",
+    "Entropy": "the entropy of the class probabilities",
+    "GEN": "a generalised entropy of the class probabilities, which stresses the small ones",
+    "KLMatching": "how far the class probabilities are from those that are typical of any class",
+    "ViM": "the energy, plus how far the features lie outside the training texts' main directions",
+    "ReAct": "the energy, after the largest features are cut",
+    "SCALE": "the energy, after the features are rescaled by how evenly they are spread",
+    "FDBD": "how close the text is to the classifier's decision boundaries",
+    "NNGuide": "the energy, weighted by the similarity to the nearest confident training texts",
+    "FLatS": "the distance to the nearest training text, less half that to the nearest sentence of Wikipedia",
+    "ADB": "how far the text lies outside the nearest class's ball",
+    "LikelihoodRatio": "how much likelier the text is to a language model before its fine-tuning than after",
 }
 _POOLINGS = {
     "last_cls": "first token",
+    "penultimate": "input of the last layer",
     "last_avg": "mean of the tokens",
     "first_last_avg": "mean of the tokens in the first and last layer",
     "avg_avg": "mean of the tokens in all layers",
@@ -70,7 +83,8 @@ def _meaning(spec: Spec, named: Mapping[str, Spec], encoders: Mapping[str, str])
     path = spec["class_path"]
     is_ours = path.startswith("lightning_ood.") or "." not in path
     score = (is_ours and _CLASSES.get(path.rpartition(".")[2])) or f"the score of the class {path}"
-    views = [_view(view, encoders) for view in spec["view"] if view != "ft.logits" and not view.startswith("mc.")]
+    views = [_view(view, encoders) for view in spec["view"] if not view.startswith(("ft.logits", "mc."))]
+    views = [] if path == "LikelihoodRatio" else views
     return f"{score}, on {' and '.join(views)}" if views else score
 
 

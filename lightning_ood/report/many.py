@@ -12,7 +12,7 @@ from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from lightning_ood.report import dynamics, glossary, published
+from lightning_ood.report import dynamics, glossary, open_intent, published
 from lightning_ood.report.document import EXPERIMENT, Cell, Picture, Report, Share, Table, share
 from lightning_ood.report.drawing import COLOURS, GREY, MARKERS, PALE, WIDTH, style
 from lightning_ood.report.record import Experiment, FinishedRun, Measured, departures_of, experiments_of, over_seeds
@@ -26,7 +26,8 @@ def report_on(records: Sequence[FinishedRun]) -> Report:
     experiments, omissions = experiments_of(records)
     curves = {f"{each.number}: {each.results['benchmark']}": each.runs for each in experiments}
     with style():
-        parts = [*_suite_parts(experiments), *_benchmarks(experiments), *dynamics.across_seeds(curves)]
+        parts = [*_suite_parts(experiments), *open_intent.tables(experiments)]
+        parts += [*_benchmarks(experiments), *dynamics.across_seeds(curves)]
     runs = sum(len(each.runs + each.other_guards) for each in experiments)
     benchmarks = list(dict.fromkeys(each.results["benchmark"] for each in experiments))
     counts = counted(runs, "run"), counted(len(experiments), "experiment"), counted(len(benchmarks), "benchmark")

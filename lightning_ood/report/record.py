@@ -216,7 +216,7 @@ def experiments_of(records: Iterable[FinishedRun]) -> tuple[list[Experiment], li
         experiment.changes = [
             f"{key} = {value}"
             for key, value in experiment.settings.items()
-            if any(each.get(key) != value for each in others)
+            if any(each.get(key) != value for each in others) and key != "data.classes"
         ]
     return experiments, remarks
 

@@ -8,10 +8,10 @@ import torch
 from lightning_ood.guard.calibration import CAVEATS
 from lightning_ood.metrics.bootstrap import RESAMPLES, intervals
 from lightning_ood.progress import progress
-from lightning_ood.report import dynamics, glossary, published, score_plots
+from lightning_ood.report import dynamics, glossary, open_intent, published, score_plots
 from lightning_ood.report.document import Cell, Picture, Report, Share, Table, share
 from lightning_ood.report.drawing import style
-from lightning_ood.report.record import FinishedRun
+from lightning_ood.report.record import Experiment, FinishedRun
 from lightning_ood.report.text import (
     ABOVE_CHANCE,
     GUARD,
@@ -42,7 +42,15 @@ _FEWEST_TO_RESAMPLE = 10  # Resamples of fewer texts often all agree, which woul
 
 def report_on(record: FinishedRun) -> Report:
     results, is_tested = record.results, bool(record.results["sizes"]["test"])
-    steps = (_detectors, dynamics.pictures, score_plots.pictures, score_plots.tsne_pictures, _guard, _mistakes)
+    steps = (
+        _detectors,
+        _open_intent,
+        dynamics.pictures,
+        score_plots.pictures,
+        score_plots.tsne_pictures,
+        _guard,
+        _mistakes,
+    )
     parts: list[Table | Picture] = []
     with style(), progress("Drawing the report", "parts", len(steps)) as bar:
         for step in steps if is_tested else [_guard]:
@@ -60,6 +68,10 @@ def report_on(record: FinishedRun) -> Report:
         remarks.append(f"Departures: {'; '.join(results['departures'])}.")
     headline = [_run_sentence(record), *_guard_sentences(record)] if is_tested else [UNTESTED]
     return Report(results["benchmark"], " ".join(headline), parts, remarks)
+
+
+def _open_intent(record: FinishedRun) -> Iterator[Table]:
+    return open_intent.tables([Experiment([record], number=1)])
 
 
 def _detectors_on(record: FinishedRun, sets: list[str]) -> list[str]:

@@ -160,9 +160,23 @@ def results_table(results: Mapping[str, Any]) -> str:
         lines += [_test_line(results), *data_sentences(results), *_detector_tables(results)]
     else:
         lines += [UNTESTED, *data_sentences(results)]
+    if figures := results.get("open_intent"):
+        lines += ["", *_open_intent_lines(figures)]
     if results.get("guard"):
         lines += ["", *guard_lines(results), ""]
     return "\n".join(lines + departure_lines(results["departures"]))
+
+
+def _open_intent_lines(figures: Mapping[str, Mapping[str, Mapping[str, float]]]) -> list[str]:
+    width = max(map(len, figures))
+    lines = [
+        "Open intents: F1 of the open class / macro F1 of the known ones / accuracy, by the share alpha to reject."
+    ]
+    lines.append(" " * width + "".join(f"alpha {alpha}".rjust(22) for alpha in next(iter(figures.values()))))
+    for name, alphas in figures.items():
+        cells = (" / ".join(f"{100 * value:.1f}" for value in own.values()) for own in alphas.values())
+        lines.append(name.ljust(width) + "".join(cell.rjust(22) for cell in cells))
+    return lines
 
 
 def _test_line(results: Mapping[str, Any]) -> str:

@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from copy import deepcopy
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +11,7 @@ from torch import Tensor, nn
 from lightning_ood.detectors import KNN, LOF, Detector, Fusion, WhitenedKNN
 from lightning_ood.encoders.devices import FREE_THE_GPU, if_out_of_memory
 from lightning_ood.scoring.specs import Spec, build, views_of
+from lightning_ood.scoring.supplies import Supplies
 from lightning_ood.scoring.views import LOGITS, Features, View
 
 CPU = torch.device("cpu")
@@ -29,8 +32,9 @@ class DetectorSet:
     Detectors on views learn from the training split, and fusions from their parts' scores on the validation split.
     """
 
-    def __init__(self, specs: Mapping[str, Spec]) -> None:
-        self.specs = dict(specs)
+    def __init__(self, specs: Mapping[str, Spec], instances: Mapping[str, Detector] | None = None) -> None:
+        """A spec with the key `instance` stands for a copy of that one of `instances`."""
+        self.specs, self._instances = dict(specs), instances or {}
         self._nodes: dict[str, tuple[Spec, Detector]] = {}  # Parts come before the fusions that read them.
         for spec in specs.values():
             self._add(spec)
@@ -41,7 +45,12 @@ class DetectorSet:
     def _add(self, spec: Spec) -> None:
         for part in spec.get("fuse", []):
             self._add(part)
-        self._nodes.setdefault(_key(spec), (spec, build(spec)))
+        detector = deepcopy(self._instances[spec["instance"]]) if "instance" in spec else build(spec)
+        self._nodes.setdefault(_key(spec), (spec, detector))
+
+    @property
+    def needs(self) -> set[str]:
+        return {need for _, detector in self._nodes.values() for need in detector.needs}
 
     def views(self, split: str) -> set[View]:
         """Return the views that the detectors read on a split, which may be none."""
@@ -62,15 +71,27 @@ class DetectorSet:
         for detector in self.detectors:
             detector.to(_place_of(detector, device))
 
-    def fit(self, train: Features, labels: list[int] | None, validation: Features, device: torch.device = CPU) -> None:
+    def fit(
+        self,
+        train: Features,
+        labels: list[int] | None,
+        validation: Features,
+        device: torch.device = CPU,
+        supplies: Supplies | None = None,
+    ) -> None:
         """Fit every detector. Those that search for neighbours do so on `device`."""
         scores: dict[str, Tensor] = {}
         for spec, detector in self._nodes.values():
             if "fuse" in spec:
                 detector.fit(self._input(spec, validation, scores))
             elif detector.learns:
+                further: dict[str, Any] = {}
+                if supplies and "head" in detector.needs:
+                    further["head"] = supplies.head()
+                if supplies and "background" in detector.needs:
+                    further["background"] = read_views(spec, supplies.background(views_of(spec)))
                 with if_out_of_memory(FREE_THE_GPU):
-                    detector.fit(self._input(spec, train, scores).to(_place_of(detector, device)), labels)
+                    detector.fit(self._input(spec, train, scores).to(_place_of(detector, device)), labels, **further)
 
     def score(self, features: Features) -> dict[str, Tensor]:
         scores: dict[str, Tensor] = {}

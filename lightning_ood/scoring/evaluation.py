@@ -11,6 +11,7 @@ from lightning_ood.encoders.cache import write_features
 from lightning_ood.metrics.functional import OOD_METRICS
 from lightning_ood.runs.directory import Run
 from lightning_ood.scoring.detector_set import DetectorSet, training_classes
+from lightning_ood.scoring.supplies import Supplies
 from lightning_ood.scoring.views import LOGITS, Features
 
 Scores = dict[str, dict[str, Tensor]]  # split, detector
@@ -26,12 +27,15 @@ def needs_predictions(name: str, split: Split) -> bool:
 
 
 def score_splits(
-    detector_set: DetectorSet, splits: Mapping[str, Split], features: Mapping[str, Features], device: torch.device
+    detector_set: DetectorSet,
+    splits: Mapping[str, Split],
+    features: Mapping[str, Features],
+    device: torch.device,
+    supplies: Supplies | None = None,
 ) -> Scores:
     """Fit the detectors on the training and validation splits alone, then score the test split and the OOD sets."""
-    detector_set.fit(
-        features["train"], training_classes(splits["train"].labels, features["train"]), features["validation"], device
-    )
+    labels = training_classes(splits["train"].labels, features["train"])
+    detector_set.fit(features["train"], labels, features["validation"], device, supplies)
     return {name: detector_set.score(features[name]) for name in splits if is_scored(name)}
 
 

@@ -67,8 +67,22 @@ def _weighted(weights: dict[str, int]) -> dict[str, Any]:
     return {"fuse": [(PRESETS | _PARTS)[name] for name in weights], "weights": list(weights.values())}
 
 
+_ON_LOGITS = {"max_logit": "MaxLogit", "entropy": "Entropy", "kl_matching": "KLMatching", "gen": "GEN"}
+_WITH_HEAD = {"vim": "ViM", "react": "ReAct", "scale": "SCALE", "fdbd": "FDBD", "nnguide": "NNGuide"}
+_BEYOND_GNOME: dict[str, dict[str, Any]] = {
+    **{name: {"class_path": kind, "view": "ft.logits"} for name, kind in _ON_LOGITS.items()},
+    **{name: {"class_path": kind, "view": "ft.penultimate"} for name, kind in _WITH_HEAD.items()},
+    "mahalanobis++": _md("ft.last_cls", init_args={"unit_length": True, "shrinkage": 0}),
+    "flats": {"class_path": "FLatS", "view": "ft.last_cls"},
+    "adb": {"class_path": "ADB", "view": "ft.last_avg"},
+    "likelihood_ratio": {"class_path": "LikelihoodRatio", "view": ["lm.total_loss", "base_lm.total_loss"]},
+    "likelihood_ratio+per_token": {"class_path": "LikelihoodRatio", "view": ["lm.loss", "base_lm.loss"]},
+}
+
 # A user's config may give one of these names to a detector of its own, which then takes precedence.
-OVERRIDABLE_PRESETS = _PARTS | {
+OVERRIDABLE_PRESETS = {
+    **_PARTS,
+    **_BEYOND_GNOME,
     "compass": _weighted(
         {
             "wknn_ft+last_avg": 4,

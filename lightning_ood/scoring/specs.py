@@ -137,6 +137,8 @@ def _complete(written: object, scope: Mapping[str, Spec]) -> Spec:
         raise UserError(f"{type(detector).__name__}.__init__ must call super().__init__() first.")
     if isinstance(detector, Fusion) and "fuse" in spec:
         detector.check_parts(len(spec["fuse"]))
+    if "head" in detector.needs and spec["view"] != ["ft.penultimate"]:
+        raise UserError(f"{type(detector).__name__} reads the head, so its view must be ft.penultimate.")
     if "view" in spec and any((view.source == "mc") != (detector.input_dimensions == 3) for view in views_of(spec)):
         raise UserError("MCDropout reads views such as mc.passes5, and the other detectors cannot.")
     return dict(json.loads(json.dumps(spec)))

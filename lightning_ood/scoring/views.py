@@ -18,7 +18,7 @@ class View(NamedTuple):
     """One output of one source, written `pre.last_cls`.
 
     The sources are the `pre`-trained encoder, the fine-tuned one (`ft`), that one with dropout on (`mc`), and a
-    language model (`lm`).
+    language model after fine-tuning (`lm`) and before (`base_lm`).
     """
 
     source: str
@@ -41,7 +41,8 @@ class View(NamedTuple):
 
 
 _VIEWS = [f"{source}.{pooling}" for source in ("pre", "ft") for pooling in POOLINGS]
-_VIEWS += ["pre.log_length", "ft.logits", "mc.passes5", "lm.loss"]
+_VIEWS += ["pre.log_length", "ft.logits", "ft.penultimate", "mc.passes5"]
+_VIEWS += [f"{source}.{loss}" for source in ("lm", "base_lm") for loss in ("loss", "total_loss")]
 LOGITS = View("ft", "logits")
 HEAD_SCORE = View("head", "score")  # From a guard's kernel head.
 LM_LOSS = View("lm", "loss")

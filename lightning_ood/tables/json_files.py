@@ -10,7 +10,7 @@ from typing import Any
 
 from lightning_ood.errors import UserError
 from lightning_ood.tables.inputs import Input
-from lightning_ood.tables.table import ReadOptions, Record, Records, Table, repeats, same_name
+from lightning_ood.tables.table import ReadOptions, Record, Records, Table, no_text_column, repeats, same_name
 from lightning_ood.tables.writer import Writer, json_text
 
 COLUMN_ROWS = 1000  # How many objects are searched for column names, since each may leave keys out.
@@ -56,8 +56,8 @@ def read(file: Input, options: ReadOptions) -> Table:
     start = list(islice(filter(str.strip, file.preview()), 3))
     if start and start[0].strip() == "{":
         raise UserError(f"{file.name}, line 1: an object that runs over several lines. {_SHAPES}")
-    if len(start) == 1 and _is_whole_table(_value_or_none(start[0]), options.text_column):
-        raise UserError(f"{file.name}, line 1: one object holds all rows. {_SHAPES}")
+    if len(start) == 1:
+        _refuse_whole_table(_value_or_none(start[0]), file.name, options)
     unit, parse = ("row", _list_records) if _is_list(start) else ("line", _line_records)
 
     def records(preview: bool) -> Records:
@@ -79,11 +79,15 @@ def read(file: Input, options: ReadOptions) -> Table:
     return Table(file.name, unit, list(columns), records(preview=False), options)
 
 
-def _is_whole_table(value: Any, text_column: str) -> bool:
-    """Return whether `value` is no row, but a table by columns or by index, as pandas writes by default."""
-    cells = value.items() if isinstance(value, dict) else ()
-    has_text = any(same_name(key, text_column) and not isinstance(cell, list | dict) for key, cell in cells)
-    return not has_text and any(isinstance(cell, list | dict) for _, cell in cells)
+def _refuse_whole_table(value: Any, source: str, options: ReadOptions) -> None:
+    """Refuse a file's only object if it is no row, but a table by columns or by index, as pandas writes by default."""
+    cells = value if isinstance(value, dict) else {}
+    nested = [key for key, cell in cells.items() if isinstance(cell, list | dict)]
+    texts = [key for key in cells if same_name(key, options.text_column)]
+    if nested and not texts:
+        raise UserError(f"{no_text_column(source, options, list(cells)[:20])} {_SHAPES}")
+    if texts and texts[0] in nested:
+        raise UserError(f"{source}, line 1: {texts[0]!r} holds a list or an object, not a text. {_SHAPES}")
 
 
 def starts_as_json(file: Input, text_column: str) -> bool:

@@ -112,7 +112,7 @@ def test_sst2_is_the_papers_recipe_from_any_folder(capsys):
         ("--data.batch_size=0", "at least 1"),
         ("--ood.detectors=[gnom]", "Did you mean 'gnome'"),
         ("--ood.detectors=[ppl]", "--lm_run"),
-        ("--model.backbone=./no/such/folder", "such as FacebookAI/roberta-base"),
+        ("--model.backbone=./no/such/folder", "there is no such folder"),
         ("--trainer.accelerator=tpu", "torch_xla"),
         ("--trainer.max_epochs=-5", "max_epochs"),
         ("--trainer.val_check_interval=100", "val_check_interval"),

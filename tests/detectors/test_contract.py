@@ -7,14 +7,18 @@ from safetensors.torch import load, save
 
 from lightning_ood import detectors
 from lightning_ood.detectors import (
+    ADB,
     D2U,
+    GEN,
     KNN,
     LOF,
     MSP,
     Energy,
+    Entropy,
     Fusion,
     Mahalanobis,
     MahalanobisRatio,
+    MaxLogit,
     MCDropout,
     MeanValue,
     RelativeMahalanobis,
@@ -23,6 +27,8 @@ from lightning_ood.detectors import (
 from lightning_ood.errors import UserError
 from lightning_ood.tensors import finite_tensor
 
+# Their scores are no distance, or need more than rows and labels. test_recent_methods.py has their contract.
+TESTED_APART = {"FDBD", "FLatS", "KLMatching", "LikelihoodRatio", "NNGuide", "ReAct", "SCALE", "ViM"}
 LABELS = np.arange(90) % 3
 
 
@@ -45,6 +51,10 @@ CASES = {
     "scaling": (MSP, {"temperature": 1000}, clusters),
     "energy": (Energy, {}, clusters),
     "d2u": (D2U, {}, clusters),
+    "max_logit": (MaxLogit, {}, clusters),
+    "entropy": (Entropy, {}, clusters),
+    "gen": (GEN, {}, clusters),
+    "adb": (ADB, {}, clusters),
     "md": (Mahalanobis, {}, clusters),
     "md-unshrunk": (Mahalanobis, {"shrinkage": 0}, clusters),
     "md-unit": (Mahalanobis, {"unit_length": True}, clusters),
@@ -71,7 +81,7 @@ def case(request):
 
 
 def test_the_contract_covers_every_detector():
-    assert {cls.__name__ for cls, _, _ in CASES.values()} == set(detectors.__all__) - {"Detector"}
+    assert {cls.__name__ for cls, _, _ in CASES.values()} | TESTED_APART == set(detectors.__all__) - {"Detector"}
 
 
 @pytest.mark.parametrize("scale", [1, 1e-4, 1e4])
@@ -82,7 +92,7 @@ def test_unfamiliar_rows_score_higher_at_any_scale(case, scale):
     low, high = detector.score(inside * scale), detector.score(outside * scale)
     assert (low.shape, low.dtype) == ((90,), torch.float64)
     assert torch.cat([low, high]).isfinite().all()
-    if scale == 1e4 and isinstance(detector, MSP | MCDropout):  # The true probabilities all round to 1.
+    if scale == 1e4 and isinstance(detector, MSP | MCDropout | Entropy | GEN):  # The true probabilities all round to 1.
         assert low.max() <= high.min()
     else:
         assert low.max() < high.min()
@@ -112,7 +122,7 @@ def test_saved_state_loads_into_a_fresh_instance(case):
 
 def test_before_fitting_there_is_a_clear_error_unless_there_is_nothing_to_learn(case):
     new, train, inside, _ = case
-    if isinstance(new(), Mahalanobis | RelativeMahalanobis | KNN | LOF | Fusion):
+    if isinstance(new(), Mahalanobis | RelativeMahalanobis | KNN | LOF | Fusion | ADB):
         with pytest.raises(UserError, match=r"not fitted. Call fit\(\)"):
             new().score(inside)
     else:

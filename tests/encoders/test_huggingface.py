@@ -251,8 +251,6 @@ def test_a_folder_that_lacks_something_is_refused(backbone, tmp_path, damage, me
 
 
 def test_encoders_and_language_models_are_not_mistaken_for_each_other(backbone):
-    with pytest.raises(UserError, match="--config gpt2"):
-        HuggingFaceEncoder(backbone("gpt2"))
     with pytest.raises(UserError, match="not a causal language model"):
         CausalModel(backbone())
 

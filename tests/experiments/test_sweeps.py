@@ -89,7 +89,9 @@ def test_shipped_suites_name_real_configs_and_their_seeds(name):
     path = shipped_suites()[name]
     found = experiments_of(read_yaml(path), path, Changes([], [], {}))
     assert all(find_config(config).is_file() for each in found for config in each.configs)
-    assert {each.seeds for each in found} == {"cpu": {(0, 1, 2), (0,)}, "cpu-dev": {(0,)}}.get(name, {(0, 1, 2, 3, 4)})
+    assert {each.seeds for each in found} == {"cpu": {(0, 1, 2), (0,)}, "cpu-dev": {(0,)}, "open-intent": {(0,)}}.get(
+        name, {(0, 1, 2, 3, 4)}
+    )
     assert f"`{name}`" in "".join(page.read_text() for page in tiny.ROOT.glob("docs/*.md"))
 
 

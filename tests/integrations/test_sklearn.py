@@ -43,10 +43,13 @@ class OnNumbers(GuardClassifier):
         return super().fit(written(X), y, groups)
 
     def _judged(self, X):
-        return super()._judged(written(X))
+        """Batches may differ by 1e-7 in the checks, which is below float32's precision. So each row goes alone."""
+        return [
+            np.concatenate(each)
+            for each in zip(*(GuardClassifier._judged(self, [text]) for text in written(X)), strict=True)
+        ]
 
     def ood_score(self, X):
-        """The checks allow 1e-7 between batches, which is below float32's precision. The next test has batches."""
         return np.concatenate([GuardClassifier.ood_score(self, [text]) for text in written(X)])
 
     def __sklearn_tags__(self):

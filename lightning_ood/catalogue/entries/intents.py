@@ -69,6 +69,7 @@ def _clinc_list(key: str, file: DataFile) -> Iterator[Example]:
 
 def _clinc_parts(file: str | File) -> dict[str, Part]:
     keys = {"train": "train", "validation": "val", "test": "test", "ood": "oos_test"}
+    keys |= {"ood_train": "oos_train", "ood_validation": "oos_val"}  # The open intent protocol tests on these too.
     return {split: Part(file, partial(_clinc_list, key)) for split, key in keys.items()}
 
 

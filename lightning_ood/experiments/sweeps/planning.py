@@ -146,7 +146,11 @@ def _training_key(settings: Settings, seed: int | None) -> str | None:
         data["benchmark"] = BENCHMARKS[name].trains_on
     data["caps"] = [(data.get("caps") or {}).get(split) for split in ("train", "validation")]
     trainer = {key: settings["trainer"][key] for key in (*RESULT_SETTINGS, "callbacks", "max_time")}
-    return digest([seed, settings["model"], settings["data"]["class_path"], data, trainer, settings["probe"]])
+    model = settings["model"].get("init_args", {})  # An earlier release's config lacks the options that are null here.
+    used = {key: value for key, value in model.items() if value is not None}
+    return digest(
+        [seed, settings["model"]["class_path"], used, settings["data"]["class_path"], data, trainer, settings["probe"]]
+    )
 
 
 _BYTES_PER_TEXT = 1000  # A text's copies in `texts/` and `scores/`, and its scores.
