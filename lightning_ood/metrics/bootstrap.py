@@ -11,7 +11,16 @@ _CELLS = 4_000_000  # Resamples × texts held at once.
 
 
 def intervals(inside: Mapping[str, Tensor], outside: Mapping[str, Tensor]) -> dict[str, dict[str, tuple[float, float]]]:
-    """95% percentile intervals of `auroc`, `far95` and `frr95`, from each detector's ID and OOD scores.
+    """95% percentile intervals of `auroc`, `far95` and `frr95`, from each detector's ID and OOD scores."""
+    levels = torch.tensor([0.025, 0.975], dtype=torch.float64)
+    bounds = {name: values.quantile(levels, dim=0).T.tolist() for name, values in resampled(inside, outside).items()}
+    return {
+        name: dict(zip(("auroc", "far95", "frr95"), map(tuple, rows), strict=True)) for name, rows in bounds.items()
+    }
+
+
+def resampled(inside: Mapping[str, Tensor], outside: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return for each detector a row of those three metrics for each resample.
 
     Each side is resampled on its own, the same for all detectors. A resample is a count for each text, so that the
     scores are sorted only once.
@@ -25,11 +34,7 @@ def intervals(inside: Mapping[str, Tensor], outside: Mapping[str, Tensor]) -> di
         counts = [torch.zeros_like(rows).scatter_add_(1, rows, torch.ones_like(rows)).int() for rows in draws]
         for name, ranking in rankings.items():
             found[name].append(ranking.metrics(*counts))
-    levels = torch.tensor([0.025, 0.975], dtype=torch.float64)
-    bounds = {name: torch.cat(parts).quantile(levels, dim=0).T.tolist() for name, parts in found.items()}
-    return {
-        name: dict(zip(("auroc", "far95", "frr95"), map(tuple, rows), strict=True)) for name, rows in bounds.items()
-    }
+    return {name: torch.cat(parts) for name, parts in found.items()}
 
 
 class _Ranking:
