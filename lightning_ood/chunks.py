@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator, Sized
 from typing import TypeVar
 
-from lightning_ood.forking import without_forks
 from lightning_ood.progress import progress
 
 MAX_ROWS = 512
@@ -44,8 +43,7 @@ def chunks_with_progress(items: Iterable[T], unit: str) -> Iterator[list[T]]:
     with progress("Scoring", unit, total) as bar:
         for chunk in chunks(items):
             yield chunk
-            with without_forks():  # All bars share a lock.
-                bar.update(len(chunk))
+            bar.update(len(chunk))
 
 
 def characters(value: object) -> int:

@@ -3,9 +3,10 @@
 import os
 import sys
 import threading
+import warnings
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 _LONGEST_WAIT = 120  # Seconds. The work may itself be waiting for the fork, if a user's encoder starts processes.
 
@@ -22,7 +23,8 @@ class _Gate:
         if threading.get_ident() not in self.depths:  # Otherwise the others may be waiting for this thread.
             self.forks_waiting += 1
             try:
-                self.changed.wait_for(lambda: not self.depths, _LONGEST_WAIT)
+                if not self.changed.wait_for(lambda: not self.depths, _LONGEST_WAIT):
+                    warnings.warn("Forking while another thread uses a guard. The child may hang.", stacklevel=1)
             finally:
                 self.forks_waiting -= 1
 
@@ -54,6 +56,10 @@ def _start_child() -> None:
     global _gate
     if _gate.was_used and "torch" in sys.modules:
         sys.modules["torch"].set_num_threads(1)  # OpenMP's threads are gone, and the child would wait for them.
+    with suppress(KeyError, AttributeError):  # All progress bars share two locks, also outside our blocks.
+        locks = sys.modules["tqdm.std"].TqdmDefaultWriteLock
+        locks.th_lock._at_fork_reinit()
+        locks.mp_lock._semlock._after_fork()
     _gate = _Gate()
 
 

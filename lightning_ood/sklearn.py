@@ -1,5 +1,6 @@
 """A guard as a scikit-learn classifier."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, Self
 
@@ -14,11 +15,15 @@ from lightning_ood.corpus.out_of_scope import label_names
 from lightning_ood.errors import UserError
 from lightning_ood.guard import Guard
 from lightning_ood.guard.settings import DEFAULT_DETECTOR
-from lightning_ood.texts import as_column
+from lightning_ood.texts import as_column, is_missing
 
 __all__ = ["GuardClassifier"]
 
 _UNSCORED = float(np.finfo(np.float32).max)  # scikit-learn's metrics refuse infinity.
+_NOT_IN_Y = (
+    "No row has the out_of_scope_label. If a meta-estimator has renumbered the labels, it takes those rows for one "
+    "more class."
+)
 
 
 class GuardClassifier(ClassifierMixin, BaseEstimator):
@@ -32,7 +37,7 @@ class GuardClassifier(ClassifierMixin, BaseEstimator):
             With neither, `predict` rejects nothing, and always returns the likeliest class.
 
     Attributes:
-        classes_: The sorted labels, without those of `out_of_scope_label`.
+        classes_: The sorted labels of `y`, also those of out-of-scope rows.
         guard_: The fitted guard, to be saved, served or asked for whole verdicts.
     """
 
@@ -82,34 +87,41 @@ class GuardClassifier(ClassifierMixin, BaseEstimator):
         if y is None:
             raise UserError("GuardClassifier requires y to be passed, but the target y is None. Or use Guard.fit.")
         labels = column_or_1d(y, warn=True)
-        names = [str(checked_label(label, f"y[{row}]")) for row, label in enumerate(labels)]
+        names = {str(checked_label(label, f"y[{row}]")) for row, label in enumerate(labels)}
         check_classification_targets(labels)
         options = self.get_params(deep=False)
         del options["alpha"], options["rejected_label"]
         guard = Guard.fit(_texts(X), labels, groups=groups, **options)
         guard.predict([], self.alpha)  # Refuses a faulty alpha now.
-        if self.classifier:
-            self.classes_ = np.unique(guard.classes or [])
-        else:
-            self.classes_ = np.unique(labels[~np.isin(names, label_names(self.out_of_scope_label))])
+        self.classes_ = np.unique(guard.classes or [] if self.classifier else labels)
         self.guard_ = guard
+        if self.out_of_scope_label is not None and names.isdisjoint(label_names(self.out_of_scope_label)):
+            warnings.warn(_NOT_IN_Y, stacklevel=2)
+        if (rejected := self._rejected()) is not None and isinstance(rejected, str) != isinstance(
+            self.classes_[0], str
+        ):
+            warnings.warn(
+                f"scikit-learn's metrics cannot mix strings and numbers, such as {rejected!r} and {self.classes_[0]}.",
+                stacklevel=2,
+            )
         return self
 
     def predict(self, X: Any) -> NDArray[Any]:
         """Return the likeliest class of each text, or `rejected_label` if the text is rejected."""
         probabilities, accepted = self._judged(X)
         labels = self.classes_[probabilities.argmax(1)]
-        rejected = self.rejected_label
-        if rejected is None and self.out_of_scope_label is not None:
-            rejected = next(iter(np.array(self.out_of_scope_label, object).flat), None)
-        if rejected is None:
+        if (rejected := self._rejected()) is None:
             return labels
         if isinstance(rejected, str) != (labels.dtype.kind == "U"):  # NumPy would turn numbers into strings.
             labels = labels.astype(object)
         return np.where(accepted, labels, np.array(rejected, object if labels.dtype == object else None))
 
     def predict_proba(self, X: Any) -> NDArray[np.float64]:
-        """Return the probability of each of `classes_`, if the text is in scope. An empty text has equal ones."""
+        """Return the probability of each of `classes_`, if the text is in scope. An empty text has equal ones.
+
+        If `y` had out-of-scope rows, their label has a column too. It is the largest just if the text is rejected, and
+        is not calibrated.
+        """
         return self._judged(X)[0]
 
     def ood_score(self, X: Any) -> NDArray[np.float64]:
@@ -122,6 +134,12 @@ class GuardClassifier(ClassifierMixin, BaseEstimator):
         """Return minus `ood_score`. scikit-learn's outlier detectors and `Pipeline` have this name and sign."""
         return -self.ood_score(X)
 
+    def _rejected(self) -> Any:
+        if self.rejected_label is not None:
+            return self.rejected_label
+        named = self.out_of_scope_label
+        return next(iter(named), None) if isinstance(named, Iterable) and not isinstance(named, str) else named
+
     def _judged(self, X: Any) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
         """Return the probabilities, and whether each text is accepted."""
         check_is_fitted(self)
@@ -132,6 +150,11 @@ class GuardClassifier(ClassifierMixin, BaseEstimator):
             row += 0 if verdict.candidates else 1 / len(row)
             for candidate in verdict.candidates or ():
                 row[columns[str(candidate.label)]] = candidate.probability
+        if outside := [columns[name] for name in label_names(self.out_of_scope_label) if name in columns]:
+            alpha = (self.alpha or self.guard_.alpha) * (1 + 1e-9)  # A p-value that equals alpha is a rejection.
+            odds = [alpha / verdict.p_value if verdict.p_value else 2 for verdict in verdicts]
+            probabilities[:, outside[0]] = probabilities.max(1) * odds
+            probabilities /= probabilities.sum(1, keepdims=True)
         return probabilities, np.array([verdict.accepted for verdict in verdicts], bool)
 
     def __sklearn_tags__(self) -> Any:
@@ -142,4 +165,9 @@ class GuardClassifier(ClassifierMixin, BaseEstimator):
 
 def _texts(X: Any) -> Iterable[Any]:
     """A `ColumnTransformer` hands on one column as a table."""
-    return as_column(np.asarray(X)[:, 0] if getattr(X, "shape", ())[1:] == (1,) else X, "X")
+    if getattr(X, "shape", ())[1:] == (1,):
+        X = X[X.column_names[0]] if hasattr(type(X), "column_names") else np.asarray(X)[:, 0]
+    texts = list(as_column(X, "X"))
+    if odd := [text for text in texts if not isinstance(text, str) and not is_missing(text)]:
+        raise UserError(f"`X` takes a string for each row, not {odd[0]!r:.60}.")
+    return texts

@@ -89,7 +89,8 @@ def test_bf16_training_learns(fit, tmp_path, device, there):
         ("gpt2", ["gpt2"]),
         ("mpnet", ["mc_dropout"]),
         ("distilbert", ["margin"]),
-        ("modernbert", []),
+        ("modernbert", ["knncl"]),
+        ("llama", []),
         ("bert", ["lp_ft", "recadam", "mc_dropout"]),
     ],
 )
@@ -98,6 +99,13 @@ def test_other_models_and_methods_finish(fit, backbone, tmp_path, there, kind, o
     results = fit(tmp_path, *settings, model=backbone(kind), overlays=overlays)
     assert results["steps"]["done"] == results["steps"]["planned"] > 0
     assert all(0 <= row["auroc"] <= 1 for row in results["ood"]["new_intents"].values())
+
+
+def test_adapters_on_16_bit_weights_and_a_detector_that_reads_the_head(fit, backbone, tmp_path, there):
+    pytest.importorskip("peft")
+    options = ["--trainer.max_epochs=1", "--model.dtype=bfloat16", "--trainer.precision=bf16-mixed"]
+    results = fit(tmp_path, there, *options, "--ood.detectors=gnome,vim", model=backbone("llama"), overlays=["lora"])
+    assert results["steps"]["done"] > 0 and set(results["ood"]["new_intents"]) == {"gnome", "vim"}
 
 
 def test_gapx_trains_and_its_predictor_agrees_with_the_cpu(pair_args, tmp_path, device, there):

@@ -19,7 +19,11 @@ log = logging.getLogger(__name__)
 
 
 class OwnModuleTracking:
-    """`are_default` says that the user did not choose the detectors, so that those on missing logits are dropped."""
+    """Fits and scores the detectors on what `extract` gives.
+
+    Args:
+        are_default: The user did not choose the detectors, so those that need logits are dropped if there are none.
+    """
 
     def __init__(
         self,
@@ -47,18 +51,16 @@ class OwnModuleTracking:
             raise UserError(f"These detectors need the loader `{missing[0]}`. Give it to OODTracker.")
         used = {name: loader for name, loader in loaders.items() if wanted[name] and loader is not None} | dict(ood)
         self.extraction = Extraction(extract, used, {name: sizes[name == "train"] for name in used})
-        self._specs, self._instances, self._are_default, self._sets = dict(specs), instances, are_default, list(ood)
+        self._specs, self._instances, self._are_default, self.sets = dict(specs), instances, are_default, list(ood)
 
     def measure(self, module: Any, placement: Placement, step: int) -> dict[str, float]:
         extraction, found = self.extraction, self.extraction.run(module, placement)
         if not step:
             views = {view for spec in self._specs.values() for view in views_of(spec) if view.source == "pre"}
             kept = {"features", *(view.output for view in views)}
-            extraction.before = {
-                name: {key: rows for key, rows in values.items() if key in kept}
-                for name, values in found.items()
-                if views or name == "test"
-            }
+            extraction.remember(
+                {name: {key: rows for key, rows in values.items() if key in kept} for name, values in found.items()}
+            )
         detectors = DetectorSet(self._usable(found), self._instances)
         if placement.rank:
             return {}
@@ -71,17 +73,17 @@ class OwnModuleTracking:
             features.get("validation", {}),
         )
         detectors.fit(*fitted_on, placement.device, supplies)
-        metrics = measure({name: detectors.score(features[name]) for name in ("test", *self._sets)})
-        test, before = found["test"], extraction.before.get("test")
+        metrics = measure({name: detectors.score(features[name]) for name in ("test", *self.sets)})
+        test, before = found["test"], extraction.before["test"] if extraction.has_past("test") else None
         accuracy = None
-        if {"logits", "labels"} <= set(test):
+        if {"logits", "labels"} <= set(test) and not extraction.has_named_labels:
             accuracy = float((test["logits"].argmax(1) == test["labels"]).double().mean())
         drift = linear_cka(before["features"], test["features"]) if before else None
         return log_keys("track", {**metrics, "accuracy": accuracy}) | log_keys("cka", {"features": drift})
 
     def _usable(self, found: Mapping[str, Values]) -> dict[str, Spec]:
         """Leave out for good the detectors whose views this run turns out not to have."""
-        test, has_past = found["test"], all(name in self.extraction.before for name in found)
+        test, has_past = found["test"], all(map(self.extraction.has_past, found))
         for name, spec in list(self._specs.items()):
             outputs = {"logits" if view.output == "penultimate" else view.output for view in views_of(spec)}
             if lacking := (outputs & {"logits", "log_length"}) - set(test):
@@ -90,7 +92,7 @@ class OwnModuleTracking:
                 del self._specs[name]
             elif not has_past and any(view.source == "pre" for view in views_of(spec)):
                 log.warning(
-                    "%s is not tracked: the checkpoint lacks this tracker's features from before training.", name
+                    "%s is not tracked: the checkpoint has no features of these rows from before training.", name
                 )
                 del self._specs[name]
         return self._specs

@@ -52,6 +52,8 @@ class ProbeSettings:
 class Prober(PeriodicEvaluation):
     """Logs `probe/<task>` and `probe/<task>_chance`. It does nothing until rank 0 has called `prepare`."""
 
+    prefixes = ("probe/",)
+
     def __init__(self, settings: ProbeSettings, every_n_steps: int | None) -> None:
         super().__init__(every_n_steps)
         self.settings = settings

@@ -7,7 +7,7 @@ from typing import Any, cast
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 
-from lightning_ood.callbacks.periodic import corpus_of, watching_tracked
+from lightning_ood.callbacks.periodic import corpus_of, monitors
 from lightning_ood.catalogue.open_intent import OPEN_INTENT
 from lightning_ood.corpus.splits import ID_SPLITS, Corpus
 from lightning_ood.encoders.placement import Placement
@@ -90,7 +90,7 @@ class ResultsWriter(Callback, ABC):
         if not steps:
             return [] if trainer.max_epochs == 0 else ["training stopped before its first step"]
         notes = [f"training stopped after {steps} of {planned} steps"] if steps < planned else []
-        notes += [f"{kind} used test and OOD texts, through {key}" for kind, key in watching_tracked(trainer)]
+        notes += [f"{kind} used test and OOD texts, through {key}" for kind, key in monitors(trainer, "track/")]
         if not module.monitor:
             return notes
         if not validated:

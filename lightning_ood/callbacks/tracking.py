@@ -9,7 +9,7 @@ from pytorch_lightning import LightningModule, Trainer
 
 from lightning_ood.callbacks.extraction import Extract
 from lightning_ood.callbacks.own_module import OwnModuleTracking
-from lightning_ood.callbacks.periodic import PeriodicEvaluation, corpus_of, rough_tokens, watching_tracked
+from lightning_ood.callbacks.periodic import PeriodicEvaluation, corpus_of, monitors, rough_tokens
 from lightning_ood.catalogue.background import background_texts
 from lightning_ood.corpus.sampling import stratified_sample
 from lightning_ood.corpus.splits import Corpus, Split
@@ -78,7 +78,8 @@ class OODTracker(PeriodicEvaluation):
             raise UserError("ood.track_every_n_steps must be at least 1, or null to track by epoch alone.")
         if (track_size or 0) < 0 or (track_train_size is not None and track_train_size < 2):
             raise UserError("ood.track_size must be at least 0, and ood.track_train_size at least 2.")
-        entries = detectors.replace(",", " ").split() if isinstance(detectors, str) else list(detectors)
+        entries = detectors.replace(",", " ").split() if isinstance(detectors, str) else detectors
+        entries = list(entries) if isinstance(entries, Iterable) else [entries]
         if not entries:
             raise UserError("ood.detectors is empty. Name at least one, such as msp, which costs nothing.")
         self._entries, self._instances = split_off_instances(entries)
@@ -95,23 +96,28 @@ class OODTracker(PeriodicEvaluation):
             self._own_module = OwnModuleTracking(self.specs, self._instances, are_default, extract, loaders, ood, sizes)
 
     def _resolved(self, known: Mapping[str, Spec]) -> dict[str, Spec]:
-        specs = resolve(self._entries, known)
-        if taken := specs.keys() & self._instances.keys():
+        instances = {name: spec_of_instance(name, instance) for name, instance in self._instances.items()}
+        if taken := [name for name in instances if name in self._entries]:
             raise UserError(f"Two detectors are named {min(taken)!r}. Give the instance a name, as (name, instance).")
-        return specs | {name: spec_of_instance(name, instance) for name, instance in self._instances.items()}
+        return resolve(self._entries, {**known, **instances}) | instances
 
     @property
     def state_key(self) -> str:
-        sets = list(self._own_module.extraction.loaders) if self._own_module else []
-        return self._generate_state_key(detectors=list(self.specs), sets=sets, size=self.track_size)
+        """Lightning wants it to differ between a Trainer's callbacks, and to stay the same when a run is continued."""
+        if self._own_module:
+            extraction = self._own_module.extraction
+            return self._generate_state_key(
+                extract=getattr(extraction.extract, "__name__", ""), ood=self._own_module.sets
+            )
+        return self._generate_state_key(detectors=list(self.specs), size=self.track_size)
 
     def state_dict(self) -> dict[str, Any]:
         """A continued run can no longer compute the features of the model before its first step."""
-        return self._own_module.extraction.before if self._own_module else {}
+        return self._own_module.extraction.state_dict() if self._own_module else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self._own_module:
-            self._own_module.extraction.before = state_dict
+            self._own_module.extraction.load_state_dict(state_dict)
 
     def usable(self, module: TextModule, corpus: Corpus, trains: bool) -> dict[str, Spec]:
         """Return the detectors that this run can score. Without training, those are the ones on pre-trained views."""
@@ -150,7 +156,7 @@ class OODTracker(PeriodicEvaluation):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._sample, self._pretrained = {}, {}
-        for kind, key in watching_tracked(trainer) if stage == "fit" and trainer.is_global_zero else ():
+        for kind, key in monitors(trainer, "track/") if stage == "fit" and trainer.is_global_zero else ():
             log.warning("%s monitors %s. Results on those test and OOD texts will be too favourable.", kind, key)
         if stage == "fit" and trainer.max_epochs != 0 and self.track_size != 0 and not self._own_module:
             if not isinstance(pl_module, TextModule) or not isinstance(trainer.datamodule, TextData):  # type: ignore[attr-defined]

@@ -23,7 +23,7 @@ from lightning_ood.errors import UserError
 from lightning_ood.export import destination
 from lightning_ood.runs import saved
 from lightning_ood.runs.directory import Run
-from lightning_ood.runs.hub import is_hub_name
+from lightning_ood.runs.hub import is_hub_name, location
 from lightning_ood.tables import open_table, read_texts
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ def guard_parser(
     """Return a parser with a guard's options and, if the command `reads_file`, those for a file of texts."""
     parser = new_parser(command, description)
     parser.add_argument(
-        "run", type=Path, metavar="RUN", help="a finished run, a guard's folder, or ORG/NAME[@REVISION] on the Hub"
+        "run", type=location, metavar="RUN", help="a finished run, a guard's folder, or ORG/NAME[@REVISION] on the Hub"
     )
     parser.add_argument("--allow_user_classes", action="store_true", help="import classes that the guard names")
     if reads_file:
@@ -52,7 +52,8 @@ def guard_parser(
 def load_guard(options: Namespace, path: Path | None = None) -> "Guard":
     from lightning_ood.guard import Guard
 
-    return Guard.load(path or options.run, device=options.device, allow_user_classes=options.allow_user_classes)
+    folder = saved.find(path or options.run, "guard")
+    return Guard.load(folder, device=options.device, allow_user_classes=options.allow_user_classes)
 
 
 def check_new_guard(options: Namespace) -> Path:

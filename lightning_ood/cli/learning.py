@@ -14,6 +14,7 @@ from lightning_ood.corpus.out_of_scope import label_names
 from lightning_ood.errors import UserError
 from lightning_ood.files import write_text
 from lightning_ood.runs import saved
+from lightning_ood.runs.hub import location
 from lightning_ood.tables import open_table
 
 if TYPE_CHECKING:
@@ -65,7 +66,7 @@ def _assess_options(args: list[str]) -> Namespace:
     tuning.add_argument("--output", type=Path, metavar="OUT", help="a folder for a new guard with that threshold")
     gate = parser.add_argument_group("comparing")
     about = "the guard that RUN is to replace: exits with 1 if RUN breaks more texts than it mends"
-    gate.add_argument("--against", type=Path, metavar="OTHER", help=about)
+    gate.add_argument("--against", type=location, metavar="OTHER", help=about)
     about = "also exit with 1 if RUN breaks more than this share of the texts, such as 0.02"
     gate.add_argument("--max_broken", type=float, metavar="SHARE", help=about)
     options = parser.parse_args(args)

@@ -18,6 +18,7 @@ from lightning_ood.errors import UserError
 from lightning_ood.paraphrase.corpus import PairReader, second_column
 from lightning_ood.runs import saved
 from lightning_ood.runs.directory import Run, find_runs
+from lightning_ood.runs.hub import location
 from lightning_ood.tables import open_table
 
 
@@ -66,7 +67,7 @@ def score(args: list[str]) -> int:
         "paraphrase score",
         "Write each row of FILE with a score, which is above 0 if its two sentences mean the same.",
     )
-    parser.add_argument("run", type=Path, metavar="RUN", help="a finished run, or a predictor's folder")
+    parser.add_argument("run", type=location, metavar="RUN", help="a finished run, or a predictor's folder")
     parser.add_argument("file", metavar="FILE", help="a file of pairs, or - for standard input")
     parser.add_argument("--output", metavar="OUT", help=OUTPUT_HELP)
     parser.add_argument("--method", default="gapx", help="gapx (the default), gap, oodp, idp or classifier")

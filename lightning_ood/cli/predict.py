@@ -8,10 +8,11 @@ from pytorch_lightning.cli import LightningArgumentParser
 
 from lightning_ood.cli.lightning import CheckpointCommand, run_on_checkpoint
 from lightning_ood.cli.options import OUTPUT_HELP
+from lightning_ood.corpus.examples import checked_text
 from lightning_ood.corpus.splits import Pairs, Split
 from lightning_ood.errors import UserError
 from lightning_ood.modules.base import placement_of
-from lightning_ood.tables import ReadOptions, Table, annotating, read_texts
+from lightning_ood.tables import ReadOptions, Table, annotating, open_table
 
 _ABOUT = """\
 Write the answers of a run's checkpoint: lightning predict --run_dir RUN [--input FILE] [--output OUT]
@@ -21,19 +22,26 @@ The texts are by default those of the test split. For verdicts, and for files of
 class _PredictCommand(CheckpointCommand):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         super().add_arguments_to_parser(parser)
-        parser.add_argument("--input", type=str | None, help="A file with the column `text`.")
+        parser.add_argument("--input", type=str | None, help="A file of texts. Its other columns are kept.")
+        parser.add_argument("--text_column", type=str, default="text", help="The column of --input that has the texts.")
         parser.add_argument("--output", type=str | None, help=OUTPUT_HELP)
 
     def predict(self, ckpt_path: str, **arguments: Any) -> None:
         if self.pairs and self.options.input:
             raise UserError("--input takes single texts. For a file of pairs, use `lightning paraphrase score`.")
-        split = Split(read_texts(self.options.input)) if self.options.input else self.datamodule.split("test")
-        self.datamodule.predicted = split
+        if self.options.input:
+            with open_table(self.options.input, ReadOptions(self.options.text_column)) as table:
+                rows = list(table.filled_rows())
+            self.datamodule.predicted = Split([checked_text(row.text, table.where(row.number)) for row in rows])
+        else:
+            rows = list(table := _as_table(self.datamodule.split("test")))
         batches = self.trainer.predict(self.model, datamodule=self.datamodule, ckpt_path=ckpt_path, weights_only=True)
         shares = placement_of(self.trainer).gather(batches or [])
         if self.trainer.is_global_zero:
             answers = dict(row for share in shares for batch in share for row in _rows(batch))
-            _write(split, [answers[row] for row in range(len(split))], self.options.output)
+            fields = {name: type(value) for name, value in answers[0].items()}
+            with annotating(table, self.options.output, fields) as write:
+                write(rows, [answers[row] for row in range(len(rows))])
 
 
 def _rows(batch: Any) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -42,12 +50,10 @@ def _rows(batch: Any) -> Iterator[tuple[int, dict[str, Any]]]:
         yield row, {name: values[place] for name, values in columns.items()}
 
 
-def _write(split: Split, answers: list[dict[str, Any]], output: str | None) -> None:
+def _as_table(split: Split) -> Table:
     texts = {"text1": split.texts, "text2": split.seconds} if isinstance(split, Pairs) else {"text": split.texts}
     records = ((row + 1, {name: own[row] for name, own in texts.items()}, None) for row in range(len(split)))
-    table = Table("the texts", "row", list(texts), records, ReadOptions(next(iter(texts))))
-    with annotating(table, output, {name: type(value) for name, value in answers[0].items()}) as write:
-        write(list(table), answers)
+    return Table("the texts", "row", list(texts), records, ReadOptions(next(iter(texts))))
 
 
 predict = partial(run_on_checkpoint, "predict", kind=_PredictCommand, about=_ABOUT)

@@ -9,7 +9,7 @@ from typing import Any
 from lightning_ood.cli.options import DEVICE_HELP, new_parser
 from lightning_ood.errors import UserError
 from lightning_ood.runs import saved
-from lightning_ood.runs.hub import is_hub_name
+from lightning_ood.runs.hub import is_hub_name, location
 from lightning_ood.serving import command
 from lightning_ood.serving.reloading import CannotServe
 
@@ -18,7 +18,7 @@ def serve(args: list[str]) -> int:
     parser = new_parser("serve", "Serve a guard over HTTP. It takes a new guard whenever its folder changes.")
     parser.add_argument(
         "run",
-        type=Path,
+        type=location,
         metavar="RUN",
         help="a finished run, the folder of a guard or an export, or a guard on the Hub",
     )

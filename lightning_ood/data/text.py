@@ -75,6 +75,9 @@ class BenchmarkData(TextData):
             self.benchmark = replace(self.benchmark, draw=sample_seed)
         self.name, self.published = self.benchmark.name, self.benchmark.published
 
+    def recipe(self) -> dict[str, Any]:
+        return super().recipe() | ({"draw": self.sample_seed} if isinstance(self.benchmark, OpenIntent) else {})
+
     def read(self) -> Corpus:
         return checked_corpus(self.benchmark.load(), type(self.benchmark).__name__)
 

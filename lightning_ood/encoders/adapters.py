@@ -35,6 +35,16 @@ class LoRA:
         if self.rank < 1 or not self.alpha > 0 or not 0 <= self.dropout < 1:
             raise UserError(f"{self} needs a rank of at least 1, an alpha above 0, and a dropout from 0 to below 1.")
 
+    @classmethod
+    def of(cls, settings: Any) -> "LoRA":
+        """Also take the settings as a dict, which is how a checkpoint has them."""
+        try:
+            return settings if isinstance(settings, cls) else cls(**settings)
+        except TypeError:
+            raise UserError(
+                f"lora is {settings!r}. Give LoRA(rank=8), or a dict of rank, alpha, dropout and layers."
+            ) from None
+
 
 def add_adapters(model: Any, settings: LoRA) -> None:
     """Freeze `model`, and give it adapters in float32. They start out changing nothing."""

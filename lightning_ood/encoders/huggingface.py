@@ -86,8 +86,8 @@ class HuggingFaceEncoder(Pretrained, ExportableEncoder):
     ) -> None:
         config = load_config(backbone)
         kind = config.model_type
-        if is_causal(config) and kind in HEADS:
-            raise UserError(f"{backbone} is a text encoder that is set to decode. Remove is_decoder from its config.")
+        if is_causal(config) and kind in (*HEADS, "xlnet"):
+            raise UserError(f"{backbone} is neither a plain text encoder nor a plain decoder. Choose another model.")
         if num_classes is not None:
             config.num_labels = num_classes
         if kind in HEADS:
@@ -106,7 +106,9 @@ class HuggingFaceEncoder(Pretrained, ExportableEncoder):
         if self.packs:
             BlockwiseBatch.prepare(self.model)
         self.linear = self.plain = None
-        self.causal, self.dtype_name = is_causal(config), dtype
+        self.causal, self.dtype_name = is_causal(config) and not config.is_encoder_decoder, dtype
+        if self.causal and [name for name, _ in self.model.named_children()][1:] not in (["score"], ["classifier"]):
+            raise UserError(f"{backbone} is a decoder whose head is more than one linear layer. Choose another model.")
         if self.model.config.pad_token_id is None:  # Padding is masked, so any token will do.
             self.model.config.pad_token_id = self.tokenizer.pad_token_id or self.tokenizer.eos_token_id or 0
         below = set(self.model.base_model.modules())

@@ -40,7 +40,11 @@ def loading(backbone: str) -> Iterator[None]:
             raise
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         if _is_missing_folder(backbone):
-            cause = f"there is no such folder in {Path.cwd()}."
+            cause = (
+                "there is no such folder."
+                if Path(backbone).is_absolute()
+                else f"there is no such folder in {Path.cwd()}."
+            )
         raise UserError(f"Cannot load the model {backbone!r}: {cause}\n{remedy}") from error
 
 

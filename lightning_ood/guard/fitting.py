@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from numbers import Integral
 from typing import Literal
 
 import torch
@@ -44,7 +45,7 @@ class ModelSettings:
     seed: int
 
     def __post_init__(self) -> None:
-        if self.epochs is not None and (not isinstance(self.epochs, int) or self.epochs < 1):
+        if self.epochs is not None and (not isinstance(self.epochs, Integral) or self.epochs < 1):
             raise UserError(f"epochs is {self.epochs!r}. Give at least 1, or freeze_encoder=True to fine-tune nothing.")
         if isinstance(kind := self.backbone, type):
             raise UserError(f"`backbone` takes an instance of an encoder, and not its class. Write {kind.__name__}().")
@@ -63,7 +64,9 @@ class ModelSettings:
     ) -> HuggingFaceEncoder:
         from lightning_ood.finetuning import fine_tune  # The only step that needs Lightning.
 
-        return fine_tune(corpus, backbone, loss, self.lr, self.epochs, self.max_length, self.seed, placement)
+        return fine_tune(
+            corpus, backbone, loss, self.lr, self.epochs and int(self.epochs), self.max_length, self.seed, placement
+        )
 
 
 def fit_guard(

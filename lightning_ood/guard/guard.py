@@ -17,6 +17,7 @@ from lightning_ood.corpus.examples import Example
 from lightning_ood.corpus.out_of_scope import label_names
 from lightning_ood.corpus.own import examples_of
 from lightning_ood.corpus.splits import Label
+from lightning_ood.detectors import Detector
 from lightning_ood.encoders.base import Encoder
 from lightning_ood.encoders.devices import find_device
 from lightning_ood.encoders.placement import Placement
@@ -117,8 +118,7 @@ class Guard:
         if precision not in ("float32", "bfloat16"):
             raise unknown("precision", precision, ["float32", "bfloat16"])
         placement = Placement(find_device(device), precision)
-        chosen = dict(detector) if isinstance(detector, Mapping) else str(detector)
-        settings = GuardSettings(chosen, store_texts, reject_style=reject_style, exact=exact)
+        settings = GuardSettings(_detector_entry(detector), store_texts, reject_style=reject_style, exact=exact)
         if not isinstance(seed, Integral):
             raise UserError(f"seed is {seed!r}. Give a whole number.")
         if revision and (not isinstance(backbone, str) or Path(backbone).is_dir()):
@@ -155,7 +155,7 @@ class Guard:
             detector: As in `fit`. Here `auto` is `compass`, so the guard also rejects an unfamiliar style.
         """
         placement = Placement(find_device(device))
-        settings = GuardSettings(dict(detector) if isinstance(detector, Mapping) else str(detector), store_texts)
+        settings = GuardSettings(_detector_entry(detector), store_texts)
         guard = cls(guard_of_module(module, data, settings, placement), device)
         guard._scorer.serve_on(placement.device)
         guard._calibration.warn()
@@ -179,9 +179,10 @@ class Guard:
             revision: The branch, tag or commit on the Hub.
         """
         place = find_device(device)
-        if revision and (not hub.is_hub_name(Path(path)) or "@" in str(path)):
+        path = hub.location(path)
+        if revision and (not hub.is_hub_name(path) or "@" in str(path)):
             raise UserError("`revision` goes with a plain ORG/NAME on the Hub. Give one, or leave it out.")
-        path = f"{path}@{revision}" if revision else path
+        path = Path(f"{path}@{revision}") if revision else path
         state = storage.read(saved.find(path, storage.KIND), allow_user_classes)
         state.scorer.serve_on(place)
         return cls(state, device)
@@ -407,6 +408,15 @@ class Guard:
 
 
 Guard.__module__ = "lightning_ood.guard"  # Pickles name the class by it, so it must be a public path.
+
+
+def _detector_entry(detector: Any) -> str | dict[str, Any]:
+    if isinstance(detector, Detector):
+        raise UserError(
+            "A guard stores its detector's settings, so it takes no instance. Give a name, or settings such as "
+            '{"class_path": "KNN", "init_args": {"k": 3}, "view": "ft.last_cls"}.'
+        )
+    return dict(detector) if isinstance(detector, Mapping) else str(detector)
 
 
 def _labelled(texts: Iterable[str], labels: Iterable[Label]) -> list[Example]:

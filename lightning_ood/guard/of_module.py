@@ -37,7 +37,8 @@ def guard_of_module(
     if module.network.lora:
         encoders["pre"] = encoders["ft"].unadapted()
     for encoder in encoders.values():
-        encoder.zero_grad()
+        if not encoder.dtype_name:
+            encoder.float()  # As it will be loaded, whatever `bf16-true` made of it.
     splits = {name: corpus.splits[name] for name in SPLITS if name in corpus.splits}
     features = {
         name: encode(split.texts, plan.views(), encoders, placement, f"Encoding {name}")

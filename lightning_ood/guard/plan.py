@@ -115,6 +115,8 @@ def plan_guard(
         if view == LOGITS:
             if len(classes or []) < 2:
                 raise UserError(f"{name!r} reads a classifier's logits, and this guard only detects. Choose auto.")
+        elif view.output == "penultimate" and not fine_tuned:
+            raise UserError(f"{name!r} reads a fine-tuned model's head. Fine-tune the encoder, or choose auto.")
         elif view not in pretrained and not (fine_tuned and view.source == "ft"):
             raise UserError(f"A guard cannot use {name!r}, which reads {view}. Choose another, such as auto.")
     main_view = View("pre", encoder.views[0])

@@ -150,9 +150,7 @@ def log_to_all_loggers(trainer: Trainer, metrics: Mapping[str, float], epoch: fl
     for logger in trainer.loggers:
         plot_by_epoch(logger, metrics)
         own = metrics
-        if _is_a(
-            logger, "MLFlowLogger"
-        ):  # Lightning would drop what MLflow refuses in a name, with a warning for each.
+        if _is_a(logger, "MLFlowLogger"):  # Lightning would drop what MLflow refuses in a name, and warn each time.
             own = {re.sub(r"[^a-zA-Z0-9_/. -]", "_", key): value for key, value in metrics.items()}
         logger.log_metrics({"epoch": epoch, **own}, step=max(steps - 1, 0))
         logger.save()

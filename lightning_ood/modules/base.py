@@ -172,6 +172,8 @@ class BaseModule(LightningModule, ABC):
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         """Nothing here waits for the device, except to show the loss every few steps."""
+        if not isinstance(batch, Mapping):
+            raise UserError("This module trains on the package's DataModules. For lists, use ListData(texts, labels).")
         if batch_idx % self.trainer.accumulate_grad_batches == 0:
             # Lightning would keep the last step's gradients until the activations are at their largest.
             for optimiser in self.trainer.optimizers:
@@ -266,9 +268,11 @@ class TextModule(BaseModule):
         texts = batch.get("texts", batch.get("text")) if isinstance(batch, Mapping) else batch
         texts = [texts] if isinstance(texts, str) else texts
         if isinstance(texts, list | tuple) and texts and isinstance(texts[0], list | tuple):
-            texts = texts[0]  # A loader of (text, label) gives a column of each.
+            texts = texts[0] if len(texts) <= 2 else None  # A loader collates rows of (text, label) into two columns.
         if not isinstance(texts, Iterable) or not all(isinstance(text, str) for text in texts):
-            raise UserError("A batch must be a list of texts, (texts, labels), or a dict with the key `text`.")
+            raise UserError(
+                "A batch must be a list of texts, the two columns (texts, labels), or a dict with the key `text`."
+            )
         return list(texts)
 
     def tokenize(self, inputs: Sequence[str]) -> Tokens:

@@ -1,7 +1,7 @@
 """The classifier, with the GNOME paper's recipe as its defaults."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any, ClassVar, Literal
 
@@ -110,7 +110,7 @@ class Classifier(TextModule):
         if loss == "prototype" and (recadam or head_epochs):
             raise UserError("The loss `prototype` has a recipe of its own. Leave out model.recadam and head_epochs.")
         if lora is not None and (recadam or head_epochs or loss == "prototype"):
-            raise UserError("LoRA goes with neither recadam, head_epochs nor the loss `prototype`. Leave one out.")
+            raise UserError("LoRA takes neither recadam, head_epochs nor the loss `prototype`. Try --model.loss ce.")
         if dtype not in (None, "bfloat16", "float16"):
             raise unknown("dtype", dtype, ["bfloat16", "float16"])
         if dtype and (classifier or not (lora is not None or freeze_encoder)):
@@ -118,7 +118,7 @@ class Classifier(TextModule):
                 "model.dtype goes with model.lora or model.freeze_encoder, since 16 bits lose small steps of training. "
                 "To compute in 16 bits, use --trainer.precision bf16-mixed."
             )
-        lora = LoRA(**lora) if isinstance(lora, Mapping) else lora  # As a checkpoint has it.
+        lora = None if lora is None else LoRA.of(lora)
         self.save_hyperparameters()
         self.hparams["lora"] = lora and asdict(lora)
         for name in ("loss", "recadam"):  # Objects given from Python would keep checkpoints from loading safely.
@@ -238,8 +238,15 @@ class Classifier(TextModule):
         return {"pre": pre, "ft": self.network if trained or self.ready else pre}
 
     def align(self, data: TextData) -> None:
+        corpus, own = data.corpus, list(self.classes)
         if self.classifier:
-            data.corpus = with_classes(data.corpus, self.classes)
+            data.corpus = with_classes(corpus, own)
+        elif corpus.classes and corpus.classes != own and set(corpus.classes) <= set(own):
+            data.corpus = replace(with_classes(corpus, own), origin=replace(corpus.origin, labels=None))
+        elif own and len(corpus.classes) > len(own):
+            raise UserError(
+                f"The data has {len(corpus.classes)} classes, and the model {len(own)}. Give it data.classes."
+            )
 
     def origins(self) -> dict[str, dict[str, str]]:
         if not self.classifier:
@@ -266,6 +273,17 @@ class Classifier(TextModule):
             self.align(data)
             if stage in ("validate", "test") and not data.corpus.test.labels:
                 raise UserError(f"{stage} measures accuracy, and this run's data has no labels. Use `score` instead.")
+        if self.network.dtype_name and str(self.trainer.precision).endswith("16-true"):
+            raise UserError(
+                "With model.dtype, this precision would round the adapters too. Use bf16-mixed or 16-mixed."
+            )
+        if (
+            stage == "fit"
+            and self.fine_tunes
+            and self.network.dtype_name == "float16"
+            and self.trainer.precision != "16-mixed"
+        ):
+            rank_zero_warn("Gradients can underflow in float16 unless the Trainer's precision is 16-mixed.")
         if stage == "fit" and not self.fine_tunes and self.trainer.max_epochs != 0:
             raise UserError(f"A {self.variant} model is not fine-tuned. Give the Trainer max_epochs=0.")
         # Before DDP wraps the model, which then copies rank 0's head to all ranks.

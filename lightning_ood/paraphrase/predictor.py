@@ -21,6 +21,7 @@ from lightning_ood.forking import without_forks
 from lightning_ood.paraphrase.formulas import METHODS, ROLES, SWITCH, Calibration, checked_c, needed_by, scores_of
 from lightning_ood.paraphrase.models import Conditional, CrossEncoder, Joint, PretrainedPairModel
 from lightning_ood.runs import saved
+from lightning_ood.runs.hub import location
 from lightning_ood.tables import Row, Table
 from lightning_ood.tables.output import annotate
 from lightning_ood.texts import Pair, fault_of
@@ -63,7 +64,7 @@ class Predictor:
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, device: str | None = None) -> "Predictor":
         """Open a predictor's folder, or that of a run. It needs no network, and runs no stored code."""
-        return cls(*read_predictor(path), device)
+        return cls(*read_predictor(location(path)), device)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a self-contained folder. A predictor that is there is replaced, or stays whole if this fails."""

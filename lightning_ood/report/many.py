@@ -99,7 +99,8 @@ def _runs(experiments: Sequence[Experiment]) -> Table:
         for record in experiment.runs + experiment.other_guards:
             row: dict[str, Cell] = {EXPERIMENT: experiment.number, "Seed": record.results["seed"]}
             row |= {"Folder": str(record.run.path), "Recipe": record.results["recipe"]}
-            rows.append({**row, "Guard's detector": record.guard_detector})
+            accuracy = share(record.results["test"]["accuracy"]) if experiment.other_guards else None
+            rows.append({**row, "Guard's detector": record.guard_detector, "Accuracy": accuracy})
     return Table("runs", "Runs", rows)
 
 

@@ -20,7 +20,8 @@ _PUBLISHED = {
 _NOTES = [
     "A benchmark's name ends in the percentage of its classes that are known. All other test texts are the open class. "
     "F1 known is the macro F1 of the known classes. A figure is the mean over the runs ± their standard deviation.",
-    "A text is open if it scores above all but a share α of the validation texts, which are of known classes.",
+    "A text is open if it scores above all but a share α of the validation texts, which are of known classes. "
+    "Choose α before you look: the best row is chosen on out-of-scope test texts.",
     "Published figures are from TEXTOIR (Zhang et al., 2021): BERT-base, with ten other draws and each method's own "
     "threshold.",
 ]
@@ -40,7 +41,7 @@ def tables(experiments: Sequence[Experiment]) -> Iterator[Table]:
             }
             rows.append({"Model": "published, BERT-base", "Detector": method, **cells})
         departures = departures_of(each for draws in trainings.values() for each in draws)
-        yield Table(benchmark, f"Open intents: {benchmark}", rows, _NOTES, departures, best_by="Accuracy")
+        yield Table(benchmark, f"Open intents: {benchmark}", rows, _NOTES, departures)
 
 
 def _rows(draws: Sequence[Experiment]) -> Iterator[dict[str, Cell]]:

@@ -143,7 +143,15 @@ class Experiment:
     @property
     def training(self) -> str:
         """A hash that is equal for experiments with the same training on different benchmarks."""
-        by_benchmark = ("model.classes", "model.select_by", "data.benchmark", "data.classes", "data.splits", "ood")
+        by_benchmark: tuple[str, ...] = (
+            "model.classes",
+            "model.select_by",
+            "data.benchmark",
+            "data.classes",
+            "data.splits",
+            "ood",
+        )
+        by_benchmark += ("data.draw",)
         settings = {key: value for key, value in self.settings.items() if not key.startswith(by_benchmark)}
         return digest([self.model, settings])
 
@@ -216,7 +224,8 @@ def experiments_of(records: Iterable[FinishedRun]) -> tuple[list[Experiment], li
         experiment.changes = [
             f"{key} = {value}"
             for key, value in experiment.settings.items()
-            if any(each.get(key) != value for each in others) and key != "data.classes"
+            if any(each.get(key) != value for each in others)
+            and not ("data.draw" in experiment.settings and key.startswith(("data.classes", "data.splits")))
         ]
     return experiments, remarks
 

@@ -14,7 +14,13 @@ _IN_A_NEW_REPOSITORY = {".gitattributes", "README.md"}
 
 def is_hub_name(path: Path) -> bool:
     """Return whether `path` has the form of a name on the Hub. One that starts with an existing folder is a path."""
-    return bool(_NAME.fullmatch(path.as_posix())) and not os.path.lexists(path.parts[0])
+    return bool(_NAME.fullmatch(path.as_posix())) and path.suffix != ".json" and not os.path.lexists(path.parts[0])
+
+
+def location(given: str | os.PathLike[str]) -> Path:
+    """Return what a user gave as a path. `./a/b` and a `Path` mean a folder, so they must not pass for a Hub name."""
+    path, may_be_name = Path(given), isinstance(given, str) and not given.startswith(".")
+    return path.absolute() if is_hub_name(path) and not may_be_name else path
 
 
 def download(path: Path, kind: str) -> Path:

@@ -1,6 +1,6 @@
 """Detectors that are given as objects, which a spec can only point to."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import count
 from typing import Any
 
@@ -18,13 +18,16 @@ def split_off_instances(entries: Iterable[Any]) -> tuple[list[Any], dict[str, De
             plain = type(entry).__name__.lower()
             names = (f"{plain}_{number}" if number > 1 else plain for number in count(1))
             entry = next(name for name in names if name not in instances), entry
-        if not isinstance(entry, tuple):
+        if isinstance(entry, str | Mapping):
             written.append(entry)
             continue
-        name, detector = entry
+        name, detector = entry if isinstance(entry, tuple) and len(entry) == 2 else ("detector", entry)
         check_name("a detector", name, instances)
         if not isinstance(detector, Detector) or isinstance(detector, Fusion):
-            raise UserError(f"{name!r} must be a Detector that reads features. Write a fusion as {{name, fuse}}.")
+            raise UserError(
+                f"{detector!r:.60} is no detector that reads features. Give an instance of a subclass of "
+                "lightning_ood.detectors.Detector. Write a fusion as a dict with `name` and `fuse`."
+            )
         instances[name] = detector
     return written, instances
 

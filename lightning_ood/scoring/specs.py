@@ -125,7 +125,8 @@ def _complete(written: object, scope: Mapping[str, Spec]) -> Spec:
     if isinstance(written, str):
         if written not in scope:
             raise unknown("detector", written, scope)
-        written = scope[written]
+        if "instance" in (written := scope[written]):
+            return written
     if not isinstance(written, Mapping) or not ("fuse" in written or {"class_path", "view"} <= set(written)):
         raise UserError(f"{written!r} is no detector. Give a name, or `class_path` and `view`, or `fuse`.")
     spec = _fusion(written, scope) if "fuse" in written else _reading(written)

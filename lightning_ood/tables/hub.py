@@ -101,7 +101,7 @@ def _failure(data: _DatasetName, error: Exception) -> UserError:
         return UserError(
             f"{data.name} is a folder, but cannot be read as a Hugging Face data set ({cause}). "
             "Name a file in it, a folder written by save_to_disk, a copy of a data set's repository, or a folder that "
-            "has a folder of text files for each class."
+            "has a folder of text files for each class. Of a Rasa project, name its nlu.yml."
         )
     return UserError(
         f"There is no file or folder {data.name} in {Path.cwd()}, and no Hugging Face data set of that name could be "

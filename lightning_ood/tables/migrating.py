@@ -1,5 +1,6 @@
 """Reads the training files of other tools: Rasa's NLU YAML, fastText's lines, and a folder for each class."""
 
+import logging
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -16,13 +17,16 @@ _FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)\s?")
 _ENTITY = re.compile(r"\[([^\[\]]+)\](?:\([^()]+\)|\{[^{}]+\}|\[\s*\{[^\[\]]+\}\s*\])")
 _RASA = "Rasa's training data has a list under `nlu`, whose items have an `intent` and `examples`."
 _SPLITS = {"data", "dev", "eval", "test", "testing", "train", "training", "val", "valid", "validation"}
-_DATA_SET_SUFFIXES = {".arrow", ".csv", ".gz", ".json", ".jsonl", ".parquet", ".tsv", ".yaml", ".yml", ".zip"}
+_NO_PLAIN_TEXT = {".arrow", ".csv", ".gz", ".json", ".jsonl", ".parquet", ".tsv", ".xlsx", ".yaml", ".yml", ".zip"}
+_NO_PLAIN_TEXT |= {".docx", ".gif", ".jpeg", ".jpg", ".pdf", ".png"}
 _LEFT_BY_WINDOWS = {"desktop.ini", "thumbs.db"}
+
+log = logging.getLogger(__name__)
 
 
 def is_fasttext(head: Iterable[str]) -> bool:
     labelled = [bool(_FASTTEXT_LABEL.search(line)) for line in head if line.strip()]
-    return 2 * sum(labelled) >= len(labelled) > 0
+    return 2 * sum(labelled) > len(labelled)
 
 
 def read_fasttext(file: Input, options: ReadOptions) -> Table:
@@ -41,17 +45,25 @@ def read_fasttext(file: Input, options: ReadOptions) -> Table:
 def read_rasa(file: Input, options: ReadOptions) -> Table:
     """YAML's nodes keep their line numbers, and keep an intent such as `yes` as it is written."""
     try:
-        root = yaml.compose("".join(file.lines()), yaml.SafeLoader)
+        roots = list(yaml.compose_all("".join(file.lines()), yaml.SafeLoader))
     except (yaml.YAMLError, RecursionError) as error:
         line = f", line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
         raise UserError(f"{file.name}{line}: broken YAML ({getattr(error, 'problem', error)}). Correct it.") from None
-    items = [item for nlu in _under(root, "nlu") if isinstance(nlu, yaml.SequenceNode) for item in nlu.value]
+    lists = [nlu for root in roots for nlu in _under(root, "nlu")]
+    items = [item for nlu in lists if isinstance(nlu, yaml.SequenceNode) for item in nlu.value]
     if not (intents := [(name.value, item) for item in items for name in _under(item, "intent")]):
         raise UserError(f"{file.name} has no intents. {_RASA}")
 
     def records() -> Records:
         for intent, item in intents:
-            for number, text in (each for examples in _under(item, "examples") for each in _examples(examples)):
+            if not (found := [each for examples in _under(item, "examples") for each in _examples(examples)]):
+                log.warning(
+                    "%s, line %d: the intent %r has no `examples`, and is left out.",
+                    file.name,
+                    item.start_mark.line + 1,
+                    intent,
+                )
+            for number, text in found:
                 if text is None or not isinstance(intent, str):
                     yield number, {}, "not an example of an intent. Write each as `- text`, below `examples: |`."
                 else:
@@ -79,18 +91,31 @@ def _examples(node: yaml.Node) -> Iterator[tuple[int, str | None]]:
 def class_files(folder: Path) -> list[Path]:
     """Return the files of a folder that has a folder for each class. A Hugging Face data set's folder has none."""
     files = []
-    for parent, folders, names in os.walk(folder, onerror=_cannot_read):
-        folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
+    for parent, folders, names in os.walk(folder, onerror=_cannot_read, followlinks=True):
+        above = Path(parent).resolve()  # A link to a folder above would never end.
+        folders[:] = [
+            name
+            for name in folders
+            if not name.startswith((".", "__MACOSX")) and not above.is_relative_to(Path(parent, name).resolve())
+        ]
         kept = (name for name in names if not name.startswith(".") and name.lower() not in _LEFT_BY_WINDOWS)
         files += [Path(parent, name) for name in kept if Path(parent) != folder]
-    if any(file.suffix.lower() in _DATA_SET_SUFFIXES for file in files) or {file.stem for file in files} <= _SPLITS:
+    texts = sorted(file for file in files if file.suffix.lower() not in _NO_PLAIN_TEXT)
+    if 2 * len(texts) <= len(files) or {file.stem.lower() for file in texts} <= _SPLITS:
         return []
-    places = [file.relative_to(folder).parts for file in files]
-    if {parts[0] for parts in places} <= _SPLITS:
-        if nested := next((parts for parts in sorted(places, reverse=True) if len(parts) > 2), None):
-            raise UserError(f"{folder} holds splits. Name one, with a folder for each class: {folder / nested[0]}.")
-        return []
-    return sorted(files)
+    places = [file.relative_to(folder).parts for file in texts]
+    tops = {parts[0] for parts in places}
+    nested = [parts[0] for parts in places if len(parts) > 2]
+    if 2 * len(nested) > len(places) and (len(tops) == 1 or any(map(names_a_split, tops))):
+        example = folder / max(nested, key=lambda name: "train" in name.lower())
+        raise UserError(
+            f"{folder} holds splits, or one folder of classes. Name one with a folder for each class: {example}."
+        )
+    return [] if {name.lower() for name in tops} <= _SPLITS else texts
+
+
+def names_a_split(name: str) -> bool:
+    return not _SPLITS.isdisjoint(re.split("[^a-z]+", name.lower()))
 
 
 def _cannot_read(error: OSError) -> None:
@@ -99,6 +124,9 @@ def _cannot_read(error: OSError) -> None:
 
 def read_folder(folder: Path, files: list[Path], options: ReadOptions) -> Table:
     """Each file is one text, and its label is the name of the first folder above it, seen from `folder`."""
+    others = [path for path in folder.glob("[!.]*/**/[!.]*") if path.suffix.lower() in _NO_PLAIN_TEXT]
+    if others:
+        log.warning("%d file(s) are skipped, as they are no plain texts, such as %s.", len(others), others[0])
 
     def records() -> Records:
         for number, path in enumerate(files, 1):

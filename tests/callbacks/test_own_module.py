@@ -100,17 +100,63 @@ def test_the_figures_are_those_worked_out_by_hand_and_training_is_unchanged(pack
     assert trainer.callback_metrics["track/accuracy"] == right.float().mean()
 
 
-def test_a_checkpoint_can_follow_a_figure_and_keeps_the_pretrained_view(caplog):
+def test_a_checkpoint_can_follow_a_figure_and_keeps_the_pretrained_view(caplog, monkeypatch):
     best = pytorch_lightning.callbacks.ModelCheckpoint("saved", monitor="track/far/md_pre/auroc", mode="max")
     first, _ = train(["md_pre"], epochs=1, more=[best])
     assert best.best_model_score == first.callback_metrics["track/far/md_pre/auroc"]
     assert "too favourable" in caplog.text
-    continued, _ = train(["md_pre"], ckpt_path=best.best_model_path)
+    continued, _ = train(["md_pre", "vim"], ckpt_path=best.best_model_path)
     assert continued.current_epoch == 2
     assert continued.callback_metrics["track/far/md_pre/auroc"] == best.best_model_score
+    assert "md_pre is not tracked" not in caplog.text
+    monkeypatch.setitem(ROWS, "far", ROWS["far"] + 1)
     other, _ = train(["md_pre", "md_ft"], ckpt_path=best.best_model_path)
     assert {key.split("/")[2] for key in other.callback_metrics if "far" in key} == {"md_ft"}
     assert "md_pre is not tracked" in caplog.text
+
+
+def test_a_monitor_reads_the_figure_of_the_weights_that_it_sees():
+    class Watching(pytorch_lightning.callbacks.Checkpoint):
+        monitor = "cka/features"
+
+        def on_validation_end(self, trainer, module):
+            seen.append(float(trainer.callback_metrics[self.monitor]))
+
+    seen, given, module = [], loaders(), new_module()
+    type(module).validation_step = lambda self, batch: None
+    callbacks = [OODTracker(["md_ft"], extract=extract, **given), Watching()]
+    trainer = pytorch_lightning.Trainer(
+        max_epochs=1, val_check_interval=5, num_sanity_val_steps=0, callbacks=callbacks, **QUIET
+    )
+    trainer.fit(module, given["train"], given["validation"])
+    assert 1 > seen[0] != seen[1]
+
+
+def test_a_loader_that_training_uses_is_not_used_up():
+    given = loaders()
+    rows = given["train"].dataset
+    given["train"] = DataLoader(rows, 10, sampler=range(80), num_workers=1, persistent_workers=True)
+    tracker = OODTracker(["md_ft"], track_train_size=40, extract=extract, **given)
+    (trainer := pytorch_lightning.Trainer(max_epochs=1, callbacks=[tracker], **QUIET)).fit(new_module(), given["train"])
+    assert trainer.global_step == 8
+    assert len(tracker.state_dict()["features"]["train"]["features"]) == 40
+
+
+def test_one_logit_a_column_of_labels_and_named_labels():
+    def binary(module, batch):
+        return {"features": batch["x"], "logits": batch["x"][:, 0] - 1, "labels": (batch["y"] == 0).float()[:, None]}
+
+    def named(module, batch):
+        return {"features": batch["x"], "labels": [f"class {label}" for label in batch["y"]]}
+
+    fused = [("mine", Mahalanobis()), {"name": "both", "fuse": ["mine"]}]
+    one, other = (
+        train(names, epochs=1, extract=each)[0].callback_metrics for names, each in [(["msp"], binary), (fused, named)]
+    )
+    assert one["track/accuracy"] == ((ROWS["test"][:, 0] > 1) == (LABELS["test"] == 0)).float().mean()
+    detector = Mahalanobis().fit(ROWS["train"], LABELS["train"])
+    auroc = roc_auc_score([0] * 41 + [1] * 23, detector.score(torch.cat([ROWS["test"], ROWS["far"]])))
+    assert float(other["track/far/both/auroc"]) == pytest.approx(auroc)
 
 
 def test_logits_and_labels_are_optional():

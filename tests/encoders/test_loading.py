@@ -28,7 +28,7 @@ def test_a_mistyped_path(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "models").mkdir()
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    with pytest.raises(UserError, match=r"no such folder in .*\nCheck the path"):
+    with pytest.raises(UserError, match=r"no such folder.*\nCheck the path"):
         HuggingFaceEncoder(path)
 
 

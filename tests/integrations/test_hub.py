@@ -66,6 +66,9 @@ def test_what_cannot_be_found_is_explained_and_a_download_works_offline(hub, qui
             Guard.load(name)
     with pytest.raises(UserError, match="`revision` goes with"):
         Guard.load(".", revision="main")
+    for path in ("./org/guard", Path("org/guard"), "org/guard.json"):
+        with pytest.raises(UserError, match=r"has no guard\.json"):
+            Guard.load(path)
     Guard.load("org/guard")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert Guard.load("org/guard").fingerprint == quick_guard.fingerprint

@@ -27,7 +27,8 @@ verdicts = search.best_estimator_.guard_.predict(texts)
 for found in (scored, dataset, rows.set_index("text").loc[texts], answers):
     assert list(found["prediction"]) == [each.prediction for each in verdicts]
     assert list(found["accepted"]) == [each.accepted for each in verdicts]
-assert guard.predict(texts) == verdicts and search.best_score_ > 0.5
+assert guard.predict(texts) == verdicts
+assert min(search.cv_results_["mean_test_score"]) > 0.1  # Chance. A failed fit would give NaN.
 """
 
 

@@ -10,7 +10,8 @@ import pytest
 from tests import tiny
 
 FORKING = """
-import os, signal, sys, threading, torch
+import os, signal, sys, threading, time, torch
+from tqdm import tqdm
 from lightning_ood import Guard
 from tests.tiny import FRESH
 
@@ -22,14 +23,16 @@ for folder in sys.argv[1:]:
 
     def predict():
         while not stop.is_set():
-            guard.predict(FRESH)
+            guard.predict(iter(FRESH))
+            with tqdm.get_lock():  # As while a bar is drawn.
+                time.sleep(0.05)
 
     (thread := threading.Thread(target=predict)).start()
     for _ in range(4):
         if not (child := os.fork()):
             signal.alarm(30)
             torch.ones(1 << 20).exp()
-            os._exit([each.prediction for each in guard.predict(FRESH)] != expected)
+            os._exit([each.prediction for each in guard.predict(iter(FRESH))] != expected)
         print(os.waitpid(child, 0)[1])
     stop.set()
     thread.join()
@@ -54,4 +57,4 @@ def test_a_child_that_is_forked_while_a_thread_predicts_can_predict(kernel_guard
     folders = [tmp_path / "kernel", tmp_path / "locking"]
     for guard, folder in zip((kernel_guard, quick_guard), folders, strict=True):
         guard.save(folder)
-    assert subprocess.check_output([sys.executable, "-c", FORKING, *folders], timeout=300).split() == [b"0"] * 8
+    assert subprocess.check_output([sys.executable, "-c", FORKING, *folders], timeout=120).split() == [b"0"] * 8

@@ -3,6 +3,7 @@ from inspect import signature
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import make_column_transformer
 from sklearn.exceptions import NotFittedError
 from sklearn.metrics import roc_auc_score
@@ -101,8 +102,11 @@ def test_labels_keep_their_type_beside_that_of_a_rejection(kind, rejected):
 
 def test_out_of_scope_rows_are_no_class_and_count_in_the_score():
     texts, labels = [*TEXTS[:200], *NEW_INTENTS[:60]], [*LABELS[:200], *["other"] * 60]
-    fitted = estimator(out_of_scope_label=["other"]).fit(texts, labels)
-    assert list(fitted.classes_) == sorted(set(LABELS))
+    fitted = estimator(out_of_scope_label={"other"}).fit(texts, labels)
+    assert list(fitted.classes_) == sorted(set(labels)) and "other" not in fitted.guard_.classes
+    assert list(fitted.classes_[fitted.predict_proba([*TEST, ""]).argmax(1)]) == list(fitted.predict([*TEST, ""]))
+    calibrated = CalibratedClassifierCV(fitted, cv=2).fit(texts, labels)
+    assert set(calibrated.predict([*TEST, *NEW_INTENTS])) == set(labels)
     rejected = [not each.accepted for each in fitted.guard_.predict(NEW_INTENTS[60:])]
     assert fitted.score(NEW_INTENTS[60:], ["other"] * len(rejected)) == np.mean(rejected) > 0
 
@@ -115,5 +119,7 @@ def test_a_pipeline_takes_a_column_of_a_frame():
     assert pipeline.fit(frame, TRUTH).score_samples(frame).shape == (len(TEST),)
     with pytest.raises(UserError, match="one column"):
         estimator().fit(frame, TRUTH)
+    with pytest.raises(UserError, match="a string for each row"):
+        pipeline[-1].predict([[text] for text in TEST])
     with pytest.raises(NotFittedError):
         estimator().predict(TEST)

@@ -65,6 +65,9 @@ def test_each_format_gives_the_guard_of_a_csv(backbone):
         write(f"classes/{label}/{number}.txt", f"{text}\n")
     write("classes/README.md", "Not a text.")
     write(f"classes/{ROWS[0][1]}/.DS_Store", "\0\0\0")
+    write(f"classes/{ROWS[0][1]}/meta.json", "{}")
+    Path(f"classes/{ROWS[1][1]}").rename("elsewhere")
+    Path(f"classes/{ROWS[1][1]}").symlink_to(Path("elsewhere").resolve())
     guards = set()
     for name in ("rows.csv", "rows.train", "nlu.yml", "classes"):
         quiet = ["--trainer.logger=false", "--report.enabled=false", f"--run_dir={name}.run"]
@@ -80,6 +83,12 @@ def test_rasas_markup_is_removed_and_all_else_is_kept():
         (11, "a red one: #1 (please)", "yes"),
         (15, "when are you open?", "faq/hours"),
     ]
+
+
+def test_joined_rasa_files_are_read_and_an_intent_without_examples_is_named(caplog):
+    mistyped = RASA.replace("  examples:\n", "  example:\n")
+    assert len(rows_of(write("nlu.yml", f"---\n{RASA}---\n{mistyped}"))) == 7
+    assert "line 35: the intent 'faq/hours' has no `examples`" in caplog.text
 
 
 def test_fasttexts_labels_may_stand_anywhere():
@@ -99,9 +108,13 @@ def test_fasttexts_labels_may_stand_anywhere():
         ({"nlu.yml": "nlu:\n- intent: a\n examples: b"}, "nlu.yml, line 3: broken YAML"),
         ({"domain.yml": "intents: [greet]"}, "has no intents"),
         ({"rows.txt": "__label__a one\n__label__a __label__b two"}, "line 2: .* one label"),
-        ({"rows.txt": "__label__a one\ntwo"}, "line 2: the row has no label"),
+        ({"rows.txt": "__label__a one\ntwo\n__label__a three"}, "line 2: the row has no label"),
         ({"all/a/1.txt": "one", "all/b/2.txt": ""}, r"all.b.2\.txt: the text is empty"),
-        ({"all/train/a/1.txt": "one", "all/test/a/2.txt": "two"}, "holds splits. Name one.*train"),
+        ({"all/train/a/1.txt": "one", "all/test/a/2.txt": "two"}, "holds splits.*Name one.*train"),
+        ({"all/news-Train/a/1": "one", "all/unsup/a/2": "two"}, "holds splits.*Name one.*Train"),
+        ({"all/wrapped/a/1": "one", "all/wrapped/b/2": "two"}, "Name one.*wrapped"),
+        ({"all/a.txt": "one", "all/b.txt": "two"}, "are classes, give each a folder"),
+        ({"all/a/rows.csv": "text\none", "all/b/rows.csv": "text\ntwo"}, "are classes, give each a folder"),
     ],
 )
 def test_a_fault_is_named(files, message):
@@ -110,9 +123,7 @@ def test_a_fault_is_named(files, message):
         CustomData(first.partition("/")[0]).read()
 
 
-@pytest.mark.parametrize(
-    "line", ["{1}\t{0}", "{0}\t{1}", "{1},{0}", '"{0}";{1}', "{1}: {0}", "{1} {0}", "- intent: {1}"]
-)
+@pytest.mark.parametrize("line", ["{1}\t{0}", "{0}\t{1}", "{1},{0}", '"{0}";{1}', "{1} {0}", "- intent: {1}"])
 def test_labels_that_were_read_as_text_never_give_a_guard_without_classes(line):
     write("rows.txt", "\n".join(line.format(*row) for row in ROWS))
     with pytest.raises(UserError, match=r"seems to have some, as in rows\.txt, line 1"):

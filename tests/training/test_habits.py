@@ -41,8 +41,21 @@ def test_predict_gives_a_row_for_each_text_from_any_usual_loader(data, backbone)
     torch.testing.assert_close(column(batches, "logits"), expected)
     for rows in (texts, [(text, 0) for text in texts], [{"text": text, "id": 1} for text in texts]):
         torch.testing.assert_close(column(Trainer(**QUIET).predict(module, DataLoader(rows, 2)), "logits"), expected)
-    with pytest.raises(UserError, match="list of texts"):
-        Trainer(**QUIET).predict(module, DataLoader([{"sentence": "a"}]))
+    for loader in (DataLoader([{"sentence": "a"}]), DataLoader([("text", "label")] * 4, 4, collate_fn=list)):
+        with pytest.raises(UserError, match="list of texts"):
+            Trainer(**QUIET).predict(module, loader)
+
+
+def test_the_datas_classes_are_matched_with_the_modules_by_name(data, backbone):
+    module = Classifier([*reversed(data.classes), "further"], backbone())
+    [tested] = Trainer(**QUIET).test(module, datamodule=data, verbose=False)
+    names = [each for batch in Trainer(**QUIET).predict(module, datamodule=data) for each in batch["prediction"]]
+    assert tested["test/accuracy"] == pytest.approx(sum(map(str.__eq__, names, tiny.TRUTH)) / 37)
+    assert [data.classes[label] for label in data.corpus.test.labels] == tiny.TRUTH[
+        :37
+    ] and data.classes == module.classes
+    with pytest.raises(UserError, match="11 classes, and the model 2"):
+        Trainer(**QUIET).test(Classifier(["a", "b"], backbone()), datamodule=data)
 
 
 def test_every_other_module_predicts_too(data, backbone):
@@ -66,12 +79,16 @@ def test_the_command_writes_the_checkpoints_answers(finished, tmp_path, capsys):
     assert [(row["text"], row["prediction"]) for row in rows] == list(
         zip(stored["text"], stored["prediction"], strict=True)
     )
-    (tmp_path / "in.json").write_text(json.dumps(stored["text"][:3]))
+    (tmp_path / "in.json").write_text(json.dumps([{"text": text, "id": 7} for text in stored["text"][:3]]))
+    assert (
+        main(["predict", f"--run_dir={finished}", f"--input={tmp_path}/in.json", f"--output={tmp_path}/in.json"]) == 2
+    )
     assert (
         main(["predict", f"--run_dir={finished}", f"--input={tmp_path}/in.json", f"--output={tmp_path}/out.json"]) == 0
     )
     written = json.loads((tmp_path / "out.json").read_text())
     assert [row["confidence"] for row in written] == pytest.approx(stored["confidence"][:3], abs=1e-5)
+    assert written[0]["id"] == 7
 
 
 @pytest.mark.parametrize("options", [{}, {"loss": "prototype"}, {"lora": {}}, {"freeze_encoder": True}], ids=str)
