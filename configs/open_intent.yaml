@@ -14,7 +14,15 @@ data:
     benchmark: open_banking77_50
     batch_size: 16
 ood:
-  detectors: [auto, msp, gen, nnguide, adb, knn_ft, lof]
+  detectors:
+    - {name: gen_and_nn, fuse: [gen, nn_pre+last_avg]}  # The fine-tuned model's doubt, and the pre-trained distance.
+    - auto
+    - msp
+    - gen
+    - nnguide
+    - adb
+    - knn_ft
+    - lof
   track_size: 0
 probe:
   size: 0
