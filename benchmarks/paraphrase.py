@@ -26,7 +26,7 @@ PAIRS, BATCH = 128, 32
 
 @torch.no_grad()
 def six_passes(predictor: Predictor, pairs: list[Pair]) -> list[float]:
-    models = predictor._models
+    models = predictor._state.models
 
     def padded(role: str, *texts: list[str]) -> Any:
         length = models[role].max_length
@@ -49,7 +49,7 @@ def six_passes(predictor: Predictor, pairs: list[Pair]) -> list[float]:
         classifier = models["classifier"]
         states = classifier.model(**padded("classifier", a, b)).last_hidden_state
         values["classifier"] = classifier.head(states[:, 0])[:, 0]
-        scores += predictor._calibration.columns({key: each.double().numpy() for key, each in values.items()})[
+        scores += predictor._state.calibration.columns({key: each.double().numpy() for key, each in values.items()})[
             "gapx"
         ].tolist()
     return scores

@@ -39,7 +39,7 @@ PUBLIC = {
     ],
     "lightning_ood.data": ["BenchmarkData", "CustomData", "ListData", "PairData"],
     "lightning_ood.callbacks": ["OODTracker", "ProbeTracker", "TransferTracker"],
-    "lightning_ood.paraphrase": ["Predictor load save predict c", "Judgement"],
+    "lightning_ood.paraphrase": ["Predictor load save predict calibrate c", "Judgement"],
     "lightning_ood.errors": ["UserError"],
 }
 INTERNAL_CONSTRUCTORS = {"Guard", "Predictor"}

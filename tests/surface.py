@@ -24,7 +24,7 @@ NAMES = {
     "Guard": "fit load save predict drift recalibrate false_alarm_interval classes calibration_size guarantee "
     "embed assess tune update discover alpha fingerprint parent detector push_to_hub from_module",
     "sklearn.GuardClassifier": "fit predict predict_proba ood_score score_samples",
-    "paraphrase.Predictor": "load save predict c",
+    "paraphrase.Predictor": "load save predict calibrate c",
     "export.onnx_guard.OnnxGuard": "predict",
     "catalogue.Benchmark": "load",
     "losses.Loss": "forward name",
@@ -53,7 +53,7 @@ COMMANDS = [
     *["fit", "score", "drift", "recalibrate", "export", "validate", "test", "evaluate", "report", "sweep", "datasets"],
     *["assess", "discover", "update", "serve", "predict"],
     "fit --config=pairs-roberta",
-    *(f"paraphrase {name}" for name in ("fit", "evaluate", "score", "rca")),
+    *(f"paraphrase {name}" for name in ("fit", "evaluate", "score", "calibrate", "rca")),
 ]
 
 

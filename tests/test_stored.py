@@ -15,6 +15,7 @@ import torch
 
 from lightning_ood import Guard
 from lightning_ood.cli import main
+from lightning_ood.errors import UserError
 from lightning_ood.export.onnx_guard import OnnxGuard
 from lightning_ood.paraphrase import Predictor
 from tests import tiny
@@ -55,6 +56,16 @@ def test_the_predictor_gives_the_same_scores(expected):
     for method, scores in expected["judgements"].items():
         found = [each.score for each in predictor.predict(expected["pairs"], method=method)]
         assert found == pytest.approx(scores, abs=1e-2)
+
+
+def test_a_predictor_in_format_1_takes_a_share_and_in_its_run_has_probabilities(expected):
+    pairs = list(zip(tiny.FRESH[:30], tiny.FRESH[30:60], strict=True))
+    assert all(0 < each.probability < 1 for each in Predictor.load("pairs").predict(pairs, method="blend"))
+    alone = Predictor.load(shutil.copytree("pairs/predictor", "alone"))
+    judged = alone.calibrate(pairs, share=0.3).predict(pairs)
+    assert (sum(each.prediction for each in judged), {each.probability for each in judged}) == (9, {None})
+    with pytest.raises(UserError, match="Name its run"):
+        alone.predict(pairs, method="blend")
 
 
 def test_runs_are_extended_tested_and_reported_on(expected):

@@ -34,7 +34,7 @@ _COMMANDS = {
     "evaluate": ("results:evaluate", "add detectors or OOD files to finished runs, or combine runs into an ensemble"),
     "report": ("results:report", "write an HTML report on one run, or on many as means over their seeds"),
     "sweep": ("sweep:sweep", "run a grid of configs and seeds, here or on a SLURM cluster, and report on it"),
-    "paraphrase": ("", "GAPX, for sentence pairs: fit, evaluate, score, rca"),
+    "paraphrase": ("", "GAPX, for sentence pairs: fit, evaluate, score, calibrate, rca"),
     "datasets": ("datasets:run", "list the benchmarks, what is on disk, and how to get the rest"),
 }
 _PARAPHRASE_COMMANDS = {
@@ -44,6 +44,7 @@ _PARAPHRASE_COMMANDS = {
         "print finished runs as a table of sources against targets, or add targets to them",
     ),
     "score": ("paraphrase:score", "say for each row of a file whether its two sentences mean the same"),
+    "calibrate": ("paraphrase:calibrate", "write a predictor whose decisions suit a sample of your own pairs"),
     "rca": ("gapx:rca", "measure how far each target is from the source"),
 }
 
@@ -111,7 +112,7 @@ def _run(commands: dict[str, tuple[str, str]], kind: str, name: str, args: list[
 def _paraphrase(args: list[str]) -> int:
     if args and args[0] not in ("-h", "--help"):
         return _run(_PARAPHRASE_COMMANDS, "paraphrase command", args[0], args[1:])
-    commands = "\n".join(f"  {name:10}{summary}" for name, (_, summary) in _PARAPHRASE_COMMANDS.items())
+    commands = "\n".join(f"  {name:11}{summary}" for name, (_, summary) in _PARAPHRASE_COMMANDS.items())
     print(f"usage: lightning paraphrase COMMAND [options]\n\ncommands:\n{commands}\n")
     print("Start with `lightning paraphrase fit --config quickstart`.")
     return 0

@@ -1,6 +1,6 @@
-"""The commands that use trained models of sentence pairs: `paraphrase evaluate` and `paraphrase score`."""
+"""The commands that use trained models of sentence pairs: `paraphrase evaluate`, `score` and `calibrate`."""
 
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from lightning_ood.cli.options import (
     read_options,
 )
 from lightning_ood.errors import UserError
-from lightning_ood.paraphrase.corpus import PairReader, second_column
+from lightning_ood.paraphrase.corpus import PairReader, pair_label, second_column
 from lightning_ood.runs import saved
 from lightning_ood.runs.directory import Run, find_runs
 from lightning_ood.runs.hub import location
@@ -62,18 +62,26 @@ def _with_changes(runs: list[Run], options: Namespace) -> list[dict[str, Any]]:
 
 
 @exiting_on_sigterm()
-def score(args: list[str]) -> int:
-    parser = new_parser(
-        "paraphrase score",
-        "Write each row of FILE with a score, which is above 0 if its two sentences mean the same.",
-    )
+def _predictor_parser(command: str, description: str, columns: list[str]) -> ArgumentParser:
+    parser = new_parser(f"paraphrase {command}", description)
     parser.add_argument("run", type=location, metavar="RUN", help="a finished run, or a predictor's folder")
     parser.add_argument("file", metavar="FILE", help="a file of pairs, or - for standard input")
-    parser.add_argument("--output", metavar="OUT", help=OUTPUT_HELP)
-    parser.add_argument("--method", default="gapx", help="gapx (the default), gap, oodp, idp or classifier")
-    parser.add_argument("--c", type=float, help="in place of the predictor's own C")
+    parser.add_argument("--share", type=float, metavar="S", help="the expected share of paraphrases, such as 0.3")
     parser.add_argument("--device", help=DEVICE_HELP)
-    add_reading_options(parser, ["text1", "text2"])
+    add_reading_options(parser, columns)
+    return parser
+
+
+@exiting_on_sigterm()
+def score(args: list[str]) -> int:
+    about = (
+        "Write each row of FILE with a prediction, which is 1 if its two sentences mean the same, and a probability."
+    )
+    parser = _predictor_parser("score", about, ["text1", "text2"])
+    parser.add_argument("--output", metavar="OUT", help=OUTPUT_HELP)
+    about = "gapx, gap, oodp, idp, classifier or blend (default: gapx, or blend with --share or a calibrated predictor)"
+    parser.add_argument("--method", help=about)
+    parser.add_argument("--c", type=float, help="in place of the predictor's own C")
     options = parser.parse_args(args)
     folder = saved.find(options.run, "predictor")
     if options.output:
@@ -81,12 +89,41 @@ def score(args: list[str]) -> int:
     with open_table(options.file, read_options(options, "text1"), lenient=True) as table:
         second = second_column(table, options.text2_column)
         from lightning_ood.paraphrase import Predictor
-        from lightning_ood.paraphrase.predictor import score_table
+        from lightning_ood.paraphrase.files import score_table
+        from lightning_ood.paraphrase.judging import Judge
 
         predictor = Predictor.load(folder, device=options.device)
-        counts = score_table(predictor, table, second, options.output, method=options.method, c=options.c)
+        judge = Judge(predictor._state, options.method, options.c, options.share)
+        counts = score_table(predictor, judge, table, second, options.output)
     rows = counts.pop("rows", 0)
-    c = predictor.c if options.c is None else options.c
-    with_c = "" if options.method in ("idp", "classifier") else f" with C = {c:.3g}"
-    print_counts(f"Scored {rows:,} row(s){with_c}.", counts, rows)
+    how = f" with C = {judge.c:.3g}" if judge.method in ("gapx", "gap", "oodp") else ""
+    print_counts(f"Scored {rows:,} row(s){f' {judge.rule.summary}' if judge.rule else how}.", counts, rows)
+    return 0
+
+
+def calibrate(args: list[str]) -> int:
+    about = (
+        "Write a new predictor whose decisions suit the pairs of FILE, a random sample of those that it will judge. "
+        "About 50 of them should have a label. Without labels, give --share."
+    )
+    parser = _predictor_parser("calibrate", about, ["text1", "text2", "label"])
+    parser.add_argument("--output", type=Path, required=True, metavar="OUT", help="a folder for the new predictor")
+    options = parser.parse_args(args)
+    folder, output = saved.find(options.run, "predictor"), options.output.expanduser()
+    saved.check_outside(str(output), folder)
+    saved.check_free(output, "predictor")
+    with open_table(options.file, read_options(options, "text1")) as table:
+        second = second_column(table, options.text2_column)
+        is_labelled = options.label_column != "label" or table.has_column("label")
+        column = table.column(options.label_column) if is_labelled else None
+        rows = list(table.filled_rows())
+    labels = [pair_label(row.values[column], table.where(row.number)) if column else None for row in rows]
+    from lightning_ood.paraphrase import Predictor
+
+    pairs: list[Any] = [(row.text, table.text_in(row, second)[0]) for row in rows]
+    predictor = Predictor.load(folder, device=options.device).calibrate(pairs, labels, share=options.share)
+    predictor.save(output)
+    rule, labelled = predictor._state.rule, sum(label is not None for label in labels)
+    assert rule
+    print(f"Written to {output}. From {rule.pairs:,} pairs and {labelled:,} labels, it decides {rule.summary}.")
     return 0

@@ -75,6 +75,8 @@ class Classifier(TextModule):
         "max_epochs": (5,),
         "head_lr_scale": (1, 10),
         "head_epochs": (0, 20),
+        "lora": (None,),
+        "dtype": (None,),
         "recadam": (None, asdict(Recall())),
         "loss": tuple(describe(loss()) for loss in LOSSES.values()),
     }

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 from lightning_ood.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from lightning_ood.paraphrase.predictor import Judgement, Predictor
+    from lightning_ood.paraphrase.judging import Judgement
+    from lightning_ood.paraphrase.predictor import Predictor
 
 __all__ = ["Judgement", "Predictor"]
 __getattr__ = lazy_names(__name__, dict.fromkeys(__all__, "lightning_ood.paraphrase.predictor"))

@@ -13,6 +13,7 @@ from lightning_ood.errors import UserError
 from lightning_ood.tables import ReadOptions
 from lightning_ood.tables.hub import open_source
 from lightning_ood.tables.table import Table
+from lightning_ood.texts import is_missing
 
 _LABELS = dict.fromkeys(["1", "1.0", "true", "yes"], 1) | dict.fromkeys(["0", "0.0", "false", "no"], 0)
 
@@ -76,6 +77,17 @@ def prepared(corpus: PairCorpus, caps: Mapping[str, int | None], seed: int, sour
     for name, target in targets.items():
         departures += overlaps(name, target, splits)
     return PairCorpus(targets=targets, departures=departures, **splits)
+
+
+def pair_label(value: object, where: str) -> int | None:
+    """Return 1 for a paraphrase, 0 for another pair, and None for a missing label."""
+    if is_missing(value) or str(value).lower() == "nan":
+        return None
+    if (label := _LABELS.get(str(value).strip().lower())) is None:
+        raise UserError(
+            f"{where}: {value!r:.60} is no label. Write 1 for a paraphrase, 0 for another pair, or nothing."
+        )
+    return label
 
 
 def overlaps(name: str, target: Pairs, used: Mapping[str, Pairs]) -> list[str]:

@@ -19,9 +19,9 @@ from lightning_ood.paraphrase.callbacks import metrics_of, score_pairs
 from lightning_ood.paraphrase.corpus import PairReader, overlaps, target_files
 from lightning_ood.paraphrase.formulas import Calibration, checked_c, choose_c
 from lightning_ood.paraphrase.modules import PairModule
-from lightning_ood.paraphrase.predictor import read_predictor
 from lightning_ood.paraphrase.report import report_on
-from lightning_ood.paraphrase.training import record_target, with_methods
+from lightning_ood.paraphrase.storage import read_predictor
+from lightning_ood.paraphrase.training import record_target, with_blend, with_methods
 from lightning_ood.report.page import rewrite_results
 from lightning_ood.runs.claims import lock_run
 from lightning_ood.runs.directory import Run, split_digest
@@ -81,12 +81,13 @@ def _add_targets(run: Run, targets: Targets, device: torch.device) -> dict[str, 
         for name, (pairs, notes) in new.items():
             results["departures"] += notes + overlaps(name, pairs, used)  # type: ignore[arg-type]
         if "calibration" in results:  # A run of `paraphrase fit`, which has a predictor.
-            models, calibration = read_predictor(run.path)
+            state = read_predictor(run.path)
         else:
             module = _load_module(run)
         for name, (pairs, _) in new.items():
             if "calibration" in results:
-                table = with_methods(score_pairs(name, pairs, models, Placement(device)), calibration)
+                table = with_methods(score_pairs(name, pairs, state.models, Placement(device)), state.calibration)
+                table = with_blend(table, state.source) if state.source else table
                 record_target(results, name, table)
             else:
                 table = score_pairs(name, pairs, {module.variant: module.network}, Placement(device))
@@ -104,7 +105,7 @@ def _c_for(run: Run, sample: Pairs, device: torch.device) -> float:
         raise UserError("The calibration pairs have one label. Give both paraphrases (1) and other pairs (0).")
     for name in run.read_results()["transfer"]:
         overlaps(name, _pairs_of(run, name), {"calibration": sample})
-    models, _ = read_predictor(run.path)
+    models = read_predictor(run.path).models
     losses = score_pairs("calibration", sample, {"positive": models["positive"]}, Placement(device))["positive"]
     return choose_c(losses, sample.labels)
 

@@ -1,131 +1,136 @@
-"""The predictor that applications load, and its files. Later releases must read the format in `docs/paraphrase.md`."""
+"""The predictor that applications load."""
 
 import os
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence, Sized
-from dataclasses import asdict, dataclass
+from dataclasses import replace
 from itertools import compress
 from pathlib import Path
 from threading import Lock
 from typing import Any, NoReturn
 
 import numpy as np
-import torch
-from safetensors.torch import load_file, save_file
 
 from lightning_ood.chunks import chunks_with_progress
 from lightning_ood.encoders.devices import FREE_THE_GPU, find_device, if_out_of_memory
 from lightning_ood.encoders.placement import Placement
-from lightning_ood.errors import UserError, unknown
+from lightning_ood.errors import UserError
 from lightning_ood.forking import without_forks
-from lightning_ood.paraphrase.formulas import METHODS, ROLES, SWITCH, Calibration, checked_c, needed_by, scores_of
-from lightning_ood.paraphrase.models import Conditional, CrossEncoder, Joint, PretrainedPairModel
-from lightning_ood.runs import saved
+from lightning_ood.paraphrase.corpus import pair_label
+from lightning_ood.paraphrase.deciding import BLEND, FEWEST_PAIRS, checked_share
+from lightning_ood.paraphrase.formulas import ROLES, needed_by
+from lightning_ood.paraphrase.judging import Judge, Judgement, Measured, joined, rule_for
+from lightning_ood.paraphrase.storage import PredictorState, read_predictor, save_predictor
 from lightning_ood.runs.hub import location
-from lightning_ood.tables import Row, Table
-from lightning_ood.tables.output import annotate
-from lightning_ood.texts import Pair, fault_of
-
-
-@dataclass(frozen=True, kw_only=True)
-class Judgement:
-    """A predictor's answer for one pair. A value that does not exist is None.
-
-    Attributes:
-        score: Higher for a paraphrase. It is no probability, and each branch has a scale of its own.
-        prediction: 1 for a paraphrase, which is a score above 0, and otherwise 0.
-        unfamiliarity: λ, from 0 to 1: the share of the source's pairs that are at least as familiar. Only `gap` and
-            `gapx` compute it.
-        branch: What gave the score: for `gapx`, `classifier` or `gap`, and otherwise the method.
-        truncated: Whether a model read only a part of the pair.
-        reason: Why the pair could not be scored: `empty`, `not_text`, `too_long`, `model_failure`, and in a file
-            `unreadable`.
-    """
-
-    score: float | None = None
-    prediction: int | None = None
-    unfamiliarity: float | None = None
-    branch: str | None = None
-    truncated: bool = False
-    reason: str | None = None
+from lightning_ood.texts import Pair, as_column, fault_of, is_frame
 
 
 class Predictor:
     """Tells whether two sentences mean the same, with the models of `lightning paraphrase fit`, in float32."""
 
-    def __init__(self, models: Mapping[str, PretrainedPairModel], calibration: Calibration, device: str | None) -> None:
+    def __init__(self, state: PredictorState, device: str | None) -> None:
         """Call `Predictor.load` instead of this constructor."""
         self._placement = Placement(place := find_device(device))
         with if_out_of_memory(FREE_THE_GPU):
-            self._models = {role: models[role].to(place).eval().requires_grad_(False) for role in ROLES}
-        self._calibration = calibration
+            for model in state.models.values():
+                model.to(place).eval().requires_grad_(False)
+        self._state = state
         self._lock = Lock()  # A tokenizer keeps its settings between calls.
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, device: str | None = None) -> "Predictor":
         """Open a predictor's folder, or that of a run. It needs no network, and runs no stored code."""
-        return cls(*read_predictor(location(path)), device)
+        return cls(read_predictor(location(path)), device)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a self-contained folder. A predictor that is there is replaced, or stays whole if this fails."""
         with self._lock:
-            save_predictor(self._models, self._calibration, Path(path).expanduser())
+            save_predictor(self._state, Path(path).expanduser())
 
     @property
     def c(self) -> float:
         """The loss per token below which an unfamiliar pair counts as a paraphrase."""
-        return self._calibration.c
+        return self._state.calibration.c
 
-    def predict(self, pairs: Iterable[Pair], *, method: str = "gapx", c: float | None = None) -> list[Judgement]:
+    def predict(
+        self, pairs: Iterable[Pair], *, method: str | None = None, c: float | None = None, share: float | None = None
+    ) -> list[Judgement]:
         """Judge each `(text1, text2)`, running only the models that its score needs.
 
         Args:
-            method: `gapx`, `gap`, `oodp`, `idp` or `classifier`.
-            c: In place of the predictor's own. A higher one finds more paraphrases among unfamiliar pairs.
+            method: The paper's `gapx`, `gap`, `oodp`, `idp` or `classifier`, or `blend`, which adapts to the pairs that
+                it is given. The default is `gapx`, and `blend` with a `share` or after `calibrate`.
+            c: For the paper's methods, in place of the predictor's own. A higher one finds more paraphrases.
+            share: The expected share of paraphrases among these pairs, from which the threshold follows.
         """
-        if method not in METHODS:
-            raise unknown("method", method, METHODS)
-        c = self.c if c is None else checked_c(c)
-        judgements = []
-        for given in chunks_with_progress(pairs, "pairs"):
-            chunk = list(map(_checked_pair, given))
-            faults = [fault_of(first) or fault_of(second) for first, second in chunk]
-            valid = [(str(a), str(b)) for (a, b), fault in zip(chunk, faults, strict=True) if not fault]
-            with without_forks(), self._lock:
-                judged = iter(self._judge(valid, method, c))
-            judgements += [Judgement(reason=fault) if fault else next(judged) for fault in faults]
-        return judgements
+        judge = Judge(self._state, method, c, share)
+        chunks = ((None, self._measure(chunk, judge)) for chunk in chunks_with_progress(_rows(pairs), "pairs"))
+        return [each for _, judgements in judge.judge(chunks) for each in judgements]
+
+    def calibrate(
+        self, pairs: Iterable[Pair], labels: Iterable[Any] | None = None, *, share: float | None = None
+    ) -> "Predictor":
+        """Return a predictor with the same models, whose `predict` decides even a single pair as suits these.
+
+        Args:
+            pairs: A random sample of the pairs that will be judged: at least 20, and better a few hundred.
+            labels: For each, 1 for a paraphrase, 0 for none, or None. About 50 labelled pairs are enough.
+            share: The expected share of paraphrases. By default it is that of the labels, or else it is estimated.
+        """
+        share, pairs = None if share is None else checked_share(share), list(_rows(pairs))
+        given = [None] * len(pairs) if labels is None else list(as_column(labels, "labels"))
+        if len(given) != len(pairs):
+            raise UserError(f"There are {len(pairs)} pairs and {len(given)} labels. Give one for each pair, or None.")
+        known = np.array([pair_label(label, f"labels[{row}]") for row, label in enumerate(given)], float)
+        if len(set(known[~np.isnan(known)])) == 1:
+            raise UserError("The labelled pairs have one label. Give both paraphrases (1) and other pairs (0).")
+        judge = Judge(replace(self._state, rule=None), BLEND, None, share)
+        parts = [self._measure(chunk, judge) for chunk in chunks_with_progress(pairs, "pairs")]
+        known = known[[not fault for part in parts for fault in part.faults]]
+        if len(known) < FEWEST_PAIRS:
+            raise UserError(f"Only {len(known)} pair(s) can be scored. Give at least {FEWEST_PAIRS}, labelled or not.")
+        rule = rule_for(
+            self._state, joined([part.values for part in parts]), share, None if np.isnan(known).all() else known
+        )
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), _state=replace(self._state, rule=rule))  # It shares the lock with the models.
+        return other
 
     def __repr__(self) -> str:
-        return f"<Predictor: C = {self.c:.4g} ({self._calibration.c_from})>"
+        rule = f", calibrated on {self._state.rule.pairs} pairs" if self._state.rule else ""
+        return f"<Predictor: C = {self.c:.4g} ({self._state.calibration.c_from}){rule}>"
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A predictor cannot be pickled. Write it with save(), and call load() in each process.")
 
-    def _judge(self, pairs: Sequence[Pair], method: str, c: float) -> list[Judgement]:
-        values = {role: np.zeros(len(pairs)) for role in ROLES}
-        cut = np.zeros(len(pairs), dtype=bool)
+    def _measure(self, given: Sequence[Any], judge: Judge) -> Measured:
+        """Run the models whose values `judge` needs. The others' stay 0."""
+        chunk = list(map(_checked_pair, given))
+        faults = [fault_of(first) or fault_of(second) for first, second in chunk]
+        pairs = [(str(a), str(b)) for (a, b), fault in zip(chunk, faults, strict=True) if not fault]
+        values, cut = {role: np.zeros(len(pairs)) for role in ROLES}, np.zeros(len(pairs), dtype=bool)
 
         def run(role: str, rows: Any) -> None:
             if chosen := list(compress(pairs, rows)):
-                values[role][rows] = self._models[role].values(chosen, self._placement).numpy()
-                cut[rows] |= self._models[role].truncated(chosen)
+                values[role][rows] = self._state.models[role].values(chosen, self._placement).numpy()
+                cut[rows] |= self._state.models[role].truncated(chosen)
 
-        uses_lambda = method in ("gap", "gapx")
-        run("distribution", np.full(len(pairs), uses_lambda))
-        unfamiliarity = self._calibration.unfamiliarity(values["distribution"])
-        for role, rows in needed_by(method, unfamiliarity).items():
-            run(role, rows)
-        scores = scores_of(values, unfamiliarity, c)[method]
-        judgements = []
-        for row, (score, weight) in enumerate(zip(scores.tolist(), unfamiliarity.tolist(), strict=True)):
-            branch = method if method != "gapx" else "classifier" if weight < SWITCH else "gap"
-            details: dict[str, Any] = {"unfamiliarity": weight if uses_lambda else None, "truncated": bool(cut[row])}
-            if np.isfinite([score, values["distribution"][row]]).all():
-                judgements.append(Judgement(score=score, prediction=int(score > 0), branch=branch, **details))
-            else:
-                judgements.append(Judgement(reason="model_failure"))
-        return judgements
+        with without_forks(), self._lock:
+            run("distribution", np.full(len(pairs), judge.uses_lambda))
+            needed = needed_by(judge.method, self._state.calibration.unfamiliarity(values["distribution"]))
+            for role, rows in needed.items():
+                run(role, rows | (judge.method == BLEND))
+        finite = np.isfinite(sum(values.values(), np.zeros(len(pairs))))
+        failed = iter(~finite)
+        faults = [fault or ("model_failure" if next(failed) else None) for fault in faults]
+        return Measured(faults, {role: column[finite] for role, column in values.items()}, cut[finite])
+
+
+def _rows(pairs: Any) -> Iterable[Any]:
+    if is_frame(pairs):
+        raise UserError(
+            f'`pairs` takes a list, not a whole {type(pairs).__name__}: zip(frame["text1"], frame["text2"]).'
+        )
+    return pairs
 
 
 def _checked_pair(pair: Any) -> tuple[Any, Any]:
@@ -136,65 +141,3 @@ def _checked_pair(pair: Any) -> tuple[Any, Any]:
         )
     first, second = pair  # type: ignore[misc]
     return first, second  # type: ignore[has-type]
-
-
-_HEAD = "head.safetensors"
-_CLASSES: dict[str, Any] = {
-    "positive": Conditional,
-    "negative": Conditional,
-    "distribution": Joint,
-    "classifier": CrossEncoder,
-}
-
-Models = Mapping[str, PretrainedPairModel]
-
-
-def save_predictor(models: Models, calibration: Calibration, folder: Path) -> None:
-    def fill(parts: Path) -> dict[str, Any]:
-        for role, model in models.items():
-            model.save_pretrained(parts / role)
-        save_file(_head(models).state_dict(), parts / _HEAD)
-        return {
-            "calibration": asdict(calibration),
-            "max_length": {role: model.max_length for role, model in models.items()},
-            "tokenizers": {role: model.content["tokenizer"] for role, model in models.items()},
-        }
-
-    saved.write(folder, "predictor", fill)
-
-
-def read_predictor(path: str | os.PathLike[str]) -> tuple[Models, Calibration]:
-    def build(manifest: dict[str, Any], parts: Path) -> tuple[Models, Calibration]:
-        models = {}
-        for role, kind in _CLASSES.items():
-            folder = (parts / role).resolve(strict=True)  # Anything but a folder would be looked for on the Hub.
-            with torch.random.fork_rng(devices=[]):  # Loading draws weights for a new head.
-                models[role] = kind(str(folder), manifest["max_length"][role], use_safetensors=True)
-            models[role].check_as_saved(folder, manifest["tokenizers"][role], unused="pooler")
-        _head(models).load_state_dict(load_file(parts / _HEAD))
-        return models, Calibration(**manifest["calibration"])
-
-    return saved.load(saved.find(path, "predictor"), "predictor", build)
-
-
-def _head(models: Models) -> torch.nn.Module:
-    return models["classifier"].get_submodule("head")
-
-
-_FIELDS = {"score": float, "prediction": int, "unfamiliarity": float, "branch": str, "truncated": bool, "reason": str}
-
-
-def score_table(predictor: Predictor, table: Table, second: str, output: str | None, **options: Any) -> Counter[str]:
-    """Write each row with its judgement. Count the `rows`, those `truncated`, and each branch and reason."""
-
-    def answer(rows: list[Row]) -> list[Judgement]:
-        pairs: list[Any] = [(row.text, None if row.fault else table.text_in(row, second)[0]) for row in rows]
-        judged = zip(rows, predictor.predict(pairs, **options), strict=True)
-        return [Judgement(reason="unreadable") if row.fault else each for row, each in judged]
-
-    predictor.predict([], **options)  # Refuses the settings before anything is written.
-    checked = (row._replace(fault=row.fault or table.text_in(row, second)[1]) for row in table)
-    counts: Counter[str] = Counter()
-    for each in annotate(table, checked, output, _FIELDS, answer):
-        counts.update({"rows": 1, "truncated": each.truncated, each.reason or each.branch: 1})
-    return counts

@@ -41,13 +41,15 @@ def _shared_targets(experiment: Experiment) -> list[str]:
 def _transfer_rows(experiments: Sequence[Experiment]) -> Iterator[_TransferRow]:
     for experiment in experiments:
         transfer = experiment.results["transfer"]
+        targets = _shared_targets(experiment)
         for predictor in next(iter(transfer.values()), {}):
             figures = {
                 target: {
                     key: over_seeds([run.results["transfer"][target][predictor][key] for run in experiment.runs])
                     for key in transfer[target][predictor]
                 }
-                for target in _shared_targets(experiment)
+                for target in targets
+                if all(predictor in run.results["transfer"][target] for run in experiment.runs)
             }
             yield _TransferRow(experiment, predictor, figures)
 
@@ -72,6 +74,8 @@ def _remarks(experiment: Experiment) -> list[str]:
         found.append(f"C = {constants}, {_C_FROM.get(results['calibration']['c_from'], 'as given')}.")
         shares = (f"{name} {over_seeds([run['unfamiliar'][name] for run in runs]).value:.0%}" for name in targets)
         found.append(f"Unfamiliar pairs (λ ≥ 0.9), which GAPX scores by GAP: {', '.join(shares)}.")
+        if any("blend" in row for row in results["transfer"].values()):
+            found.append("The blend adapts to each target's pairs, and is told neither their labels nor their share.")
         if not all(run["calibration"]["weibull"] for run in runs):
             found.append("λ is an empirical CDF: no Weibull fitted.")
     return found

@@ -19,10 +19,11 @@ from lightning_ood.loggers.wandb_runs import chosen_loggers, wandb_running
 from lightning_ood.modules.base import read_matching_checkpoint
 from lightning_ood.paraphrase.callbacks import PairResultsWriter, TransferTracker, corpus_results, finish_run
 from lightning_ood.paraphrase.data import PairData
+from lightning_ood.paraphrase.deciding import BLEND, Source
 from lightning_ood.paraphrase.formulas import METHODS, ROLES, SWITCH, Calibration, calibrate, checked_c, choose_c
 from lightning_ood.paraphrase.modules import Generator, PairClassifier, PairModule, pair_metrics
-from lightning_ood.paraphrase.predictor import save_predictor
 from lightning_ood.paraphrase.report import transfer_text
+from lightning_ood.paraphrase.storage import PredictorState, save_predictor
 from lightning_ood.report.page import ReportSettings
 from lightning_ood.report.record import FinishedRun
 from lightning_ood.runs.claims import default_path, folder_for, lock_run
@@ -159,9 +160,15 @@ def with_methods(columns: Mapping[str, Any], calibration: Calibration) -> dict[s
     return {**columns, **calibration.columns({role: np.asarray(columns[role]) for role in ROLES})}
 
 
+def with_blend(columns: Mapping[str, Any], source: Source) -> dict[str, Any]:
+    """Add the scores that the blend gives a target when it is told nothing about it."""
+    values = {role: np.asarray(columns[role]) for role in ROLES}
+    return {**columns, BLEND: source.rule_for(values).scores(values)}
+
+
 def record_target(results: dict[str, Any], name: str, table: Mapping[str, Any]) -> None:
-    labels = table["label"]
-    results["transfer"][name] = {method: pair_metrics(np.asarray(table[method]), labels) for method in METHODS}
+    methods = [method for method in (*METHODS, BLEND) if method in table]  # An earlier release's run has no blend.
+    results["transfer"][name] = {method: pair_metrics(np.asarray(table[method]), table["label"]) for method in methods}
     results["unfamiliar"][name] = float(np.mean(table["unfamiliarity"] >= SWITCH))
 
 
@@ -208,7 +215,8 @@ def _combine(job: PairJob, run: Run, c: float | None, recipe: str) -> None:
     calibration = calibrate(tables["validation"]["distribution"], c, c_from)
     log.info("\nSaving the predictor.")
     models = {role: _trained(job, role, each) for role, each in runs.items()}
-    save_predictor(models, calibration, run.predictor)
+    source = Source(tables["validation"])
+    save_predictor(PredictorState(models, calibration, source), run.predictor)
 
     found = {role: each.read_results() for role, each in runs.items()}
     header = {
@@ -234,7 +242,7 @@ def _combine(job: PairJob, run: Run, c: float | None, recipe: str) -> None:
     }
     run.write_split("train", corpus.train)
     for name, columns in tables.items():
-        run.write_scores(name, table := with_methods(columns, calibration))
+        run.write_scores(name, table := with_blend(with_methods(columns, calibration), source))
         results["truncated"][name] = int(table["truncated"].sum())
         if name in corpus.targets:
             record_target(results, name, table)

@@ -78,7 +78,7 @@ def departures_of(recipe: dict[str, Any], module: BaseModule, data: BaseData) ->
         departures.append("nothing was trained (max_epochs=0)" if module.fine_tunes else "nothing was fine-tuned")
         published = {name: published[name] for name in ("backbone", "max_length", "precision") if name in published}
     for name, values in published.items():
-        compared = used[name].rpartition("/")[2] if name == "backbone" else used[name]
+        compared = used[name].rpartition("/")[2] if name == "backbone" else used.get(name)
         if compared not in values:
             usual = next((value for value in values if value is not None), None)
             plain = usual not in (None, -1) and not isinstance(usual, dict)

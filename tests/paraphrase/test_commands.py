@@ -80,7 +80,7 @@ def test_the_figures_are_scikit_learns(run):
     assert list(results["transfer"]) == ["questions", "statements"]
     for target, methods in results["transfer"].items():
         table = tiny.scores(run, target)
-        assert tuple(methods) == METHODS
+        assert tuple(methods) == (*METHODS, "blend")
         for method, metrics in methods.items():
             labels, scores = table["label"], np.array(table[method])
             expected = accuracy_score(labels, scores > 0), f1_score(labels, scores > 0, average="macro")
@@ -395,3 +395,45 @@ def test_the_python_on_the_docs_page_runs(run, capsys):
     exec((tiny.ROOT / "docs/paraphrase.md").read_text().split("```python")[1].partition("```")[0], {})
     prediction, score, _, branch = capsys.readouterr().out.split()
     assert (int(prediction), branch) in {(float(score) > 0, "gap"), (float(score) > 0, "classifier")}
+
+
+def test_a_share_in_a_file_in_python_and_in_a_stored_rule(run, capsys, passes):
+    table = tiny.scores(run, "statements")
+    pairs, predictor = pairs_of(table), Predictor.load(run)
+    assert [each.score for each in predictor.predict(pairs, method="blend")] == pytest.approx(table["blend"], abs=1e-3)
+    pd.DataFrame([*pairs, ("", "empty")], columns=["text1", "text2"]).to_csv("new.csv", index=False)
+    capsys.readouterr()
+    assert main(["paraphrase", "score", str(run), "new.csv", "--share=0.25"]) == 0
+    printed = capsys.readouterr()
+    *rows, empty = map(json.loads, printed.out.splitlines())
+    expected = predictor.predict(pairs, share=0.25)
+    assert [row["probability"] for row in rows] == pytest.approx([each.probability for each in expected], abs=1e-4)
+    assert np.mean([row["probability"] for row in rows]) == pytest.approx(0.25)
+    assert (empty["reason"], empty["probability"]) == ("empty", None) and "25% (given)" in printed.err
+
+    assert main(["paraphrase", "calibrate", str(run), "new.csv", "--share=0.25", "--output=stored"]) == 0
+    stored = Predictor.load("stored")
+    passes.clear()
+    assert [stored.predict([pair])[0].score for pair in pairs] == pytest.approx(
+        [each.score for each in expected], abs=1e-3
+    )
+    assert "Joint" not in passes
+    assert [each.score for each in stored.predict(pairs, method="gapx")] == pytest.approx(table["gapx"], abs=1e-3)
+    assert predictor.predict([], share=0.3) == [] and predictor.predict([("", "")], method="blend")[0].reason == "empty"
+
+
+def test_calibrating_on_partly_labelled_pairs(run, refused, capsys):
+    frame = pd.DataFrame(tiny.scores(run, "statements"))[["text1", "text2", "label"]]
+    frame.assign(label=frame.label.where(frame.index % 3 > 0)).to_csv("sample.csv")
+    command = ["paraphrase", "calibrate", str(run), "sample.csv", "--output=stored"]
+    assert main(command) == 0
+    assert "From 24 pairs and 16 labels" in capsys.readouterr().out
+    direct = Predictor.load(run).calibrate(pairs_of(frame), pd.read_csv("sample.csv").label)
+    assert Predictor.load("stored").predict(pairs_of(frame)) == direct.predict(pairs_of(frame))
+    for rows, cause in [
+        (frame.assign(label=1), "one label"),
+        (frame.assign(label="maybe"), "line 2"),
+        (frame[:9].drop(columns="label"), "at least 20"),
+    ]:
+        rows.to_csv("sample.csv")
+        assert cause in refused(command)
