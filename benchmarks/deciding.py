@@ -20,7 +20,7 @@ from lightning_ood.paraphrase.formulas import ROLES, Calibration
 from lightning_ood.runs.directory import Run
 
 FAR = [(1, 0, 0), (0, 0, 1), (1, 1, 1), (1, 0, 1), (2, 1, 1), (2, 0, 1), (1, 0, 2), (3, 1, 1)]
-GAINS, DOUBTS, FIRMNESS = (1, 2, 4), (0, 0.25, 0.5, 0.75, 1), (2, 10, 50)
+GAINS, SHRINKAGES, PENALTIES = (1, 2, 4), (0, 0.25, 0.5, 0.75, 1), (2, 10, 50)
 SHARES, LABELLED, DRAWS = (None, 0.2, 0.8), 50, 20  # None keeps the test set as it is.
 
 Table = dict[str, NDArray]
@@ -51,7 +51,7 @@ def samples(table: Table, share: float | None, draws: int) -> Iterator[Table]:
         parts = [
             random.permutation(side)[: int(size * part)] for side, part in zip(sides, (share, 1 - share), strict=True)
         ]
-        yield rows(table, np.concatenate(parts))
+        yield rows(table, random.permutation(np.concatenate(parts)))
 
 
 def decided(source: Source, table: Table, share: float | None) -> float:
@@ -107,11 +107,15 @@ def main() -> None:
             return max(options, key=lambda each: sum(quality(each, target, given) for target in seen))
 
         chosen = best([Settings(far, gain) for far, gain in product(FAR, GAINS)], "share")
-        chosen = best([chosen._replace(doubt=doubt) for doubt in DOUBTS], "nothing")
-        return best([chosen._replace(firmness=firmness) for firmness in FIRMNESS], "labels")
+        chosen = best([chosen._replace(share_shrinkage=share_shrinkage) for share_shrinkage in SHRINKAGES], "nothing")
+        return best([chosen._replace(label_penalty=label_penalty) for label_penalty in PENALTIES], "labels")
 
     choices = {name: choose([target for target in targets if target != name]) for name in tables}
     print(*(f"For {name}: {settings}" for name, settings in choices.items()), sep="\n")
+
+    def draws_of(table: Table) -> int:
+        """A sample with another share is itself one of the draws."""
+        return DRAWS if any(table is whole for whole in tables.values()) else 1
 
     def told(error: float) -> Callable[[Source, Table], float]:
         return lambda source, table: decided(source, table, table["label"].mean() + error)
@@ -126,6 +130,12 @@ def main() -> None:
         "blend, with the best threshold": lambda source, table: with_best_threshold(
             table, source.rule_for(table).scores(table)
         ),
+        "classifier, with the best threshold": lambda source, table: with_best_threshold(table, table["classifier"]),
+        "oodp, with the best threshold": lambda source, table: with_best_threshold(table, -table["positive"]),
+        f"blend, with {LABELLED} labels": lambda source, table: with_labels(source, table, draws_of(table))[0],
+        "the best threshold on the same pairs": lambda source, table: with_labels(source, table, draws_of(table))[1],
+        "shipped blend, with nothing given": lambda _, table: decided(source(Settings()), table, None),
+        "shipped blend, given the share": lambda _, table: told(0)(source(Settings()), table),
         "the share that it estimates": lambda source, table: 100 * source.rule_for(table).share,
     }
     for share in SHARES:
@@ -142,10 +152,6 @@ def main() -> None:
         print_table(
             f"Macro F1 with the share of paraphrases at {share or 'that of the test sets'}", ["", *tables], found
         )
-    labelled = np.array([with_labels(source(choices[name]), table, DRAWS) for name, table in tables.items()]).T.tolist()
-    print_table(
-        f"With {LABELLED} labelled pairs", ["", *tables], [["blend", *labelled[0]], ["best threshold", *labelled[1]]]
-    )
 
     calibration, errors = Calibration(**results["calibration"]), []
     for name, table in tables.items():

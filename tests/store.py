@@ -7,6 +7,7 @@ within an epoch; a guard in `bfloat16`; and in `expected.json` what the release 
 continued weights do not depend on the processor's random numbers.
 
 `python -m tests.store guard-format-N.zip` stores only the `default` guard of `Guard.fit`, with its export.
+`predictor-format-N.zip` gets a calibrated `predictor`, with the models of the one in `format-1.zip`.
 """
 
 import json
@@ -25,6 +26,7 @@ from lightning_ood import Guard
 from lightning_ood.cli import main
 from lightning_ood.export.onnx_guard import OnnxGuard
 from lightning_ood.modules import Classifier
+from lightning_ood.paraphrase import Predictor
 from tests import tiny
 
 FIT = [
@@ -77,6 +79,16 @@ def write_default_guard():
     Path("expected.json").write_text(json.dumps({"texts": texts, **verdicts}))
 
 
+def write_predictor():
+    shutil.unpack_archive(tiny.ROOT / "tests/stored/format-1.zip", "old")
+    pairs = list(zip(tiny.FRESH[:30], tiny.FRESH[30:60], strict=True))
+    predictor = Predictor.load("old/pairs").calibrate(pairs, [0, 1, None] * 10)
+    predictor.save("predictor")
+    judged = {method: list(map(asdict, predictor.predict(pairs, method=method))) for method in ("blend", "gapx")}
+    shutil.rmtree("old")
+    Path("expected.json").write_text(json.dumps({"pairs": pairs, "judgements": judged}))
+
+
 def without_this_folder(value):
     """So that the archive opens anywhere, and says nothing of where it was made."""
     if isinstance(value, dict):
@@ -88,5 +100,5 @@ if __name__ == "__main__":
     archive = Path(sys.argv[1]).resolve()
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        (write_default_guard if archive.name.startswith("guard-") else write)()
+        {"guard": write_default_guard, "predictor": write_predictor}.get(archive.name.partition("-")[0], write)()
         shutil.make_archive(str(archive.with_suffix("")), "zip")

@@ -66,6 +66,17 @@ def test_a_predictor_in_format_1_takes_a_share_and_in_its_run_has_probabilities(
     assert (sum(each.prediction for each in judged), {each.probability for each in judged}) == (9, {None})
     with pytest.raises(UserError, match="Name its run"):
         alone.predict(pairs, method="blend")
+    Path("results.json").write_text("[1]")  # Another program's file, where a run would have its own.
+    assert Predictor.load("alone").predict(pairs[:1])[0].score is not None
+
+
+@pytest.mark.parametrize("archive", sorted(tiny.ROOT.glob("tests/stored/predictor-*.zip")), ids=lambda path: path.stem)
+def test_a_calibrated_predictor_gives_the_same_judgements(archive, tmp_path, monkeypatch):
+    stored = unpacked(archive, tmp_path, monkeypatch)
+    for method, judgements in stored["judgements"].items():
+        found = Predictor.load("predictor").predict(stored["pairs"], method=method)
+        for key in ("score", "probability"):
+            assert [getattr(each, key) for each in found] == pytest.approx([each[key] for each in judgements], abs=1e-2)
 
 
 def test_runs_are_extended_tested_and_reported_on(expected):

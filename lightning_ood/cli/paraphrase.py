@@ -61,7 +61,6 @@ def _with_changes(runs: list[Run], options: Namespace) -> list[dict[str, Any]]:
     return reevaluate(runs, reader, targets, options.cap, options.c, options.calibration, options.device)
 
 
-@exiting_on_sigterm()
 def _predictor_parser(command: str, description: str, columns: list[str]) -> ArgumentParser:
     parser = new_parser(f"paraphrase {command}", description)
     parser.add_argument("run", type=location, metavar="RUN", help="a finished run, or a predictor's folder")
@@ -97,14 +96,16 @@ def score(args: list[str]) -> int:
         counts = score_table(predictor, judge, table, second, options.output)
     rows = counts.pop("rows", 0)
     how = f" with C = {judge.c:.3g}" if judge.method in ("gapx", "gap", "oodp") else ""
+    how += f" for a share of paraphrases of {judge.share:.0%}" if judge.share else ""
     print_counts(f"Scored {rows:,} row(s){f' {judge.rule.summary}' if judge.rule else how}.", counts, rows)
     return 0
 
 
+@exiting_on_sigterm()
 def calibrate(args: list[str]) -> int:
     about = (
         "Write a new predictor whose decisions suit the pairs of FILE, a random sample of those that it will judge. "
-        "About 50 of them should have a label. Without labels, give --share."
+        "About 50 of them should have a label. Without labels, give --share, or the share is guessed."
     )
     parser = _predictor_parser("calibrate", about, ["text1", "text2", "label"])
     parser.add_argument("--output", type=Path, required=True, metavar="OUT", help="a folder for the new predictor")
@@ -125,5 +126,7 @@ def calibrate(args: list[str]) -> int:
     predictor.save(output)
     rule, labelled = predictor._state.rule, sum(label is not None for label in labels)
     assert rule
-    print(f"Written to {output}. From {rule.pairs:,} pairs and {labelled:,} labels, it decides {rule.summary}.")
+    print(f"Written to {output}. From {len(rows):,} pairs and {labelled:,} labels, it decides {rule.summary}.")
+    if not rule.is_informed:
+        print("That is a guess. Give --share, or name a column of labels with --label_column.")
     return 0

@@ -17,6 +17,7 @@ from lightning_ood.paraphrase.formulas import ROLES, SWITCH, Calibration, Number
 
 BLEND = "blend"
 FEWEST_PAIRS = 20  # Fewer say too little about their target.
+FAR = 0.5  # A target with a greater shift is unlike the source.
 _MOST_SOURCE_PAIRS = 2000
 
 Values = Mapping[str, Numbers]  # By role, with a number for each pair.
@@ -28,14 +29,14 @@ class Settings(NamedTuple):
     Attributes:
         far: The weights of the classifier, IDP and OODP, each in units of its spread on the source, for a far target.
         gain: How quickly they take over from the source's own weights as the target moves away.
-        doubt: For a far target, how far the models' estimate of the share is moved to the source's share.
-        firmness: How many labelled pairs' worth of evidence it takes to move the weights.
+        share_shrinkage: How far a far target's estimated share is moved to the source's share.
+        label_penalty: How many labelled pairs' worth of evidence it takes to move the weights.
     """
 
     far: tuple[float, float, float] = (2, 1, 1)
     gain: float = 4
-    doubt: float = 1
-    firmness: float = 2
+    share_shrinkage: float = 1
+    label_penalty: float = 2
 
 
 _CHOSEN = Settings()
@@ -59,8 +60,10 @@ class Rule:
     Attributes:
         weights: With `bias`, they turn a pair's `signals` into the log-odds of a paraphrase.
         threshold: The log-odds above which a pair is a paraphrase.
-        share: Of paraphrases in the target: as given, as labelled or as estimated, which `share_from` says.
-        shift: How far the target is from the source, from 0 to 1. None if that is unknown, and so are the log-odds.
+        share: Of paraphrases in the target.
+        share_from: `given`, `labelled`, `estimated`, or `assumed` if it is mostly the source's.
+        shift: How far the target is from the source, from 0 to 1. It is None for a predictor without the source's
+            pairs, whose weights rank pairs but give no true log-odds.
         pairs: How many pairs it was made from.
     """
 
@@ -73,8 +76,13 @@ class Rule:
     pairs: int
 
     @property
+    def is_informed(self) -> bool:
+        return self.share_from in ("given", "labelled")
+
+    @property
     def summary(self) -> str:
-        return f"with the blend, for a share of paraphrases of {self.share:.0%} ({self.share_from})"
+        origin = "assumed from the training data" if self.share_from == "assumed" else self.share_from
+        return f"with the blend, for a share of paraphrases of {self.share:.0%} ({origin})"
 
     def log_odds(self, values: Values) -> Numbers:
         return signals(values) @ np.array(self.weights) + self.bias
@@ -115,7 +123,7 @@ class Source:
         return slope * scores[method] + bias
 
     def _line(self, scores: Numbers) -> tuple[float, float]:
-        """Platt's scaling. A score that the source cannot vouch for keeps its direction, with almost no slope."""
+        """Platt's scaling. A score that is useless or reversed on the source gets a tiny positive slope."""
         centre, spread = scores.mean(), max(scores.std(), 1e-9)
         slope, bias = _logistic(((scores - centre) / spread)[:, None], self.labels)
         slope = max(slope, 1e-3) / spread
@@ -124,23 +132,27 @@ class Source:
     def rule_for(self, target: Values, share: float | None = None, labels: Numbers | None = None) -> Rule:
         """Return the blend for a sample of a target. Any `labels` are NaN for each pair that has none."""
         found = signals(target)
-        shift = self._shift(target["distribution"]) if len(found) >= FEWEST_PAIRS else 0.0
+        shift = self.shift(target["distribution"])
         far = np.array(self.settings.far) / sum(self.settings.far)
         direction = ((1 - shift) * self._own_weights + shift * far) / self._spread
         slope, bias = self._line(self._signals @ direction)
         weights = slope * direction
-        share_from = "given" if share else "estimated" if labels is None else "labelled"
-        if labels is not None and not share:
-            share = float((np.nansum(labels) + 1) / (np.isfinite(labels).sum() + 2))
-        share = share or self._estimated_share(found @ weights + bias, shift)
-        bias += self._offset_for(found @ weights + bias, share)
+        if share:
+            share_from = "given"
+        elif labels is not None:
+            share, share_from = float((np.nansum(labels) + 1) / (np.isfinite(labels).sum() + 2)), "labelled"
+        else:
+            share = self._estimated_share(found @ weights + bias, shift)
+            share_from = "assumed" if shift > FAR or len(found) < FEWEST_PAIRS else "estimated"
+        bias += _offset_for(found @ weights + bias, share, self.share)
         if labels is not None:
             known, centre = np.isfinite(labels), found.mean(0)
             rows, start = (found[known] - centre) / self._spread, found[known] @ weights + bias
-            change = _logistic(rows, labels[known], start, self.settings.firmness / 4)  # A pair's variance is 1/4.
+            change = _logistic(rows, labels[known], start, self.settings.label_penalty / 4)  # A pair's variance is 1/4.
             weights = weights + change[:-1] / self._spread
             bias += change[-1] - centre @ (change[:-1] / self._spread)
-            bias += self._offset_for(found @ weights + bias, share) if share_from == "given" else 0
+            if share_from == "given":
+                bias += _offset_for(found @ weights + bias, share, self.share)
         return Rule(
             weights=weights.tolist(),
             bias=float(bias),
@@ -153,18 +165,13 @@ class Source:
 
     def for_share(self, log_odds: Numbers, share: float) -> tuple[float, float]:
         """Return what to add to one method's log-odds to suit `share`, and the threshold after that."""
-        offset = self._offset_for(log_odds, share)
+        offset = _offset_for(log_odds, share, self.share)
         return offset, _best_threshold(log_odds + offset)
 
-    def _offset_for(self, log_odds: Numbers, share: float) -> float:
-        """Return what to add to the log-odds for their probabilities to average `share`."""
-        if len(log_odds) < FEWEST_PAIRS:  # They are taken to be like the source's, in other proportions.
-            return float(logit(share) - logit(self.share))
-        reach = np.abs(log_odds).max() + abs(logit(share)) + 1
-        return float(brentq(lambda offset: expit(log_odds + offset).mean() - share, -reach, reach))
-
-    def _shift(self, losses: Numbers) -> float:
+    def shift(self, losses: Numbers) -> float:
         """The Kolmogorov-Smirnov distance between the two samples of D, beyond what chance explains, times the gain."""
+        if len(losses) < FEWEST_PAIRS:
+            return 0.0
         own = self.columns["distribution"]
         chance = 1.36 * math.sqrt(1 / len(own) + 1 / len(losses))
         return float(np.clip(self.settings.gain * (ks_2samp(own, losses, method="asymp").statistic - chance), 0, 1))
@@ -177,8 +184,16 @@ class Source:
         for _ in range(100):
             expected = expit(log_odds + logit(near) - logit(self.share)).sum()
             near = (expected + 2 * self.share) / (len(log_odds) + 2)
-        far = (1 - self.settings.doubt) * expit(log_odds).mean() + self.settings.doubt * self.share
+        far = (1 - self.settings.share_shrinkage) * expit(log_odds).mean() + self.settings.share_shrinkage * self.share
         return float((1 - shift) * near + shift * far)
+
+
+def with_share(rule: Rule, target: Values, share: float) -> Rule:
+    """Keep a stored rule's weights, which labels may have taught, and fit the rest to another share."""
+    log_odds = rule.log_odds(target)
+    offset = _offset_for(log_odds, share, rule.share)
+    threshold = _best_threshold(log_odds + offset)
+    return replace(rule, bias=rule.bias + offset, threshold=threshold, share=share, share_from="given")
 
 
 def rule_without_source(target: Values, share: float) -> Rule:
@@ -187,6 +202,14 @@ def rule_without_source(target: Values, share: float) -> Rule:
     weights = (np.array(_CHOSEN.far) / found.std(0).clip(1e-9)).tolist()
     rule = Rule(weights=weights, bias=0, threshold=0, share=share, share_from="given", shift=None, pairs=len(found))
     return replace(rule, threshold=float(np.quantile(rule.log_odds(target), 1 - share)))
+
+
+def _offset_for(log_odds: Numbers, share: float, before: float) -> float:
+    """Return what to add to log-odds that suit the share `before`, for their probabilities to average `share`."""
+    if len(log_odds) < FEWEST_PAIRS:  # Their mean says little, so Bayes' rule alone moves them.
+        return float(logit(share) - logit(before))
+    reach = np.abs(log_odds).max() + abs(logit(share)) + 1
+    return float(brentq(lambda offset: expit(log_odds + offset).mean() - share, -reach, reach))
 
 
 def _logistic(rows: Numbers, labels: Numbers, start: Numbers | float = 0.0, penalty: float = 1.0) -> Numbers:

@@ -13,15 +13,24 @@ from numpy.typing import NDArray
 from scipy.special import expit
 
 from lightning_ood.errors import UserError, unknown
-from lightning_ood.paraphrase.deciding import BLEND, FEWEST_PAIRS, Rule, Values, checked_share, rule_without_source
+from lightning_ood.paraphrase.deciding import (
+    BLEND,
+    FAR,
+    FEWEST_PAIRS,
+    Rule,
+    Values,
+    checked_share,
+    rule_without_source,
+    with_share,
+)
 from lightning_ood.paraphrase.formulas import METHODS, ROLES, SWITCH, Numbers, checked_c, scores_of
 from lightning_ood.paraphrase.storage import PredictorState
 
-STREAM_PAIRS = 2048  # Of a pipe, so many wait for the first decisions.
-_REMEMBERED = 20_000  # From then on, the rule follows the latest so many.
+STREAM_PAIRS = 2048  # This many pairs of a pipe are read before any is decided.
+_REMEMBERED = 20_000  # From then on, the rule is fitted to this many of the latest pairs.
 _NO_SOURCE = (
     "This predictor is from an earlier release and kept no validation pairs. Name its run, which has them, or give "
-    "the blend a share and no labels."
+    f"the blend a share, no labels and at least {FEWEST_PAIRS} pairs."
 )
 
 T = TypeVar("T")
@@ -69,6 +78,8 @@ def joined(parts: Sequence[Values]) -> dict[str, Numbers]:
 
 
 def rule_for(state: PredictorState, values: Values, share: float | None, labels: Numbers | None = None) -> Rule:
+    if state.source and state.rule and share and labels is None:
+        return with_share(state.rule, values, share)
     if state.source:
         return state.source.rule_for(values, share, labels)
     if not share or labels is not None or len(values["positive"]) < FEWEST_PAIRS:
@@ -97,9 +108,10 @@ class Judge:
         if self.adapts and not state.source and (self.method != BLEND or not self.share):
             raise UserError(_NO_SOURCE)
         self.uses_lambda = self.method in ("gap", "gapx") or (self.method == BLEND and self.adapts)
-        self._is_guess = c is None and state.calibration.c_from == "validation" and not self.share and not self.rule
+        self._has_own_c = c is not None or state.calibration.c_from != "validation"
         self._state, self._offset, self._threshold = state, 0.0, 0.0
         self._pairs = self._unfamiliar = 0
+        self._latest_losses = np.zeros(0)
 
     def judge(
         self, chunks: Iterable[tuple[T, Measured]], waiting: float = math.inf
@@ -109,14 +121,20 @@ class Judge:
         if self.adapts:
             with SpooledTemporaryFile(1 << 26) as held:
                 parts, count = [], 0
-                while count < waiting and (chunk := next(chunks, None)):
-                    pickle.dump(chunk, held)
-                    parts.append(chunk[1].values)
-                    count += len(chunk[1].cut)
+                failure = None
+                try:
+                    while count < waiting and (chunk := next(chunks, None)):
+                        pickle.dump(chunk, held)
+                        parts.append(chunk[1].values)
+                        count += len(chunk[1].cut)
+                except UserError as error:  # The rows before it are answered first, as with any other method.
+                    failure = error
                 self._adapt(seen := joined(parts))
                 held.seek(0)
                 for own, measured in (pickle.load(held) for _ in parts):
                     yield own, self._judgements(measured)
+                if failure:
+                    raise failure
         for own, measured in chunks:
             if self.adapts:
                 seen = {role: column[-_REMEMBERED:] for role, column in joined([seen, measured.values]).items()}
@@ -139,18 +157,20 @@ class Judge:
 
     def _judgements(self, measured: Measured) -> list[Judgement]:
         columns, source = self._scores(measured.values), self._state.source
-        log_odds, weights = None, columns["unfamiliarity"]
+        log_odds, unfamiliarity = None, columns["unfamiliarity"]
         if self.rule:
             scores = self.rule.scores(measured.values)
             log_odds = None if self.rule.shift is None else self.rule.log_odds(measured.values)
         else:
-            scores = columns.get(self.method, weights)  # The blend lacks a rule only while there is no pair to score.
+            scores = columns.get(self.method, np.zeros(0))  # The blend lacks a rule only while there is no pair.
             if source and len(scores):
                 log_odds = source.log_odds(self.method, columns, self._state.calibration) + self._offset
         by_share = self.share and not self.rule and log_odds is not None
         answers = np.asarray(log_odds) > self._threshold if by_share else scores > 0
         self._pairs += len(scores)
-        self._unfamiliar += int((weights >= SWITCH).sum()) if self.uses_lambda else 0
+        if self.uses_lambda:
+            self._unfamiliar += int((unfamiliarity >= SWITCH).sum())
+            self._latest_losses = np.r_[self._latest_losses, measured.values["distribution"]][-_REMEMBERED:]
         judged = (
             Judgement(
                 score=float(scores[row]),
@@ -160,26 +180,27 @@ class Judge:
                 truncated=bool(measured.cut[row]),
                 probability=None if log_odds is None else float(expit(log_odds[row])),
             )
-            for row, weight in enumerate(weights)
+            for row, weight in enumerate(unfamiliarity)
         )
         return [Judgement(reason=fault) if fault else next(judged) for fault in measured.faults]
 
     def _warn(self) -> None:
-        if self.adapts and 0 < self._pairs < FEWEST_PAIRS:
+        if self.adapts and 0 < self._pairs < FEWEST_PAIRS and not (self.rule and self._state.rule):
             log.warning(
                 "%d pair(s) are too few to adapt to, so they are taken to be like the training data. For single pairs, "
                 "store a rule with `lightning paraphrase calibrate`, or Predictor.calibrate.",
                 self._pairs,
             )
-        is_far = 2 * self._unfamiliar > self._pairs >= FEWEST_PAIRS / 4 or (self.rule and (self.rule.shift or 0) > 0.5)
-        if self._is_guess and is_far:
+        is_informed = self.rule.is_informed if self.rule else self.share or self._has_own_c
+        if not is_informed and self._pairs >= FEWEST_PAIRS / 4 and self._is_far():
             log.warning(
-                "These pairs are unlike the training data (%d of %d are unfamiliar), and nothing was calibrated for "
-                "them, so the predictions are guesses. Give the expected share of paraphrases with --share (share=), "
-                "or label about 50 pairs for `lightning paraphrase calibrate`.%s",
-                *(
-                    self._unfamiliar,
-                    self._pairs,
-                    "" if self.rule else " Without either, --method blend guesses better.",
-                ),
+                "These pairs are unlike the training data, and `%s` has neither a share nor labels for them, so the "
+                "predictions are guesses. Give the expected share of paraphrases with --share (share=), or label "
+                "about 50 pairs for `lightning paraphrase calibrate` and score with its result and no --method.",
+                self.method,
             )
+
+    def _is_far(self) -> bool:
+        source = self._state.source
+        shift = self.rule.shift if self.rule else source and source.shift(self._latest_losses)
+        return 2 * self._unfamiliar > self._pairs or (shift or 0) > FAR

@@ -69,11 +69,11 @@ class Predictor:
     def calibrate(
         self, pairs: Iterable[Pair], labels: Iterable[Any] | None = None, *, share: float | None = None
     ) -> "Predictor":
-        """Return a predictor with the same models, whose `predict` decides even a single pair as suits these.
+        """Return a predictor with the same models, and a stored rule for pairs like these, even single ones.
 
         Args:
             pairs: A random sample of the pairs that will be judged: at least 20, and better a few hundred.
-            labels: For each, 1 for a paraphrase, 0 for none, or None. About 50 labelled pairs are enough.
+            labels: For each, 1 for a paraphrase, 0 for another pair, or None if unknown. About 50 labels are enough.
             share: The expected share of paraphrases. By default it is that of the labels, or else it is estimated.
         """
         share, pairs = None if share is None else checked_share(share), list(_rows(pairs))

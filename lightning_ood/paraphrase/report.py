@@ -42,7 +42,7 @@ def _transfer_rows(experiments: Sequence[Experiment]) -> Iterator[_TransferRow]:
     for experiment in experiments:
         transfer = experiment.results["transfer"]
         targets = _shared_targets(experiment)
-        for predictor in next(iter(transfer.values()), {}):
+        for predictor in dict.fromkeys(name for row in transfer.values() for name in row):
             figures = {
                 target: {
                     key: over_seeds([run.results["transfer"][target][predictor][key] for run in experiment.runs])

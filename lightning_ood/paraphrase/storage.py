@@ -1,6 +1,7 @@
 """A predictor's files. Later releases must read the format in `docs/paraphrase.md`."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
+from lightning_ood.errors import UserError
 from lightning_ood.paraphrase.deciding import Rule, Source
 from lightning_ood.paraphrase.formulas import Calibration
 from lightning_ood.paraphrase.models import Conditional, CrossEncoder, Joint, PretrainedPairModel
@@ -76,8 +78,10 @@ def read_predictor(path: Path) -> PredictorState:
 def _validation_beside(folder: Path, manifest: Mapping[str, Any]) -> dict[str, Any] | None:
     """Format 1 kept no validation pairs, but the run that wrote the predictor has them."""
     run = Run(folder.resolve().parent)
-    is_own = run.finished and run.read_results().get("calibration") == manifest["calibration"]
-    return run.read_scores("validation") if is_own and (run.path / "scores" / "validation.parquet").is_file() else None
+    with suppress(UserError):  # The folder may be no run, or a damaged one. The predictor opens without it.
+        if run.finished and run.read_results().get("calibration") == manifest["calibration"]:
+            return run.read_scores("validation")
+    return None
 
 
 def _head(models: Models) -> torch.nn.Module:

@@ -430,6 +430,10 @@ def test_calibrating_on_partly_labelled_pairs(run, refused, capsys):
     assert "From 24 pairs and 16 labels" in capsys.readouterr().out
     direct = Predictor.load(run).calibrate(pairs_of(frame), pd.read_csv("sample.csv").label)
     assert Predictor.load("stored").predict(pairs_of(frame)) == direct.predict(pairs_of(frame))
+    flipped = direct.calibrate([("", ""), *pairs_of(frame)], [1, *(1 - pd.read_csv("sample.csv").label)])
+    assert flipped._state.rule.pairs == 24 and flipped._state.rule.weights != direct._state.rule.weights
+    frame.rename(columns={"label": "is_duplicate"}).to_csv("sample.csv")
+    assert main(command) == 0 and "--label_column" in capsys.readouterr().out
     for rows, cause in [
         (frame.assign(label=1), "one label"),
         (frame.assign(label="maybe"), "line 2"),

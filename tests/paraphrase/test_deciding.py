@@ -1,7 +1,7 @@
 """Probabilities and decisions, on simulated values whose true probabilities are known."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
@@ -105,6 +105,46 @@ def test_a_file_is_decided_whole_whatever_its_order_and_a_pipe_as_it_comes(monke
     )
     monkeypatch.setattr(judging, "_REMEMBERED", 1500)
     assert np.mean(judged(target, share=0.3, waiting=1000)["prediction"] == whole) > 0.97
+
+
+def test_a_pipes_rule_follows_pairs_that_drift(monkeypatch):
+    monkeypatch.setattr(judging, "_REMEMBERED", 1000)
+    near, far = drawn(1000, 0.3), drawn(2000, 0.3, far=True)
+    found = judged({name: np.r_[near[name], far[name]] for name in near}, share=0.3, waiting=1000)
+    assert found["probability"][-1000:].mean() == pytest.approx(0.3, abs=0.04)
+
+
+def test_a_share_keeps_what_labels_taught(caplog):
+    sample, target = drawn(200, seed=1, far=True, classifier=-1), drawn(2000, 0.2, far=True, classifier=-1)
+    rule = SOURCE.rule_for(sample, 0.4, sample["label"])
+    assert expit(rule.log_odds(sample)).mean() == pytest.approx(0.4)
+    found = judged(target, share=0.2, state=(state := replace(STATE, rule=rule)))
+    assert found["probability"].mean() == pytest.approx(0.2) and f1(target, found["prediction"]) > 0.75
+    one = {name: column[:1] for name, column in target.items()}
+    assert judged(one, share=0.4, state=state)["probability"] == pytest.approx(expit(rule.log_odds(one)))
+    assert not caplog.text
+
+
+def test_rows_before_a_reading_error_are_answered():
+    def chunks():
+        yield 1, Measured([None] * 50, drawn(50), np.zeros(50, bool))
+        raise UserError("cut short")
+
+    answers = Judge(STATE, None, None, 0.5).judge(chunks())
+    assert len(next(answers)[1]) == 50
+    with pytest.raises(UserError, match="cut short"):
+        next(answers)
+
+
+def test_a_shift_of_the_whole_and_a_stored_guess_are_warned_of(caplog):
+    target = drawn(500)
+    target["distribution"] += 0.8  # Only a third of its single pairs look unfamiliar.
+    rule = SOURCE.rule_for(target)
+    assert "assumed" in rule.summary
+    for state in (STATE, replace(STATE, rule=rule)):
+        caplog.clear()
+        judged(target, state=state)
+        assert "are guesses" in caplog.text
 
 
 @pytest.mark.parametrize(
