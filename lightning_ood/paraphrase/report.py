@@ -76,6 +76,7 @@ def _remarks(experiment: Experiment) -> list[str]:
         found.append(f"Unfamiliar pairs (λ ≥ 0.9), which GAPX scores by GAP: {', '.join(shares)}.")
         if any("blend" in row for row in results["transfer"].values()):
             found.append("The blend adapts to each target's pairs, and is told neither their labels nor their share.")
+            found.append("Its settings were chosen on PAWS, PIT and WMT17, which favours it there.")
         if not all(run["calibration"]["weibull"] for run in runs):
             found.append("λ is an empirical CDF: no Weibull fitted.")
     return found

@@ -34,7 +34,7 @@ _CLASSES = {
     "LikelihoodRatio": "how much likelier the text is to a language model before its fine-tuning than after",
 }
 _POOLINGS = {
-    "last_cls": "first token",
+    "last_cls": "first token, or a decoder's last",
     "penultimate": "input of the last layer",
     "last_avg": "mean of the tokens",
     "first_last_avg": "mean of the tokens in the first and last layer",
