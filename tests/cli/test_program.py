@@ -83,10 +83,12 @@ def test_every_shipped_config_loads(capsys, name):
         assert config["data"]["class_path"].endswith(".CustomData")
     else:
         benchmark = get_benchmark(config["data"]["init_args"]["benchmark"])
-        own = "cpu_sst2_dev" if name == "small" else name
+        own = {"small": "cpu_sst2_dev", "open_intent": "open_banking77_50"}.get(name, name)
         assert benchmark.name == (own if "seed_everything" in CONFIGS[name] else "clinc")
     for section in ("model", "data"):
-        assert CONFIGS[name].get(section, {}).get("init_args", {}).items() <= config[section]["init_args"].items()
+        for key, value in CONFIGS[name].get(section, {}).get("init_args", {}).items():
+            found = config[section]["init_args"][key]  # A group of settings is printed with its other defaults.
+            assert (value.items() <= found.items()) if isinstance(value, dict) else found == value
     assert CONFIGS[name].get("trainer", {}).items() <= config["trainer"].items()
 
 
