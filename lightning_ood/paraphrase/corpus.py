@@ -10,12 +10,10 @@ from lightning_ood.corpus.examples import Example, pairs_of, read_examples
 from lightning_ood.corpus.sampling import cap_splits
 from lightning_ood.corpus.splits import Pairs, check_name
 from lightning_ood.errors import UserError
+from lightning_ood.paraphrase.labels import PAIR_LABELS
 from lightning_ood.tables import ReadOptions
 from lightning_ood.tables.hub import open_source
 from lightning_ood.tables.table import Table
-from lightning_ood.texts import is_missing
-
-_LABELS = dict.fromkeys(["1", "1.0", "true", "yes"], 1) | dict.fromkeys(["0", "0.0", "false", "no"], 0)
 
 log = logging.getLogger(__name__)
 
@@ -79,17 +77,6 @@ def prepared(corpus: PairCorpus, caps: Mapping[str, int | None], seed: int, sour
     return PairCorpus(targets=targets, departures=departures, **splits)
 
 
-def pair_label(value: object, where: str) -> int | None:
-    """Return 1 for a paraphrase, 0 for another pair, and None for a missing label."""
-    if is_missing(value) or str(value).lower() == "nan":
-        return None
-    if (label := _LABELS.get(str(value).strip().lower())) is None:
-        raise UserError(
-            f"{where}: {value!r:.60} is no label. Write 1 for a paraphrase, 0 for another pair, or nothing."
-        )
-    return label
-
-
 def overlaps(name: str, target: Pairs, used: Mapping[str, Pairs]) -> list[str]:
     """Return a note for each split that shares pairs with a target. Calibration pairs that do are refused."""
     notes, keys = [], target.keys
@@ -124,7 +111,7 @@ class PairReader:
 
 
 def _with_binary_label(example: Example) -> Example:
-    if (label := _LABELS.get(str(example.label).casefold())) is None:
+    if (label := PAIR_LABELS.get(str(example.label).casefold())) is None:
         remedy = "Write 1, true or yes for a paraphrase, else 0, false or no."
         raise UserError(f"{example.where}: the label is {example.label!r:.60}. {remedy}")
     return example._replace(label=label)
