@@ -126,7 +126,8 @@ class OODTracker(PeriodicEvaluation):
             if not {view.source for view in views_of(spec)} <= set(module.source_names):
                 raise UserError(
                     f"A {type(module).__name__} cannot supply the detector {name!r}. Remove it from ood.detectors. "
-                    "`ppl` comes from a run with --config gpt2, and `evaluate RUN --lm_run LM` adds it."
+                    "`ppl` and `likelihood_ratio` come from a run with --config gpt2, "
+                    "and `evaluate RUN --lm_run LM --detectors NAME` adds them."
                 )
         if "background" in DetectorSet(specs, self._instances).needs:
             background_texts()  # Missing data shows before the training.

@@ -47,7 +47,9 @@ def write(folder, files):
 
 
 def test_names():
-    assert {name: list(benchmark.ood) for name, benchmark in BENCHMARKS.items() if name not in REDUCED} == OOD_SETS
+    drawn = {f"open_{data}_{known}": [] for data in ("banking77", "clinc") for known in (25, 50, 75)}
+    found = {name: list(benchmark.ood) for name, benchmark in BENCHMARKS.items() if name not in REDUCED}
+    assert found == OOD_SETS | drawn
     assert [name for name in OOD_SETS if not get_benchmark(name).published] == ["quickstart"]
     with pytest.raises(UserError, match="Did you mean 'clinc'"):
         get_benchmark("clinic")

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 import torch
 from pytorch_lightning import Trainer
+from pytorch_lightning.loggers import CSVLogger
 from sklearn.covariance import ShrunkCovariance
 from sklearn.metrics import roc_auc_score
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
 from lightning_ood import Guard
-from lightning_ood.callbacks import OODTracker
+from lightning_ood.callbacks import OODTracker, tracking
 from lightning_ood.cli import main
 from lightning_ood.data import BenchmarkData
 from lightning_ood.encoders.huggingface import HuggingFaceEncoder
@@ -21,6 +22,7 @@ from lightning_ood.losses import Margin
 from lightning_ood.modules import Classifier
 from lightning_ood.optim import Recall
 from lightning_ood.runs.directory import Run
+from lightning_ood.scoring import supplies
 from lightning_ood.scoring.presets import PRESETS
 from lightning_ood.training.run import ReplacingCheckpointIO
 from tests import tiny
@@ -134,8 +136,10 @@ def test_no_epochs_means_pretrained_views_only_and_a_second_run_encodes_nothing(
     assert fit(tmp_path / "second", "--trainer.max_epochs=0", "--seed_everything=5")["ood"] == first["ood"]
 
 
-def test_every_named_detector_completes_a_run(fit, tmp_path):
-    names = [name for name in PRESETS if name != "ppl"]
+def test_every_named_detector_completes_a_run(fit, tmp_path, monkeypatch):
+    for module in (tracking, supplies):
+        monkeypatch.setattr(module, "background_texts", lambda: tiny.TEST)
+    names = [name for name in PRESETS if not name.startswith(("ppl", "likelihood_ratio"))]  # A language model's.
     results = fit(tmp_path, f"--ood.detectors=[{', '.join(names)}]", "--trainer.max_epochs=1")
     assert list(results["ood"]["other_style"]) == names
     assert len({tuple(tiny.scores(tmp_path, "test")[name]) for name in names}) == len(names)
@@ -351,7 +355,7 @@ def test_validate_and_test_read_a_run_and_change_nothing(finished, tmp_path, mon
 def test_the_parts_work_with_a_plain_trainer_and_checkpoints_load(finished, backbone, tmp_path):
     data = BenchmarkData("quickstart", caps={"train": 32, "validation": 20})
     module = Classifier(data.classes, backbone(), loss=Margin(weight=1), recadam=Recall(midpoint=1))
-    trainer = Trainer(max_epochs=1, callbacks=[OODTracker(["md_ft"])], default_root_dir=tmp_path, accelerator="cpu")
+    trainer = Trainer(max_epochs=1, callbacks=[OODTracker(["md_ft"])], logger=CSVLogger(tmp_path), accelerator="cpu")
     trainer.fit(module, data)
     assert len(tiny.logged(trainer.log_dir, "track/new_intents/md_ft/auroc")) == 2
     assert (
