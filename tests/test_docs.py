@@ -15,7 +15,8 @@ from fastapi.testclient import TestClient
 
 from lightning_ood import Guard
 from lightning_ood.cli import main
-from lightning_ood.guard import fitting
+from lightning_ood.encoders.ngrams import CharacterNgrams
+from lightning_ood.guard import choosing, fitting
 from lightning_ood.scoring.presets import PRESETS
 from lightning_ood.scoring.specs import resolve
 from lightning_ood.serving.app import Settings, create_app
@@ -63,8 +64,14 @@ def follow(page, options):
                     subprocess.run([program, *args], check=True)
 
 
-def test_the_readmes_python_runs(capsys, clone, monkeypatch, backbone):
+@pytest.fixture
+def tiny_default(monkeypatch, backbone):
+    """The default encoder is a tiny one, and is kept although it knows few words."""
     monkeypatch.setattr(fitting, "BACKBONE", backbone())
+    monkeypatch.setattr(choosing, "_MOST_UNKNOWN_BY_DEFAULT", 1)
+
+
+def test_the_readmes_python_runs(capsys, clone, tiny_default):
     guard, detector = blocks("README.md", "python")
     exec(guard, {})
     assert capsys.readouterr().out.split()[0] in tiny.LABELS
@@ -99,13 +106,14 @@ def test_the_tutorial_on_traffic_prints_what_it_shows(capsys, clone, real_data):
     assert json.loads(Path("assessment.json").read_bytes())["precision"] > 0.8
 
 
-def test_the_page_on_learning_runs(monkeypatch, backbone):
+def test_the_page_on_learning_runs():
     traffic, truth = tiny.TEXTS[300:], tiny.LABELS[300:]
     names = {"texts": tiny.TEXTS[:250], "labels": tiny.LABELS[:250], "logged_texts": tiny.NEW_INTENTS}
     names |= {"new_texts": tiny.NEW_INTENTS[:9], "new_labels": ["fallback"] * 9, "sample": traffic * 9}
-    monkeypatch.setattr(fitting, "BACKBONE", backbone())
     [code] = blocks("docs/learning.md", "python")
-    exec(code.replace("precision=0.8", "precision=0.5"), names := names | {"sample_labels": truth * 9})
+    names |= {"sample_labels": truth * 9, "quick": CharacterNgrams()}
+    code = code.replace("Guard.fit(texts, labels,", "Guard.fit(texts, labels, backbone=quick,")
+    exec(code.replace("precision=0.8", "precision=0.5"), names)
     assert names["guard"].parent and names["assessment"].texts == 2700
 
 
@@ -180,9 +188,8 @@ def test_the_request_on_the_page_on_serving_is_answered(quick_guard, tmp_path):
     assert documented == set(re.findall(r"# TYPE (guard_\w+)(?<!_created) ", client.get("/metrics").text))
 
 
-def test_the_guards_page_runs(tmp_path, monkeypatch, backbone):
+def test_the_guards_page_runs(tmp_path, monkeypatch, tiny_default):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(fitting, "BACKBONE", backbone())
     names = {"texts": tiny.TEXTS, "labels": tiny.LABELS, "todays_texts": tiny.FRESH, "fresh_texts": tiny.FRESH}
     for code in blocks("docs/guard.md", "python"):
         exec(code, names)
