@@ -2,10 +2,13 @@
 
 from typing import TYPE_CHECKING
 
+from lightning_ood import telemetry
 from lightning_ood.lazy import lazy_names
 
 if TYPE_CHECKING:
     from lightning_ood.guard import Guard, Verdict
+
+telemetry.turn_off()  # Before any library is imported.
 
 __all__ = ["Guard", "Verdict"]
 __version__ = "0.1.0"

@@ -19,9 +19,14 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Or onnxruntime reports to Microsoft, from its import on.
+
 import numpy as np
 import onnxruntime
 from tokenizers import Tokenizer
+
+if os.environ["ORT_DISABLE_TELEMETRY"] == "1":
+    onnxruntime.disable_telemetry_events()  # For a program that has imported onnxruntime before this file.
 
 FORMAT, _WORDING = 2, 1  # The latest that this file reads. The second is `wording.VERSION`.
 MANIFEST, GRAPH, WEIGHTS = "export.json", "guard.onnx", "guard.onnx.data"
