@@ -19,7 +19,7 @@ RUN python -m venv /opt/venv \
 COPY pyproject.toml README.md ./
 COPY configs configs
 COPY lightning_ood lightning_ood
-RUN pip install --constraint constraints.txt .
+RUN pip install --constraint constraints.txt '.[export,lora,serve]'
 
 # The volumes are open to all, so that `docker run --user` works with any id.
 RUN useradd --uid 1000 --no-create-home --home-dir /cache ood \
@@ -28,5 +28,6 @@ USER 1000
 ENV HOME=/cache USER=ood LIGHTNING_OOD_CACHE=/cache/lightning_ood HF_HOME=/cache/huggingface
 VOLUME ["/cache", "/work/runs"]
 WORKDIR /work
+EXPOSE 8000
 ENTRYPOINT ["lightning"]
 CMD ["--help"]
