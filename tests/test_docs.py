@@ -11,7 +11,6 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import yaml
-from fastapi.testclient import TestClient
 
 from lightning_ood import Guard
 from lightning_ood.cli import main
@@ -19,10 +18,10 @@ from lightning_ood.encoders.ngrams import CharacterNgrams
 from lightning_ood.guard import choosing, fitting
 from lightning_ood.scoring.presets import PRESETS
 from lightning_ood.scoring.specs import resolve
-from lightning_ood.serving.app import Settings, create_app
 from lightning_ood.serving.reloading import Current
 from scripts import api_reference
 from tests import surface, tiny
+from tests.serving.clients import client_of
 from tests.serving.test_app import expected
 from tests.tiny import ROOT
 
@@ -179,11 +178,12 @@ def test_links(page):
 
 def test_the_request_on_the_page_on_serving_is_answered(quick_guard, tmp_path):
     quick_guard.save(tmp_path)
-    [(route, body)] = re.findall(
-        r"curl localhost:8000(\S+).*?-d '(.*?)'", blocks("docs/serving.md", "bash")[1], re.DOTALL
+    [(route, header, value, body)] = re.findall(
+        r"curl localhost:8000(\S+) -H '(.*?): (.*?)'.*?-d '(.*?)'", blocks("docs/serving.md", "bash")[1], re.DOTALL
     )
-    client = TestClient(create_app(Current(tmp_path, Guard.load), Settings(1000, 10, 1000)))
-    assert client.post(route, content=body).json() == expected(quick_guard, json.loads(body)["texts"])
+    client = client_of(Current(tmp_path, Guard.load))
+    answer = client.post(route, content=body, headers={header: value})
+    assert answer.json() == expected(quick_guard, json.loads(body)["texts"])
     documented = set(re.findall(r"`(guard_[a-z_]+)", (ROOT / "docs/serving.md").read_text()))
     assert documented == set(re.findall(r"# TYPE (guard_\w+)(?<!_created) ", client.get("/metrics").text))
 

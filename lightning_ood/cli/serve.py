@@ -1,5 +1,6 @@
 """`lightning serve`."""
 
+import os
 from argparse import Namespace
 from functools import partial
 from importlib.util import find_spec
@@ -12,6 +13,10 @@ from lightning_ood.runs import saved
 from lightning_ood.runs.hub import is_hub_name, location
 from lightning_ood.serving import command
 from lightning_ood.serving.reloading import CannotServe
+
+# On a CPU, torch keeps oneDNN's kernels for the last 1,024 shapes in two caches. Nearly every batch has a new shape.
+_KERNEL_CACHES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
+_KERNELS_TO_KEEP = 16
 
 
 def serve(args: list[str]) -> int:
@@ -49,6 +54,8 @@ def _open(options: Namespace, folder: Path) -> Any:
         from lightning_ood.export.onnx_guard import OnnxGuard
 
         return OnnxGuard(folder, threads=options.threads)
+    for name in _KERNEL_CACHES:
+        os.environ.setdefault(name, str(_KERNELS_TO_KEEP))
     import torch
 
     from lightning_ood.guard import Guard

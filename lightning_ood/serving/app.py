@@ -20,17 +20,22 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.requests import ClientDisconnect
 
+from .access import RefusesOtherSites
 from .batching import SMALL_TOKENS, Batcher, QueueFull, Texts
-from .monitoring import Metrics, TrafficLog
+from .monitoring import Metrics
 from .reloading import Current, Served
+from .traffic_log import TrafficLog
 
 Label = str | int | float | bool
 _ERRORS = {
     401: "The bearer token is missing or wrong.",
+    403: "The request names an unknown host, or comes from a page of another site.",
     413: "The body is too large.",
+    415: "The body must be JSON. Send the header Content-Type: application/json.",
     422: "The body is not a valid request, or has too many texts.",
     503: "Too many texts are waiting. Try again shortly.",
 }
+_EXAMPLE = 'Send JSON like {"texts": ["a text"]}.'
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +47,7 @@ class Settings:
     max_queue: int
     token: str | None = None
     log: Path | None = None
+    allowed_hosts: tuple[str, ...] = ()
 
 
 class Question(BaseModel):
@@ -115,6 +121,7 @@ class _Service:
 
     async def answer(self, request: Request) -> list[dict[str, Any]]:
         self.check_token(request)
+        _check_content_type(request)
         body = await self._body(request)
         question, served = self._question(body), self.current.served
         alpha, top_k = question.alpha, question.top_k or 0
@@ -158,14 +165,24 @@ class _Service:
 
     def _question(self, body: bytearray) -> Question:
         try:
-            question = Question.model_validate_json(body)
+            # pydantic's own parser would refuse all the texts for half a character in one.
+            question = Question.model_validate(json.loads(body))
         except ValidationError as error:
             first = error.errors(include_input=False)[0]
             place = ".".join(map(str, first["loc"]))[:100] or "The body"
-            raise HTTPException(422, f'{place}: {first["msg"]}. Send JSON like {{"texts": ["a text"]}}.') from None
+            raise HTTPException(422, f"{place}: {first['msg']}. {_EXAMPLE}") from None
+        except (ValueError, RecursionError) as error:
+            raise HTTPException(422, f"Invalid JSON: {error}. {_EXAMPLE}") from None
         if (count := len(question.texts)) > self.settings.max_texts:
             raise HTTPException(422, f"There are {count:,} texts, and the limit is {self.settings.max_texts:,}.")
         return question
+
+
+def _check_content_type(request: Request) -> None:
+    """A form on any web page can post the other types, and an old browser does not say which page it was."""
+    stated = request.headers.get("content-type", "application/json")
+    if stated.partition(";")[0].strip().lower() != "application/json":
+        raise HTTPException(415, _ERRORS[415])
 
 
 def create_app(current: Current, settings: Settings) -> FastAPI:
@@ -177,7 +194,10 @@ def create_app(current: Current, settings: Settings) -> FastAPI:
             yield
         service.batcher.close()
 
-    app = FastAPI(title="lightning_ood guard", redoc_url=None, lifespan=lifespan)
+    # FastAPI's pages for the API would run scripts from other sites, and hand them the texts and the token.
+    app = FastAPI(title="lightning_ood guard", docs_url=None, redoc_url=None, lifespan=lifespan)
+    if not settings.token:  # No web page knows the token, so with one the server can answer under any name.
+        app.add_middleware(RefusesOtherSites, allowed_hosts=settings.allowed_hosts)
     page = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
     [script] = re.findall(r"<script>(.*)</script>", page, re.DOTALL)
     policy = (

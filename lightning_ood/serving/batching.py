@@ -4,7 +4,7 @@ import math
 import os
 import sys
 import threading
-from collections import deque
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
@@ -25,41 +25,57 @@ class QueueFull(Exception):
 
 def tokens_in(text: str | None) -> int:
     """An estimate that needs no tokenizer: four bytes a token, and two special ones."""
-    return 2 + len((text or "").encode()) // 4
+    return 2 + len((text or "").encode(errors="surrogatepass")) // 4
 
 
 @dataclass(eq=False)
 class _Request:
+    """`clock` is the lane's clock at the request's arrival, plus the tokens that it has had answered."""
+
     key: Hashable
     texts: Texts
     sizes: list[int]
+    clock: float
     result: Future[list[Any]] = field(default_factory=Future)
     answers: list[Any] = field(default_factory=list)
 
+    def end_of_next_turn(self) -> float:
+        return self.clock + max(self.sizes[len(self.answers)], _BATCH_TOKENS)
+
 
 class Lane:
-    """A queue with its thread. Requests take turns, so a long one is worked off a batch at a time.
+    """A queue with its thread. It works a batch at a time, and gives each waiting request an equal share of the tokens.
+
+    This is fair queueing. The lane's clock counts the tokens that a request would have had, had they been shared
+    evenly at every moment. The next turn goes to the request whose turn would end first by that clock.
 
     Args:
-        max_tokens: With so many waiting, further requests are refused. One request counts for at most a quarter.
+        max_tokens: A request is refused if so many wait in requests of about its size or less. So larger ones cannot
+            shut it out. One request counts for at most a quarter.
         in_background: Whether the thread gives way to the others when the cores are busy.
     """
 
     def __init__(self, work: Work, max_tokens: int, in_background: bool) -> None:
-        self.waiting_tokens = 0
         self._work, self._max_tokens, self._closed = work, max_tokens, False
-        self._queue, self._changed = deque[_Request](), threading.Condition()
+        self._queue, self._changed, self._clock = list[_Request](), threading.Condition(), 0.0
+        self._tokens_by_scale = Counter[int]()  # Each scale has requests of twice the size of the one before.
         self._thread = threading.Thread(target=self._run, args=[in_background], daemon=True)
         self._thread.start()
 
+    @property
+    def waiting_tokens(self) -> int:
+        with self._changed:
+            return self._tokens_by_scale.total()
+
     def submit(self, key: Hashable, texts: Texts, sizes: list[int]) -> Future[list[Any]]:
         """Cancelling the result drops what is left of the request."""
-        request, counted = _Request(key, texts, sizes), min(sum(sizes), math.ceil(self._max_tokens / 4))
+        scale, counted = sum(sizes).bit_length(), min(sum(sizes), math.ceil(self._max_tokens / 4))
         with self._changed:
-            if self.waiting_tokens >= self._max_tokens:
+            if sum(self._tokens_by_scale[each] for each in range(scale + 1)) >= self._max_tokens:
                 raise QueueFull
-            self.waiting_tokens += counted
-            request.result.add_done_callback(lambda _: self._release(counted))
+            self._tokens_by_scale[scale] += counted
+            request = _Request(key, texts, sizes, self._clock)
+            request.result.add_done_callback(lambda _: self._release(scale, counted))
             self._queue.append(request)
             self._changed.notify()
         return request.result
@@ -71,9 +87,9 @@ class Lane:
             self._changed.notify()
         self._thread.join()
 
-    def _release(self, tokens: int) -> None:
+    def _release(self, scale: int, tokens: int) -> None:
         with self._changed:
-            self.waiting_tokens -= tokens
+            self._tokens_by_scale[scale] -= tokens
 
     def _run(self, in_background: bool) -> None:
         if in_background and sys.platform == "linux":  # Elsewhere a priority is the whole process's.
@@ -87,13 +103,16 @@ class Lane:
         with self._changed:
             self._changed.wait_for(lambda: self._queue or self._closed)
             waiting = [request for request in self._queue if not request.result.cancelled()]
+            waiting.sort(key=_Request.end_of_next_turn)
             batch, room = dict[_Request, int](), _BATCH_TOKENS
             for request in [each for each in waiting if each.key == waiting[0].key]:
                 for size in request.sizes[len(request.answers) :]:
                     if batch and size > room:
                         break
                     batch[request], room = batch.get(request, 0) + 1, room - size
-            self._queue = deque(request for request in waiting if request not in batch)
+                    request.clock += size
+                    self._clock += size / len(waiting)
+            self._queue = [request for request in waiting if request not in batch]
         return batch
 
     def _answer(self, batch: dict[_Request, int]) -> None:

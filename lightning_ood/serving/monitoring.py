@@ -1,15 +1,10 @@
-"""Prometheus metrics, and the log of texts and verdicts."""
+"""Prometheus metrics."""
 
-import json
-import logging
 import math
-import os
 import threading
 from collections import Counter as Tally
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,13 +12,11 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 
 from .batching import Batcher, Texts
-from .reloading import CannotServe, Current, Served
+from .reloading import Current, Served
 
 RECENT_TEXTS = 1000
 _DRIFT_LEVEL, _LEAST_DRIFT = 0.05, 0.05  # The defaults of `lightning drift`.
 _SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30)
-
-log = logging.getLogger(__name__)
 
 
 def drift_of(p_values: Sequence[float], calibration_size: int) -> tuple[float, float]:
@@ -97,35 +90,3 @@ class Metrics:
             "guard_reload_failures", "New guards that could not be loaded.", self._current.failures
         )
         yield InfoMetricFamily("guard", "The guard that answers.", {"fingerprint": served.fingerprint})
-
-
-class TrafficLog:
-    """JSON Lines in a file that is made for its owner alone. It is opened for each batch, so it can be rotated."""
-
-    def __init__(self, path: Path) -> None:
-        self._path, self._lock, self._failing = path, threading.Lock(), False
-        try:
-            self._append(b"")
-        except OSError as error:
-            raise CannotServe(f"Cannot write the log {path}: {error.strerror}. Name another with --log.") from error
-
-    def write(self, served: Served, texts: Texts, verdicts: list[dict[str, Any]]) -> None:
-        """A failure, as on a full disk, is reported once and stops no answer."""
-        shared = {"time": datetime.now(UTC).isoformat(timespec="milliseconds"), "guard": served.fingerprint}
-        rows = (
-            {"text": text, "label": None, **each, **shared} for text, each in zip(texts, verdicts, strict=True) if text
-        )
-        try:
-            start = "\n" if self._failing else ""  # A failed write may have left half a line.
-            self._append((start + "".join(f"{json.dumps(row)}\n" for row in rows)).encode())
-            self._failing = False
-        except OSError as error:
-            if not self._failing:
-                log.error(
-                    "Cannot write the log %s: %s. Texts are answered, but not logged.", self._path, error.strerror
-                )
-            self._failing = True
-
-    def _append(self, lines: bytes) -> None:
-        with self._lock, open(self._path, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-            file.write(lines)

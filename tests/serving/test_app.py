@@ -1,36 +1,21 @@
 """The routes, the batching and the swapping of guards, within one process."""
 
 import json
+import os
 import tempfile
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 
 import pytest
-from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
 
 from lightning_ood import Guard
-from lightning_ood.cli import main
-from lightning_ood.serving.app import Settings, create_app
 from lightning_ood.serving.batching import Batcher, QueueFull
 from lightning_ood.serving.reloading import Current
-from tests.tiny import FRESH, NEW_INTENTS, TEST, TRUTH
-
-LIMITS = {"max_body": 50_000, "max_texts": 200, "max_queue": 10_000}
-
-
-@pytest.fixture
-def current(quick_guard, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    quick_guard.save("guard")
-    return Current(Path("guard"), Guard.load)
-
-
-@pytest.fixture
-def client(current):
-    return TestClient(create_app(current, Settings(**LIMITS)))
+from tests.serving.clients import client_of
+from tests.tiny import FRESH, NEW_INTENTS
 
 
 def expected(guard, texts, **more):
@@ -63,9 +48,9 @@ def test_each_of_many_concurrent_requests_gets_its_own_verdicts(client, quick_gu
     [
         (b"{", 422, "Invalid JSON"),
         (b'{"text": "a"}', 422, '{"texts": ["a text"]}'),
-        (b'{"texts": "a"}', 422, "texts: Input should be a valid array"),
+        (b'{"texts": "a"}', 422, "texts: Input should be a valid list"),
         (b'{"texts": ["a", 7]}', 422, "texts.1"),
-        (b'{"texts": ["\\ud800"]}', 422, "Invalid JSON"),
+        (b'{"texts": ["a"], "\\ud800": 1}', 422, '{"texts": ["a text"]}'),
         (b'{"texts": ["\xff"]}', 422, "Invalid JSON"),
         (b'{"texts": ["a"], "alpha": 1e-9}', 422, "calibration rows"),
         (b'{"texts": ["a"], "alpha": NaN}', 422, "alpha"),
@@ -84,7 +69,7 @@ def test_a_bad_request_is_refused_with_its_cause(client, body, status, message):
 
 
 def test_a_token_guards_the_verdicts_and_the_metrics(current):
-    client = TestClient(create_app(current, Settings(**LIMITS, token="secret")))
+    client = client_of(current, token="secret")
     for header, status in [
         (b"", 401),
         (b"Bearer secre", 401),
@@ -110,30 +95,6 @@ def test_the_metrics_count_verdicts_and_measure_drift_as_the_guard_does(client, 
     assert [found[f"guard_drift_{name}",] for name in names] == pytest.approx(
         [150, drift.effect_size, drift.p_value, 1]
     )
-
-
-def test_the_log_is_written_only_on_request_and_the_commands_read_it(client, current, capsys):
-    client.post("/predict", json={"texts": TEST})
-    assert [path.name for path in Path().iterdir()] == ["guard"]
-    TestClient(create_app(current, Settings(**LIMITS, log=Path("log.jsonl")))).post(
-        "/predict", json={"texts": [*TEST[:-2], "", None]}
-    )
-    rows = list(map(json.loads, Path("log.jsonl").read_text().splitlines()))
-    assert [row["text"] for row in rows] == TEST[:-2] and Path("log.jsonl").stat().st_mode & 0o077 == 0
-    assert main(["drift", "guard", "log.jsonl"]) in (0, 1) and json.loads(capsys.readouterr().out)["scored"] == 198
-    assert main(["discover", "guard", "log.jsonl", "--output=groups.csv"]) == 0
-    Path("log.jsonl").write_text(
-        "\n".join(json.dumps(row | {"label": label}) for row, label in zip(rows, TRUTH, strict=False))
-    )
-    assert main(["assess", "guard", "log.jsonl"]) == 0
-
-
-def test_a_log_that_fails_stops_no_answer(current, caplog):
-    client = TestClient(create_app(current, Settings(**LIMITS, log=Path("log.jsonl"))))
-    Path("log.jsonl").unlink()
-    Path("log.jsonl").mkdir()
-    assert [client.post("/predict", json={"texts": ["a"]}).status_code for _ in range(2)] == [200, 200]
-    assert caplog.text.count("Cannot write the log") == 1
 
 
 def test_a_new_guard_is_taken_and_a_damaged_one_is_not(client, current, quick_guard):
@@ -211,20 +172,56 @@ def test_a_large_request_holds_up_neither_a_small_nor_a_middling_one():
     assert max(map(len, work.batches)) == 2 and f"y{long}" in work.batches[3]
 
 
+@pytest.mark.parametrize(("count", "length"), [(256, 3800), (10, 99_000)])
+def test_the_largest_requests_neither_shut_out_nor_hold_up_a_medium_one(count, length):
+    batcher = Batcher(work := Held(), 20_000)
+    largest = [batcher.submit(0, ["hold".ljust(length)] * count) for _ in range(4)]
+    assert work.waiting.wait(30)
+    with pytest.raises(QueueFull):
+        batcher.submit(0, ["x" * length] * count)
+    medium = batcher.submit(0, ["medium".ljust(200)] * 50)
+    work.released.set()
+    assert len(medium.result(30)) == 50 and all(len(each.result(30)) == count for each in largest)
+    last = max(turn for turn, batch in enumerate(work.batches) if any("medium" in text for text in batch))
+    theirs = sum(len(text) for batch in work.batches[1:last] for text in batch if "hold" in text)
+    assert theirs <= 4 * 50 * 200 * 1.5  # Each of the four gets about as much as the medium one, and no more.
+    batcher.close()
+
+
+def test_a_stream_of_medium_requests_does_not_starve_a_large_one():
+    turns = []
+
+    def work(key, texts):
+        turns.append(key)
+        if key == "medium" and len(turns) < 1000:
+            batcher.submit("medium", texts)
+        elif key == "start":
+            batcher.submit("medium", ["m" * 4000])
+            large.set_result(batcher.submit("large", ["x" * 40_000] * 3))
+        return texts
+
+    batcher, large = Batcher(work, 20_000), Future()
+    batcher.submit("start", ["s" * 4000])
+    assert large.result(30).result(30)
+    batcher.close()
+    last = max(turn for turn, key in enumerate(turns) if key == "large")
+    assert 20 <= turns[:last].count("medium") <= 60  # The large one is worth 30 of them.
+
+
 def test_a_full_queue_refuses_until_it_has_room(client, monkeypatch):
     batcher = Batcher(work := Held(), 10)
     work.hold(batcher)
     *_, abandoned, waiting = (batcher.submit(0, ["a"] * 2) for _ in range(3))
     with pytest.raises(QueueFull):
-        batcher.submit(0, ["b"])
-    monkeypatch.setattr(Batcher, "submit", lambda self, *request: batcher.small.submit(0, ["b"], [2]))
+        batcher.submit(0, ["b"] * 2)
+    monkeypatch.setattr(Batcher, "submit", lambda self, *request: batcher.small.submit(0, ["b"] * 2, [2] * 2))
     answer = client.post("/predict", json={"texts": ["b"]})
     assert (answer.status_code, answer.headers["retry-after"]) == (503, "1")
     monkeypatch.undo()
     assert abandoned.cancel()
-    last = batcher.submit(0, ["b"])
+    last = batcher.submit(0, ["b"] * 2)
     work.released.set()
-    assert waiting.result(30) and last.result(30) and work.batches[1] == [*"aaaab"]
+    assert waiting.result(30) and last.result(30) and work.batches[1] == [*"aaaabb"]
 
 
 def test_mistakes_in_the_command_are_refused(current, refused, monkeypatch):
@@ -234,3 +231,16 @@ def test_mistakes_in_the_command_are_refused(current, refused, monkeypatch):
     assert "Cannot write the log" in refused(["serve", "guard", "--port=0", "--log=nowhere/a.jsonl"])
     monkeypatch.setenv("LIGHTNING_OOD_TOKEN", "")
     assert "is set, but empty" in refused(["serve", "guard"])
+
+
+def test_the_command_keeps_torchs_caches_of_kernels_small_unless_the_user_sizes_them(current, refused, monkeypatch):
+    found = {}
+
+    def load(*args, **options):
+        found.update(os.environ)
+        raise ValueError("The test ends here.")
+
+    monkeypatch.setattr(Guard, "load", load)
+    monkeypatch.setattr(os, "environ", {"LRU_CACHE_CAPACITY": "500"})
+    assert "ends here" in refused(["serve", "guard", "--port=0"])
+    assert found == {"LRU_CACHE_CAPACITY": "500", "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "16"}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -79,7 +80,7 @@ def test_no_request_is_lost_when_the_guard_is_swapped_or_the_server_stops(kernel
         with socket.create_connection(("127.0.0.1", client.base_url.port)) as hanging_up:
             content = json.dumps(body).encode()
             hanging_up.sendall(
-                b"POST /predict HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%b" % (len(content), content)
+                b"POST /predict HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b" % (len(content), content)
             )
             until(lambda: "guard_waiting_tokens 0.0" not in client.get("/metrics").text)
         until(lambda: 'status="499"} 1.0' in client.get("/metrics").text)
@@ -89,11 +90,35 @@ def test_no_request_is_lost_when_the_guard_is_swapped_or_the_server_stops(kernel
         assert len(long.result().json()) == 60 and server.wait(60) == 0
 
 
+def copied_into_image(context, image):
+    """Do what the Dockerfile's COPY lines do."""
+    for line in re.findall(r"^COPY (.*)", (context / "Dockerfile").read_text(), re.MULTILINE):
+        *patterns, target = line.split()
+        (image / target).mkdir(exist_ok=True)
+        for source in [
+            path for pattern in patterns for path in ([context] if pattern == "." else context.glob(pattern))
+        ]:
+            if source.is_dir():
+                shutil.copytree(source, image / target, dirs_exist_ok=True)
+            else:
+                shutil.copy(source, image / target)
+    return image
+
+
+def files_in(folder):
+    return {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
+
+
+def test_an_exports_image_holds_its_own_files_and_no_others(export, tmp_path):
+    context = shutil.copytree(export, tmp_path / "context")
+    for name in ("traffic.jsonl", "serving/traffic.jsonl", "nohup.out", ".env", "week.json", "notes.py"):
+        (context / name).write_text("private")
+    assert files_in(copied_into_image(context, tmp_path / "image")) == files_in(export) - {"Dockerfile"}
+
+
 def test_an_export_serves_itself_without_this_package_and_survives_being_overwritten(export, tmp_path):
-    folder, expected = (
-        shutil.copytree(export, tmp_path / "copy"),
-        list(map(asdict, OnnxGuard(export).predict(FRESH[:5]))),
-    )
+    folder = copied_into_image(export, tmp_path / "image")
+    expected = list(map(asdict, OnnxGuard(export).predict(FRESH[:5])))
     program = f"{WITHOUT}runpy.run_path('serve.py', run_name='__main__')"
     with serving("-c", program, "torch transformers lightning_ood scipy", cwd=folder) as (_, client):
         assert client.post("/predict", json={"texts": FRESH[:5]}).json() == expected
@@ -103,7 +128,7 @@ def test_an_export_serves_itself_without_this_package_and_survives_being_overwri
         assert client.post("/predict", json={"texts": FRESH[:5]}).json() == expected
         shutil.copyfile(export / weights.name, weights)
         until(lambda: not client.get("/health").json()["reload_error"])
-    assert 'ENTRYPOINT ["python", "serve.py"' in (folder / "Dockerfile").read_text()
+    assert 'ENTRYPOINT ["python", "serve.py"' in (export / "Dockerfile").read_text()
 
 
 @pytest.mark.parametrize("name", ["export.json", "tokenizer.json"])
@@ -120,6 +145,7 @@ def test_the_page_in_a_browser(export):
     options = webdriver.ChromeOptions()
     for flag in BROWSER_FLAGS.split() + (["no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []):
         options.add_argument(f"--{flag}")
+    options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")  # It can reach no other host.
     program = f"{WITHOUT}runpy.run_module('lightning_ood', run_name='__main__')"
     with (
         serving("-c", program, "torch", "serve", export, env=os.environ | {"LIGHTNING_OOD_TOKEN": "secret"}) as (
