@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Mapping
+from itertools import count
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -11,7 +12,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from lightning_ood.corpus.examples import checked_label
-from lightning_ood.corpus.out_of_scope import label_names
+from lightning_ood.corpus.out_of_scope import named_labels, out_of_scope_labels
 from lightning_ood.errors import UserError
 from lightning_ood.guard import Guard
 from lightning_ood.guard.settings import DEFAULT_DETECTOR
@@ -29,15 +30,17 @@ _NOT_IN_Y = (
 class GuardClassifier(ClassifierMixin, BaseEstimator):
     """A `Guard` for `Pipeline`, `cross_val_score` and `GridSearchCV`. `X` is a list of texts, or one column of them.
 
-    It takes the keyword arguments of `Guard.fit`, and these two.
+    It takes the keyword arguments of `Guard.fit`, and these three.
 
     Args:
         alpha: The share of familiar texts that may be rejected. By default it is the guard's own.
-        rejected_label: What `predict` returns for a rejected text. By default that is the first `out_of_scope_label`.
-            With neither, `predict` rejects nothing, and always returns the likeliest class.
+        rejected_label: What `predict` returns for a rejected text. By default that is the first out-of-scope label.
+            If there is none, it is `out_of_scope` beside strings, and -1 beside numbers.
+        reject: With False, `predict` always returns the likeliest class, as `VotingClassifier` needs.
 
     Attributes:
         classes_: The sorted labels of `y`, also those of out-of-scope rows.
+        rejected_label_: What `predict` returns for a rejected text.
         guard_: The fitted guard, to be saved, served or asked for whole verdicts.
     """
 
@@ -46,6 +49,7 @@ class GuardClassifier(ClassifierMixin, BaseEstimator):
         *,
         alpha: float | None = None,
         rejected_label: Any = None,
+        reject: bool = True,
         backbone: Any = None,
         freeze_encoder: bool | None = None,
         epochs: int | None = None,
@@ -65,6 +69,7 @@ class GuardClassifier(ClassifierMixin, BaseEstimator):
     ) -> None:
         self.alpha = alpha
         self.rejected_label = rejected_label
+        self.reject = reject
         self.backbone = backbone
         self.freeze_encoder = freeze_encoder
         self.epochs = epochs
@@ -90,16 +95,17 @@ class GuardClassifier(ClassifierMixin, BaseEstimator):
         names = {str(checked_label(label, f"y[{row}]")) for row, label in enumerate(labels)}
         check_classification_targets(labels)
         options = self.get_params(deep=False)
-        del options["alpha"], options["rejected_label"]
+        del options["alpha"], options["rejected_label"], options["reject"]
         guard = Guard.fit(_texts(X), labels, groups=groups, **options)
         guard.predict([], self.alpha)  # Refuses a faulty alpha now.
         self.classes_ = np.unique(guard.classes or [] if self.classifier else labels)
         self.guard_ = guard
-        if self.out_of_scope_label is not None and names.isdisjoint(label_names(self.out_of_scope_label)):
+        outside = out_of_scope_labels(names, named := named_labels(self.out_of_scope_label))
+        self._outside = [label for label in self.classes_ if str(label).strip() in outside]
+        self.rejected_label_ = rejected = self._label_of_a_rejection()
+        if named and not self._outside:
             warnings.warn(_NOT_IN_Y, stacklevel=2)
-        if (rejected := self._rejected()) is not None and isinstance(rejected, str) != isinstance(
-            self.classes_[0], str
-        ):
+        if self.reject and isinstance(rejected, str) != isinstance(self.classes_[0], str):
             warnings.warn(
                 f"scikit-learn's metrics cannot mix strings and numbers, such as {rejected!r} and {self.classes_[0]}.",
                 stacklevel=2,
@@ -107,11 +113,12 @@ class GuardClassifier(ClassifierMixin, BaseEstimator):
         return self
 
     def predict(self, X: Any) -> NDArray[Any]:
-        """Return the likeliest class of each text, or `rejected_label` if the text is rejected."""
+        """Return the likeliest class of each text, or `rejected_label_` if the text is rejected."""
         probabilities, accepted = self._judged(X)
         labels = self.classes_[probabilities.argmax(1)]
-        if (rejected := self._rejected()) is None:
+        if not self.reject:
             return labels
+        rejected = self.rejected_label_
         if isinstance(rejected, str) != (labels.dtype.kind == "U"):  # NumPy would turn numbers into strings.
             labels = labels.astype(object)
         return np.where(accepted, labels, np.array(rejected, object if labels.dtype == object else None))
@@ -134,11 +141,16 @@ class GuardClassifier(ClassifierMixin, BaseEstimator):
         """Return minus `ood_score`. scikit-learn's outlier detectors and `Pipeline` have this name and sign."""
         return -self.ood_score(X)
 
-    def _rejected(self) -> Any:
+    def _label_of_a_rejection(self) -> Any:
         if self.rejected_label is not None:
             return self.rejected_label
         named = self.out_of_scope_label
-        return next(iter(named), None) if isinstance(named, Iterable) and not isinstance(named, str) else named
+        named = named if isinstance(named, Iterable) and not isinstance(named, str) else [named]
+        if outside := [label for label in [*named, *self._outside] if label is not None]:
+            return outside[0]
+        if not isinstance(self.classes_[0], str):
+            return next(number for number in count(-1, -1) if number not in self.classes_)
+        return next(name for marks in count() if (name := "out_of_scope" + "_" * marks) not in self.classes_)
 
     def _judged(self, X: Any) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
         """Return the probabilities, and whether each text is accepted."""
@@ -150,10 +162,10 @@ class GuardClassifier(ClassifierMixin, BaseEstimator):
             row += 0 if verdict.candidates else 1 / len(row)
             for candidate in verdict.candidates or ():
                 row[columns[str(candidate.label)]] = candidate.probability
-        if outside := [columns[name] for name in label_names(self.out_of_scope_label) if name in columns]:
+        if self._outside and self.reject:
             alpha = (self.alpha or self.guard_.alpha) * (1 + 1e-9)  # A p-value that equals alpha is a rejection.
             odds = [alpha / verdict.p_value if verdict.p_value else 2 for verdict in verdicts]
-            probabilities[:, outside[0]] = probabilities.max(1) * odds
+            probabilities[:, columns[str(self._outside[0]).strip()]] = probabilities.max(1) * odds
             probabilities /= probabilities.sum(1, keepdims=True)
         return probabilities, np.array([verdict.accepted for verdict in verdicts], bool)
 

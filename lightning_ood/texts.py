@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -12,6 +13,7 @@ Pair = tuple[str, str]
 
 MAX_CHARACTERS = 10_000_000
 _REMEMBERED = 500_000
+_MARKS = re.compile(r"((?:[^\w\s]|[\uff9e\uff9f]){64})")  # Those two letters become combining marks too.
 
 # Why a value cannot be scored: a verdict's `reason`, and the same in words.
 FAULTS = {
@@ -70,7 +72,9 @@ def copy_key(text: str) -> int:
     >>> copy_key("Café  open?") == copy_key(" cafe\\u0301 OPEN?") != copy_key("Cafe open?")
     True
     """
-    plain = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    # Normalising takes quadratic time in a run of combining marks, so a long run goes piece by piece.
+    normal = text if text.isascii() else "".join(unicodedata.normalize("NFKC", piece) for piece in _MARKS.split(text))
+    plain = " ".join(normal.casefold().split())
     return int.from_bytes(hashlib.blake2b(plain.encode(errors="replace"), digest_size=8).digest(), signed=True)
 
 

@@ -19,15 +19,18 @@ from lightning_ood.cli.options import (
     print_counts,
     read_options,
 )
+from lightning_ood.corpus.examples import Example, read_examples
+from lightning_ood.corpus.out_of_scope import label_names
 from lightning_ood.errors import UserError
 from lightning_ood.export import destination
 from lightning_ood.runs import saved
 from lightning_ood.runs.directory import Run
 from lightning_ood.runs.hub import is_hub_name, location
-from lightning_ood.tables import open_table, read_texts
+from lightning_ood.tables import open_table
 
 if TYPE_CHECKING:
     from lightning_ood.guard import Guard
+    from lightning_ood.guard.building import GuardState
 
 Command = Callable[[list[str]], int]
 
@@ -47,6 +50,31 @@ def guard_parser(
         parser.add_argument("--device", help=DEVICE_HELP)
         add_reading_options(parser)
     return parser
+
+
+def add_label_options(parser: ArgumentParser) -> None:
+    parser.add_argument("--label_column", default="label", help="that column's name (default: label)")
+    about = "a label of out-of-scope rows, beside those that the guard knows; may be repeated"
+    parser.add_argument("--out_of_scope_label", metavar="LABEL", help=about, action="append")
+
+
+def _add_calibration_options(parser: ArgumentParser) -> None:
+    add_label_options(parser)
+    about = "you have checked that the unlabelled texts are in scope, however many of them the guard rejects"
+    parser.add_argument("--all_in_scope", action="store_true", help=about)
+
+
+def _calibration_rows(file: str, options: Namespace) -> list[Example]:
+    """The labels are optional, unless their column is named."""
+    with open_table(file, read_options(options)) as table:
+        has_labels = options.label_column != "label" or table.has_column("label")
+        return read_examples(table, table.column(options.label_column) if has_labels else None, needs_labels=False)
+
+
+def _recalibrated(guard: "Guard", rows: list[Example], options: Namespace) -> tuple["GuardState", list[str]]:
+    from lightning_ood.guard.recalibration import recalibrate
+
+    return recalibrate(guard._state, rows, label_names(options.out_of_scope_label), options.all_in_scope)
 
 
 def load_guard(options: Namespace, path: Path | None = None) -> "Guard":
@@ -126,11 +154,16 @@ def drift(args: list[str]) -> int:
 def recalibrate(args: list[str]) -> int:
     parser = guard_parser("recalibrate", "Write a new guard, calibrated on the fresh, familiar texts of FILE alone.")
     parser.add_argument("--output", type=Path, required=True, metavar="OUT", help="a folder for the new guard")
+    _add_calibration_options(parser)
     options = parser.parse_args(args)
-    texts, output = read_texts(options.file, read_options(options)), check_new_guard(options)
-    guard = load_guard(options).recalibrate(texts)
-    guard.save(output)
-    print(f"Written to {output}, with {guard._calibration.summary()}")
+    rows, output = _calibration_rows(options.file, options), check_new_guard(options)
+
+    from lightning_ood.guard import Guard
+
+    state, _ = _recalibrated(load_guard(options), rows, options)
+    state.calibration.warn()
+    Guard(state).save(output)
+    print(f"Written to {output}, with {state.calibration.summary()}")
     return 0
 
 
@@ -141,6 +174,7 @@ def export(args: list[str]) -> int:
     parser.add_argument("--output", type=Path, metavar="OUT", help="a folder (default: RUN/onnx, or GUARD-onnx)")
     parser.add_argument("--int8", action="store_true", help="quantise the encoders, and calibrate again")
     parser.add_argument("--calibration", metavar="FILE", help="fresh familiar texts (default: the run's own)")
+    _add_calibration_options(parser)
     add_reading_options(parser)
     options = parser.parse_args(args)
     folder = saved.find(options.run, "guard")
@@ -151,16 +185,19 @@ def export(args: list[str]) -> int:
     destination.check_free(output)
     if missing := [name for name in ("onnx", "onnxruntime", "onnxscript") if not find_spec(name)]:
         raise UserError(f"Exporting needs {', '.join(missing)}. Install them: pip install {' '.join(missing)}")
-    given = read_texts(options.calibration, read_options(options)) if options.calibration else None
+    rows = _calibration_rows(options.calibration, options) if options.calibration else None
 
     from lightning_ood.export.calibrating import calibration_texts
     from lightning_ood.export.folder import write
     from lightning_ood.guard import Guard
 
-    guard = Guard.load(folder, device="cpu", allow_user_classes=options.allow_user_classes)._state
-    texts, guarantee = calibration_texts(guard, folder, options.int8, given)
+    guard = Guard.load(folder, device="cpu", allow_user_classes=options.allow_user_classes)
+    if rows is None:
+        texts, guarantee = calibration_texts(guard._state, folder, options.int8)
+    else:
+        texts, guarantee = _recalibrated(guard, rows, options)[1], "exact"
     with destination.replacing_folder(output) as new:
-        calibration = write(guard, new, options.int8, texts, guarantee)
+        calibration = write(guard._state, new, options.int8, texts, guarantee)
     calibration.warn()
     print(f"Written to {output}, with {calibration.summary()} Its onnx_guard.py runs it.")
     return 0

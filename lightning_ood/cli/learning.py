@@ -2,12 +2,12 @@
 
 import json
 import os
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lightning_ood.cli.guards import check_new_guard, crash_is_no_alarm, guard_parser, load_guard
+from lightning_ood.cli.guards import add_label_options, check_new_guard, crash_is_no_alarm, guard_parser, load_guard
 from lightning_ood.cli.options import exiting_on_sigterm, read_options
 from lightning_ood.corpus.examples import Example
 from lightning_ood.corpus.out_of_scope import label_names
@@ -19,12 +19,6 @@ from lightning_ood.tables import open_table
 
 if TYPE_CHECKING:
     from lightning_ood.guard.assessment import Comparison
-
-
-def _add_label_options(parser: ArgumentParser) -> None:
-    parser.add_argument("--label_column", default="label", help="that column's name (default: label)")
-    about = "a label of out-of-scope rows, beside those that the guard knows; may be repeated"
-    parser.add_argument("--out_of_scope_label", metavar="LABEL", help=about, action="append")
 
 
 def _labelled_rows(options: Namespace) -> list[Example]:
@@ -54,7 +48,7 @@ def share_or_none(value: str) -> float | None:
 def _assess_options(args: list[str]) -> Namespace:
     about = "Measure a guard on the labelled texts of FILE. It can also tune the threshold, or compare two guards."
     parser = guard_parser("assess", about)
-    _add_label_options(parser)
+    add_label_options(parser)
     parser.add_argument("--alpha", type=float, help="share of familiar texts to reject (default: the guard's own)")
     about = "the page, with the figures as .json beside it (default: assessment.html)"
     parser.add_argument("--report", type=Path, default=Path("assessment.html"), metavar="PAGE", help=about)
@@ -182,7 +176,7 @@ def discover(args: list[str]) -> int:
 def update(args: list[str]) -> int:
     about = "Write a new guard that has learnt the rows of FILE: examples, corrections, classes and out-of-scope texts."
     parser = guard_parser("update", about, optional_file=True)
-    _add_label_options(parser)
+    add_label_options(parser)
     parser.add_argument("--remove_classes", metavar="LABEL", help="a class to forget; may be repeated", action="append")
     parser.add_argument("--output", type=Path, required=True, metavar="OUT", help="a folder for the new guard")
     options = parser.parse_args(args)

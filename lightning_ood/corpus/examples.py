@@ -9,7 +9,6 @@ from dataclasses import replace
 from decimal import Decimal
 from enum import Enum
 from typing import Any, NamedTuple
-from unicodedata import normalize
 
 from lightning_ood.corpus.splits import Corpus, Label, Pairs, Split
 from lightning_ood.errors import UserError, unknown
@@ -43,9 +42,14 @@ class Example(NamedTuple):
 
 
 def read_examples(
-    table: Table, label: str | None = None, group: str | None = None, tag: str | None = None, second: str | None = None
+    table: Table,
+    label: str | None = None,
+    group: str | None = None,
+    tag: str | None = None,
+    second: str | None = None,
+    needs_labels: bool = True,
 ) -> list[Example]:
-    """Read and check every row that is not blank. Each argument names the column of that field of `Example`."""
+    """Read and check every row that is not blank. Each name is that of the column for that field of `Example`."""
     examples = []
     for row in table.filled_rows():
         where, other = table.where(row.number), None
@@ -55,7 +59,9 @@ def read_examples(
             if fault:
                 raise UserError(fault)
             other = checked_text(other, f"{where}, column {second!r}")
-        written = checked_label(row.values[label], where) if label else None
+        written = None
+        if label and (needs_labels or not is_missing(row.values[label])):
+            written = checked_label(row.values[label], where)
         group_name, tag_name = (cell_text(row.values[column]) if column else None for column in (group, tag))
         examples.append(Example(where, text, written, group_name, tag_name, other))
     return examples
@@ -86,16 +92,12 @@ def cell_text(value: Any) -> str | None:
 
 
 def classes_of(examples: Sequence[Example]) -> dict[str, Label]:
-    """Map each class's name to its label as first written, sorted by name. Warn of names that look alike."""
+    """Map each class's name to its label as first written, sorted by name."""
     classes: dict[str, Label] = {}
-    spellings: dict[str, str] = {}
     for example in examples:
         if example.label is None or (name := str(example.label)) in classes:
             continue
         classes[name] = example.label
-        simplified = re.sub(r"(?<=\d)\.0+$", "", normalize("NFKC", name).casefold())
-        if (other := spellings.setdefault(simplified, name)) != name:
-            log.warning("%s: %r and %r are two classes. If they are one, spell them alike.", example.where, name, other)
         if len(classes) > MAX_CLASSES:
             raise UserError(
                 f"{example.where}: over {MAX_CLASSES:,} different labels, which is the limit. Check that the label "

@@ -16,8 +16,9 @@ from lightning_ood.corpus.examples import (
     split_of,
     warn_of_joined_labels,
 )
-from lightning_ood.corpus.out_of_scope import set_apart
+from lightning_ood.corpus.out_of_scope import out_of_scope_labels, rows_to_calibrate_on, set_apart
 from lightning_ood.corpus.sampling import a_fifth, cut, in_fixed_order, shuffled
+from lightning_ood.corpus.spellings import with_one_spelling
 from lightning_ood.corpus.splits import ID_SPLITS, Corpus, Origin, Split, check_ood_name
 from lightning_ood.corpus.unread_labels import check_unlabelled
 from lightning_ood.errors import UserError, unknown
@@ -248,10 +249,10 @@ class CorpusFiles:
     report_column: str | None
     seed: int
     ignore_row_order: bool
-    out_of_scope_labels: Sequence[str] = ()
+    named_out_of_scope: Sequence[str] | None = None
 
     def read(self) -> Corpus:
-        taken = [name for name, used in [(HOLDOUT, self.holdout), (OUT_OF_SCOPE, self.out_of_scope_labels)] if used]
+        taken = [name for name, used in [(HOLDOUT, self.holdout), (OUT_OF_SCOPE, self.named_out_of_scope)] if used]
         for name in self.ood:
             check_ood_name(name, [*set(self.ood) - {name}, *taken])
         sources, label_column = self._all_sources(), self.label_column
@@ -260,17 +261,17 @@ class CorpusFiles:
             with open_source(source, self.options, _SPLIT_NAMES.get(name, [name])) as table:
                 if name == "train" and len(table.columns) == 1 and label_column == "label":
                     label_column = None
-                label = None
-                # Calibration texts need labels only so that hidden classes and out-of-scope rows can be taken out.
-                if label_column and (name != "calibration" or self.holdout):
+                needs_labels = name != "calibration" or bool(self.holdout)
+                if label_column and needs_labels:
                     label = table.column(label_column, _LABEL_CALIBRATION if name == "calibration" else _NAME_LABELS)
-                elif self.out_of_scope_labels:
-                    label = _optional_column(table, label_column)
+                else:  # Any labels of calibration rows show which of them are out of scope.
+                    label = _optional_column(table, self.label_column) if name == "calibration" else None
                 group = _optional_column(table, self.group_column, name == "train")
                 tag = _optional_column(table, self.report_column, name == ("test" if "test" in sources else "train"))
-                given[name] = read_examples(table, label, group, tag)
+                given[name] = read_examples(table, label, group, tag, needs_labels=needs_labels)
         if self.label_column and not label_column:
             check_unlabelled(given["train"], sources["train"])
+        given = with_one_spelling(given)
         warn_of_joined_labels(given["train"])
         if self.ignore_row_order:
             given["train"] = in_fixed_order(given["train"])
@@ -278,20 +279,28 @@ class CorpusFiles:
         for name, source in self.ood.items():
             with open_source(str(source), self.options, [name, "test"]) as table:
                 ood[name] = Split([example.text for example in read_examples(table)])
+        labels = {row.class_name for name, rows in given.items() if name != "calibration" for row in rows}
+        outside_labels = out_of_scope_labels(labels - {*self._hidden_names()}, self.named_out_of_scope)
         outside = {}
         for name, rows in given.items():
-            given[name], (_, outside[name]) = set_apart(rows, self.out_of_scope_labels)
+            given[name], (_, outside[name]) = set_apart(rows, outside_labels)
             if outside[name] and not given[name]:
                 raise UserError(
                     f"Every row of {sources[name]} has an out_of_scope_label. Add rows of the classes to accept, or "
                     "give that file as --data.ood.NAME."
                 )
+        if "calibration" in given:
+            classes = [*classes_of(given["train"]), *self._hidden_names()]
+            given["calibration"] = rows_to_calibrate_on(given["calibration"], classes, outside_labels)
         corpus = own_corpus(
             given, sources["train"], self.seed, self.holdout, tag_column=self.report_column, guard_is_known=False
         )
-        if self.out_of_scope_labels:
-            corpus = _with_out_of_scope(corpus, self.out_of_scope_labels, outside, self.seed)
-        return replace(corpus, ood=ood | corpus.ood)
+        if outside_labels:
+            corpus = _with_out_of_scope(corpus, outside_labels, outside, self.seed)
+        return replace(corpus, ood=ood | corpus.ood | ood)  # The user's own sets come first, and keep their names.
+
+    def _hidden_names(self) -> Collection[str]:
+        return () if isinstance(self.holdout, int) else self.holdout
 
     def _all_sources(self) -> dict[str, str]:
         """Return the named sources. If `train` is a data set, add its other splits unless their labels are withheld."""

@@ -9,9 +9,10 @@ from typing import Any
 
 from lightning_ood.catalogue import Benchmark, get_benchmark
 from lightning_ood.catalogue.open_intent import OpenIntent
-from lightning_ood.corpus.out_of_scope import label_names
+from lightning_ood.corpus.out_of_scope import named_labels
 from lightning_ood.corpus.own import CorpusFiles, examples_of, own_corpus
 from lightning_ood.corpus.sampling import capped
+from lightning_ood.corpus.spellings import with_one_spelling
 from lightning_ood.corpus.splits import ID_SPLITS, Corpus, Label, Split, check_ood_name, checked_corpus
 from lightning_ood.data.base import BaseData
 from lightning_ood.errors import UserError
@@ -148,7 +149,8 @@ class ListData(CorpusData):
         for name, own in (ood or {}).items():
             check_ood_name(name, sets)
             sets[name] = Split([row.text for row in examples_of(own, None, None, None, prefix=f"{name} ")["train"]])
-        super().__init__(partial(replace, own_corpus(given, "`texts`", sample_seed), ood=sets), batch_size)
+        corpus = own_corpus(with_one_spelling(given), "`texts`", sample_seed)
+        super().__init__(partial(replace, corpus, ood=sets), batch_size)
 
 
 class CustomData(CorpusData):
@@ -174,6 +176,7 @@ class CustomData(CorpusData):
         ignore_row_order: Cut the same splits whatever the order of the rows in `train`.
         out_of_scope_label: A label, or a list, whose rows are no class but teach the default guard what to reject. Such
             rows need not exist. Those of `test`, or without it a fifth of them, form the OOD set `out_of_scope`.
+            Reserved labels such as `oos` and `nlu_fallback` count too, unless you give an empty list.
     """
 
     def __init__(
@@ -213,6 +216,6 @@ class CustomData(CorpusData):
             report_column,
             sample_seed,
             ignore_row_order,
-            label_names(out_of_scope_label, "data.out_of_scope_label"),
+            named_labels(out_of_scope_label, "data.out_of_scope_label"),
         )
         super().__init__(files.read, batch_size, caps, sample_seed)

@@ -10,7 +10,7 @@ from pytorch_lightning.utilities import rank_zero_info
 from lightning_ood.callbacks import OODTracker
 from lightning_ood.callbacks.probing import Prober, ProbeSettings
 from lightning_ood.callbacks.results import OODResultsWriter, ResultsWriter
-from lightning_ood.corpus.out_of_scope import warn_of_unnamed
+from lightning_ood.corpus.out_of_scope import warn_of_ambiguous
 from lightning_ood.corpus.own import describe_splits
 from lightning_ood.data.text import TextData
 from lightning_ood.errors import UserError
@@ -30,8 +30,8 @@ from lightning_ood.training.run import Training
 
 def has_default_guard(module: Classifier, data: TextData, guard: GuardSettings) -> bool:
     origin = data.corpus.origin
-    named = bool(origin.out_of_scope_labels)
-    return bool(origin.given_rows) and guard.uses_kernel(len(data.classes), bool(module.classifier), named)
+    outside = origin.out_of_scope_labels
+    return bool(origin.given_rows) and guard.uses_kernel(len(data.classes), bool(module.classifier), outside)
 
 
 def chosen_training(
@@ -89,12 +89,15 @@ class OODTraining(Training):
         """Refuse a user's data if it does not suit the guard, and otherwise say what becomes of its rows."""
         corpus, module = self.data.corpus, self.module
         is_default = isinstance(module, Classifier) and has_default_guard(module, self.data, self.guard)
-        if corpus.origin.out_of_scope_labels and not is_default:
-            raise UserError("Only a classifier's default guard learns from data.out_of_scope_label. Leave that out.")
+        if (outside := corpus.origin.out_of_scope_labels) and not is_default:
+            raise UserError(
+                f"Only a classifier's default guard learns from out-of-scope rows, such as those labelled "
+                f"{outside[0]!r}. Leave them out, with data.out_of_scope_label, or set that to [] to keep them."
+            )
         if (too_few := corpus.origin.too_few) and (trains or not is_default):
             hint = " The default guard needs no splits, if it is not fine-tuned." if len(corpus.classes) > 1 else ""
             raise UserError(too_few + hint)
-        warn_of_unnamed(corpus.origin.given_rows.get("train", ()), corpus.origin.out_of_scope_labels)
+        warn_of_ambiguous(corpus.classes if corpus.origin.given_rows else ())
         if is_default:
             describe_rows(corpus, trains)
         elif corpus.origin.given_rows:

@@ -1,6 +1,5 @@
 """The texts that an export is calibrated on."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 from lightning_ood.corpus.splits import ID_SPLITS
@@ -9,17 +8,12 @@ from lightning_ood.export.destination import run_of
 from lightning_ood.guard.building import GuardState
 from lightning_ood.guard.calibration import Guarantee
 from lightning_ood.guard.data import calibration_rows
-from lightning_ood.guard.recalibration import recalibrate
 from lightning_ood.runs.directory import Run
 from lightning_ood.texts import copy_key
 
 
-def calibration_texts(
-    guard: GuardState, folder: Path, int8: bool, given: Sequence[str] | None
-) -> tuple[list[str] | None, Guarantee]:
-    """Return the texts and their guarantee. No texts are needed if the export keeps the guard's precision."""
-    if given is not None:
-        return recalibrate(guard, given)[1], "exact"
+def calibration_texts(guard: GuardState, folder: Path, int8: bool) -> tuple[list[str] | None, Guarantee]:
+    """Return the guard's own texts and their guarantee. None are needed if the export keeps its precision."""
     own, new = guard.scorer.placement.precision, "int8" if int8 else "float32"
     if own == new:
         return None, guard.calibration.guarantee

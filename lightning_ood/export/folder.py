@@ -160,8 +160,8 @@ def _left_out_scores(guard: GuardState, exported: OnnxGuard, texts: Sequence[str
     fit, group_of = kernel_fit(plan, guard.data), dict(zip(own.keys.tolist(), own.groups.tolist(), strict=True))
     names = [*FEATURES, quantising.SIMILARITIES] if int8 and _landmarks_to_round(guard.scorer) is not None else FEATURES
     found = [
-        (copy_key(text), exported._features(reading, names), reading, reading not in readings.whole)
-        for text, readings in zip(texts, map(guard.scorer.readings, texts), strict=True)
+        (key, exported._features(reading, names), reading, reading not in readings.whole)
+        for key, readings in zip(map(copy_key, texts), map(guard.scorer.readings, texts), strict=True)
         for reading in readings.all
     ]
     keys, features, spelt, is_sentence = zip(*(each for each in found if each[1]), strict=True)

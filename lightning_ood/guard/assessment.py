@@ -13,7 +13,6 @@ from lightning_ood.corpus.examples import Example
 from lightning_ood.errors import UserError
 from lightning_ood.guard.building import GuardState
 from lightning_ood.guard.checks import Finding, findings
-from lightning_ood.guard.kernel_rows import in_guards_terms
 from lightning_ood.guard.outcomes import Outcomes
 from lightning_ood.guard.precision import curve_of
 from lightning_ood.metrics.bootstrap import intervals
@@ -43,6 +42,8 @@ class Assessment:
         alpha: The threshold that was applied.
         texts: How many texts the figures are from.
         out_of_scope: How many of them are out of scope.
+        unknown_labels: The labels that count as out of scope only because the guard does not know them, each with its
+            number of texts.
         trained_on: How many further texts are counted apart, because the guard was trained or validated on them.
         trained_accuracy: The accuracy on those.
         by_class: For each `label`: its `texts`, the `recall` and the share `rejected` of those, how many `answers` give
@@ -65,6 +66,7 @@ class Assessment:
     alpha: float
     texts: int
     out_of_scope: int
+    unknown_labels: dict[str, int]
     trained_on: int
     trained_accuracy: float | None
     by_class: Rows = field(repr=False)
@@ -93,7 +95,7 @@ class Comparison:
 
 
 def assessment_of(state: GuardState, rows: Sequence[Example], outcomes: Outcomes, alpha: float) -> Assessment:
-    rows = in_guards_terms(rows, state.scorer.plan)
+    rows = [row._replace(label=label) for row, label in zip(rows, outcomes.labels, strict=True)]
     fresh, trained = outcomes.take(~outcomes.known), outcomes.take(outcomes.known)
     accepted, handled = fresh.p_values > alpha, fresh.handled_rightly(alpha)
     shares = {
@@ -120,6 +122,7 @@ def assessment_of(state: GuardState, rows: Sequence[Example], outcomes: Outcomes
         alpha=float(alpha),
         texts=len(fresh.rows),
         out_of_scope=int(fresh.outside.sum()),
+        unknown_labels=dict(Counter(map(str, fresh.labels[fresh.strange])).most_common()),
         trained_on=len(trained.rows),
         trained_accuracy=_share(trained.handled_rightly(alpha)),
         by_class=_by_class(pairs),

@@ -119,13 +119,10 @@ def _rates(
 
     `high` marks a rate that chance does not explain, after correcting for the number of groups.
     """
-    from scipy.stats import betabinom
-
     numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
     groups = [numbers[key] for key in keys]
     sizes, counts = np.bincount(groups), np.bincount(groups, weights=rejected)
-    ranks = calibration.rejected_ranks(alpha)  # The test is beta-binomial, since the threshold is random too.
-    high = betabinom.sf(counts - 1, sizes, ranks, len(calibration) + 1 - ranks) <= _LEVEL / len(numbers)
+    high = calibration.chance_of(counts, sizes, alpha) <= _LEVEL / len(numbers)
     rates = {
         key: {"texts": int(sizes[row]), "rejected": float(counts[row] / sizes[row]), "high": bool(high[row])}
         for key, row in numbers.items()

@@ -18,13 +18,12 @@ from lightning_ood.guard.neighbours import TrainingTexts
 from lightning_ood.guard.plan import Plan
 from lightning_ood.guard.scorer import Scorer, with_logits
 from lightning_ood.heads import LinearHead
-from lightning_ood.kernel import KernelFit, KernelHead, representative_rows, stands_alone, unit_rows
+from lightning_ood.kernel import KernelFit, KernelHead, stands_alone, unit_rows
 from lightning_ood.scoring.detector_set import DetectorSet, training_classes
 from lightning_ood.scoring.supplies import ModelSupplies
 from lightning_ood.scoring.views import Features
 from lightning_ood.texts import copy_key
 
-MOST_KEPT_ROWS = 30_000  # Of a kernel head's training rows, for `update`. The guard's size stops growing there.
 _CLEARLY_FAMILIAR = 0.8  # The share of familiar texts that count as clearly so.
 
 
@@ -67,19 +66,8 @@ def build_guard(
     else:
         fitted_head, detectors, scores = _fit_detector(plan, data, ModelSupplies(encoders, placement), head)
     texts = TrainingTexts.of(data, plan)
-    if plan.kernel_views and len(data.splits["train"]) > MOST_KEPT_ROWS:
-        data = _with_fewer_rows(data)
     scorer = Scorer(plan, used, fitted_head, detectors, Placement(precision=placement.precision), texts)
     return GuardState(scorer, Calibration(scores.numpy(), data.guarantee), data)
-
-
-def _with_fewer_rows(data: GuardData) -> GuardData:
-    """Keep only a sample of the training rows, unless the user asked to store their texts."""
-    train = data.splits["train"]
-    if data.texts is not None:
-        return data
-    kept = train.take(representative_rows(train.columns["labels"], train.columns["emphasis"], MOST_KEPT_ROWS))
-    return replace(data, splits={**data.splits, "train": kept}, rows_not_kept=len(train) - len(kept))
 
 
 def kernel_fit(plan: Plan, data: GuardData) -> KernelFit:

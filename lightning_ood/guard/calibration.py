@@ -14,6 +14,7 @@ from lightning_ood.errors import UserError
 from lightning_ood.guard.verdicts import Drift
 
 DEFAULT_ALPHA = 0.05
+_BEYOND_CHANCE = 0.001
 
 Guarantee = Literal["exact", "approximate", "unverified"]
 CAVEATS: dict[Guarantee, str] = {
@@ -110,6 +111,31 @@ class Calibration:
         rejected = self.rejected_ranks(alpha)
         low, high = betaincinv(rejected, len(self) + 1 - rejected, [(1 - level) / 2, (1 + level) / 2])
         return float(low), float(high)
+
+    def chance_of(self, rejected: ArrayLike, texts: ArrayLike, alpha: float) -> NDArray[np.float64]:
+        """Return the chance that so many of that number of familiar `texts` are rejected, or more.
+
+        It is beta-binomial, since the threshold is random too.
+        """
+        from scipy.stats import betabinom
+
+        ranks = self.rejected_ranks(alpha)
+        return betabinom.sf(np.asarray(rejected) - 1, texts, ranks, len(self) + 1 - ranks)
+
+    def check_familiar(self, scores: ArrayLike, remedy: str) -> None:
+        """Refuse unlabelled calibration texts of which far more are rejected than familiar texts would be.
+
+        Out-of-scope texts among them would raise the threshold until most of their like pass.
+        """
+        alpha = self.at_least(DEFAULT_ALPHA)
+        rejected = self.p_values(scores) <= alpha
+        count, texts = int(rejected.sum()), len(rejected)
+        if count > 2 * alpha * texts and self.chance_of(count, texts, alpha) <= _BEYOND_CHANCE:
+            raise UserError(
+                f"The guard rejects {count:,} of the {texts:,} unlabelled calibration texts, where it would reject "
+                f"about {alpha:.0%} of familiar ones. If some are out of scope, a guard that is calibrated on them "
+                f"accepts most such texts. {remedy}"
+            )
 
     def summary(self) -> str:
         low, high = self.interval(alpha := self.checked(None))

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -109,7 +110,7 @@ class GuardData:
         texts: The training texts without their copies, if the user asked to keep them.
         left_out: None unless the guard has a kernel head.
         parent: The fingerprint of the guard that this one was made from, if it was.
-        rows_not_kept: How many more rows trained the head than `train` still has.
+        rows_not_kept: How many training rows an earlier release dropped from `train`. It kept at most 30,000.
     """
 
     splits: Mapping[str, LabelledFeatures]
@@ -159,4 +160,5 @@ def check_calibration_texts(corpus: Corpus) -> None:
 
 
 def keys_of(texts: Sequence[str]) -> Tensor:
-    return torch.tensor(list(map(copy_key, texts)), dtype=torch.long)
+    """A long text stands here once for each of its parts, and is hashed only once."""
+    return torch.tensor(list(map(cache(copy_key), texts)), dtype=torch.long)

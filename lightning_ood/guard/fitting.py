@@ -10,9 +10,10 @@ from typing import Literal
 import torch
 
 from lightning_ood.corpus.examples import Example, with_classes
-from lightning_ood.corpus.out_of_scope import OutOfScope, set_apart, warn_of_unnamed
+from lightning_ood.corpus.out_of_scope import OutOfScope, out_of_scope_labels, set_apart, warn_of_ambiguous
 from lightning_ood.corpus.own import own_corpus, warn_of_small_classes
 from lightning_ood.corpus.sampling import in_fixed_order
+from lightning_ood.corpus.spellings import with_one_spelling
 from lightning_ood.corpus.splits import Corpus
 from lightning_ood.encoders.base import Encoder
 from lightning_ood.encoders.cache import CachedEncoder
@@ -71,18 +72,20 @@ class ModelSettings:
 
 def fit_guard(
     given: Mapping[str, Sequence[Example]],
-    out_of_scope_labels: Sequence[str],
+    named_out_of_scope: Sequence[str] | None,
     settings: GuardSettings,
     model: ModelSettings,
     placement: Placement,
 ) -> GuardState:
     """Fit on the rows of `train` and any of `calibration`. Only the feature cache is written, and no seed changes."""
-    inside, outside = set_apart(given["train"], out_of_scope_labels)
+    given = with_one_spelling(given)
+    outside_labels = out_of_scope_labels((row.class_name for row in given["train"]), named_out_of_scope)
+    inside, outside = set_apart(given["train"], outside_labels)
     classes = {row.class_name for row in inside} - {None}
-    warn_of_unnamed(inside, outside.labels)
+    warn_of_ambiguous(classes)
     with placement.isolated_random_state(), torch.inference_mode(False), torch.enable_grad():
         torch.manual_seed(model.seed)
-        if settings.uses_kernel(len(classes), bool(model.classifier), bool(outside.labels)):
+        if settings.uses_kernel(len(classes), bool(model.classifier), outside.labels):
             state = _fit_default({**given, "train": inside}, outside, settings, model, placement)
         else:
             corpus = own_corpus(given, "`texts`", model.seed, with_test=False)

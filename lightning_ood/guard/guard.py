@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_ood.corpus.examples import Example
-from lightning_ood.corpus.out_of_scope import label_names
+from lightning_ood.corpus.examples import Example, checked_label
+from lightning_ood.corpus.out_of_scope import label_names, named_labels
 from lightning_ood.corpus.own import examples_of
 from lightning_ood.corpus.splits import Label
 from lightning_ood.detectors import Detector
@@ -39,7 +39,7 @@ from lightning_ood.guard.settings import DEFAULT_DETECTOR, GuardSettings
 from lightning_ood.guard.updating import update
 from lightning_ood.guard.verdicts import Drift, Verdict
 from lightning_ood.runs import hub, saved
-from lightning_ood.texts import WithoutCopies, as_column
+from lightning_ood.texts import WithoutCopies, as_column, is_missing
 
 if TYPE_CHECKING:
     from lightning_ood.data.text import TextData
@@ -113,7 +113,8 @@ class Guard:
             exact: Hold rows out for calibration however few there are, so that the guarantee is `exact`.
             revision: The branch, tag or commit of the `backbone` on the Hugging Face Hub.
             out_of_scope_label: A label, or several, whose rows teach the guard what to reject. It is never predicted.
-                Such rows need not exist yet: the guard remembers the label for `update` and `assess`.
+                Such rows need not exist yet: the guard remembers the label for `update` and `assess`. Reserved labels
+                such as `oos` and `nlu_fallback` count too, unless you give an empty list.
         """
         if precision not in ("float32", "bfloat16"):
             raise unknown("precision", precision, ["float32", "bfloat16"])
@@ -133,7 +134,7 @@ class Guard:
             seed=int(seed),
         )
         given = examples_of(texts, labels, groups, calibration)
-        guard = cls(fit_guard(given, label_names(out_of_scope_label), settings, model, placement), device)
+        guard = cls(fit_guard(given, named_labels(out_of_scope_label), settings, model, placement), device)
         guard._scorer.serve_on(placement.device)
         guard._calibration.warn(of_guarantee=exact or not guard._scorer.plan.kernel_views)
         return guard
@@ -330,13 +331,21 @@ class Guard:
         drift = self._calibration.drift((each.ood_score for each in self._scorer.score(distinct)), alpha, min_effect)
         return replace(drift, copies=distinct.copies)
 
-    def recalibrate(self, texts: Iterable[str | None]) -> "Guard":
+    def recalibrate(
+        self, texts: Iterable[str | None], labels: Iterable[Label | None] | None = None, *, all_in_scope: bool = False
+    ) -> "Guard":
         """A new guard with the same models, calibrated on fresh familiar `texts` alone. Nothing is trained.
 
         Copies count once. Empty texts are left out, and so are those that this guard was trained or validated on.
         If the guarantee is not `exact`, the earlier calibration and test texts are left out too.
+
+        Args:
+            labels: A label or None for each text. A text whose label is no class of the guard is left out.
+            all_in_scope: Says that you have checked the unlabelled texts. Otherwise they are refused if the guard
+                rejects far more of them than of familiar texts, since some may then be out of scope.
         """
-        guard = type(self)(recalibrate(self._state, texts)[0], self._device)
+        state, _ = recalibrate(self._state, _partly_labelled(texts, labels), all_in_scope=all_in_scope)
+        guard = type(self)(state, self._device)
         guard._calibration.warn()
         return guard
 
@@ -417,6 +426,17 @@ def _detector_entry(detector: Any) -> str | dict[str, Any]:
             '{"class_path": "KNN", "init_args": {"k": 3}, "view": "ft.last_cls"}.'
         )
     return dict(detector) if isinstance(detector, Mapping) else str(detector)
+
+
+def _partly_labelled(texts: Iterable[Any], labels: Iterable[Label | None] | None) -> list[Example]:
+    texts = list(as_column(texts, "texts"))
+    labels = [None] * len(texts) if labels is None else list(as_column(labels, "labels"))
+    if len(labels) != len(texts):
+        raise UserError(f"There are {len(texts)} texts and {len(labels)} labels. Give a label or None for each text.")
+    return [
+        Example(f"texts[{row}]", text, None if is_missing(label) else checked_label(label, f"labels[{row}]"))
+        for row, (text, label) in enumerate(zip(texts, labels, strict=True))
+    ]
 
 
 def _labelled(texts: Iterable[str], labels: Iterable[Label]) -> list[Example]:

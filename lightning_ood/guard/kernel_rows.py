@@ -8,6 +8,8 @@ import torch
 from torch.nn.functional import normalize
 
 from lightning_ood.corpus.examples import Example
+from lightning_ood.corpus.out_of_scope import lies_under, out_of_scope_labels
+from lightning_ood.corpus.spellings import with_one_spelling
 from lightning_ood.corpus.splits import Label
 from lightning_ood.guard.data import NAMES, LabelledFeatures, keys_of
 from lightning_ood.guard.plan import Plan
@@ -23,18 +25,30 @@ def positions_of(plan: Plan) -> dict[str, int]:
     return positions | dict.fromkeys(plan.out_of_scope, OUT_OF_SCOPE)
 
 
-def in_guards_terms(rows: Sequence[Example], plan: Plan, out_of_scope: Collection[str] = ()) -> list[Example]:
-    """Take 7.0 and "7" for the guard's label 7, and TRUE for its True, as a table or a spreadsheet may give them."""
+def in_guards_terms(
+    rows: Sequence[Example], plan: Plan, named: Collection[str] = ()
+) -> tuple[list[Example], list[str]]:
+    """Return the rows with their labels as the guard spells them, and all the labels that mean out of scope.
+
+    So `Track order` is the guard's `track_order`. And 7.0 or "7" is its 7, and TRUE its True, as a table may give them.
+
+    Args:
+        named: Out-of-scope labels beside the guard's own. Only these can turn one of its classes into one.
+    """
     classes = plan.classes or []
-    known = {_number_in(str(label)): label for label in [*out_of_scope, *plan.out_of_scope, *classes]}
-    names = {*out_of_scope, *positions_of(plan)}
+    known = [*classes, *plan.out_of_scope, *named]
+    by_number, names = {_number_in(str(label)): label for label in reversed(known)}, set(map(str, known))
 
     def translated(label: Label | None) -> Label | None:
-        if str(label) in names or (number := _number_in(str(label))) is None:
+        if label is None or str(label) in names or (number := _number_in(str(label))) is None:
             return label
-        return known.get(number, number if all(type(each) is int for each in classes) else label)
+        return by_number.get(number, number if all(type(each) is int for each in classes) else label)
 
-    return [row._replace(label=translated(row.label)) for row in rows]
+    rows = with_one_spelling({"rows": [row._replace(label=translated(row.label)) for row in rows]}, known)["rows"]
+    class_names = set(map(str, classes))
+    new_labels = {row.class_name for row in rows} - class_names
+    outside = out_of_scope_labels(new_labels, [*plan.out_of_scope, *named] or None)
+    return rows, sorted({*outside, *(name for name in class_names if lies_under(name, named))})
 
 
 def _number_in(name: str) -> int | None:
@@ -48,6 +62,7 @@ def encoded(
     """Encode each split's rows with their groups. Splits other than `train` read a text as `predict` will."""
     assert plan.reader
     read = {row.text: plan.reader.read(row.text) for split in entries.values() for row, _ in split}
+    requests = {text: plan.reader.key_of(found) for text, found in read.items()}
     readings = {
         name: [
             (text, row, group)
@@ -72,7 +87,7 @@ def encoded(
             keys=keys_of([row.text for _, row, _ in split]),
             labels=torch.tensor(labels) if labels else None,
             groups=torch.tensor([group for *_, group in split]),
-            requests=torch.tensor([plan.reader.key_of(read[row.text]) for _, row, _ in split]),
+            requests=torch.tensor([requests[row.text] for _, row, _ in split]),
             scores=torch.full([len(split)], torch.nan),
             emphasis=torch.zeros(len(split)),
             is_sentence=torch.tensor([text not in read[row.text].whole for text, row, _ in split]),

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,14 +22,18 @@ class Outcomes(NamedTuple):
 
     Attributes:
         rows: The position among the given rows.
+        labels: As the guard spells them.
         outside: Whether the text is out of scope.
+        strange: Whether it counts as out of scope only because the guard does not know its label.
         right: Whether it is in scope and gets its label, accepted or not.
         known: Whether the guard was trained or validated on it.
         scores: A text that cannot be scored has the highest score of all, and the p-value 0.
     """
 
     rows: NDArray[np.int64]
+    labels: NDArray[np.object_]
     outside: NDArray[np.bool_]
+    strange: NDArray[np.bool_]
     right: NDArray[np.bool_]
     known: NDArray[np.bool_]
     predictions: NDArray[np.object_]
@@ -56,11 +61,17 @@ def outcomes_of(
     Args:
         beside: A guard that this one is compared with. Both need the same truth, so its labels count as known too.
     """
-    plan, rows = state.scorer.plan, in_guards_terms(rows, state.scorer.plan, out_of_scope)
-    plans = [plan, *([beside.scorer.plan] if beside else [])]
-    named = {*out_of_scope, *(label for each in plans for label in each.out_of_scope)}
-    classes = {str(label) for each in plans for label in each.classes or []}
-    expected = classes | named
+    plan = both = state.scorer.plan
+    if beside:
+        other = beside.scorer.plan
+        both = replace(
+            plan,
+            classes=[*(plan.classes or []), *(other.classes or [])],
+            out_of_scope=[*plan.out_of_scope, *other.out_of_scope],
+        )
+    rows, named = in_guards_terms(rows, both, out_of_scope)
+    classes = {str(label) for label in both.classes or []}
+    expected = {*classes, *named}
     strange = Counter(str(row.label) for row in rows if classes and row.class_name not in expected)
     if strange.total() == len(rows):
         raise UserError(
@@ -84,7 +95,9 @@ def outcomes_of(
     scores[unscored] = 1 + 2 * np.abs(scores[~unscored]).max(initial=0)
     return Outcomes(
         rows=np.arange(len(rows)),
+        labels=np.array([row.label for row in rows], object),
         outside=outside,
+        strange=np.array([row.class_name in strange for row in rows]),
         right=np.array(right) & ~outside & ~unscored,
         known=np.array([state.knows(row.text) for row in rows]),
         predictions=np.array([each.prediction for each in verdicts], object),

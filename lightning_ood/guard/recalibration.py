@@ -1,28 +1,45 @@
 """Calibrating a guard again, on fresh texts."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import torch
 
+from lightning_ood.corpus.examples import Example
+from lightning_ood.corpus.out_of_scope import rows_to_calibrate_on
 from lightning_ood.errors import UserError
 from lightning_ood.guard.building import GuardState
 from lightning_ood.guard.data import NO_GROUP, LabelledFeatures, keys_of
+from lightning_ood.guard.kernel_rows import in_guards_terms
 from lightning_ood.guard.requests import Reader
 from lightning_ood.guard.scorer import Extras
 from lightning_ood.scoring.views import Features
-from lightning_ood.texts import as_column, fault_of, rows_not_seen
+from lightning_ood.texts import fault_of, rows_not_seen
 
 _LEFT_OUT = "copies, empty, or texts that the guard was made with"
+_VOUCH = (
+    "Label the texts, so that those out of scope can be left out. If you have checked that all are in scope, say so "
+    "with --all_in_scope, or recalibrate(..., all_in_scope=True)."
+)
 
 log = logging.getLogger(__name__)
 
 
-def recalibrate(state: GuardState, texts: Iterable[str | None]) -> tuple[GuardState, list[str]]:
-    """Return the guard with a new calibration, and those of `texts` that could be used for it."""
-    given = list(as_column(texts, "texts"))
-    valid = [str(text) for text in given if not fault_of(text)]
+def recalibrate(
+    state: GuardState, rows: Sequence[Example], out_of_scope: Collection[str] = (), all_in_scope: bool = False
+) -> tuple[GuardState, list[str]]:
+    """Return the guard with a new calibration, and the texts that could be used for it.
+
+    Args:
+        rows: Those with a label that is no class of the guard are left out.
+        all_in_scope: Whether the user vouches for the rows that have no label.
+    """
+    plan = state.scorer.plan
+    rows, outside = in_guards_terms(rows, plan, out_of_scope)
+    classes = set(map(str, plan.classes or [])) - set(outside)
+    given = rows_to_calibrate_on(rows, classes, outside)
+    valid = [str(row.text) for row in given if not fault_of(row.text)]
     fresh = [valid[row] for row in rows_not_seen(valid, set()) if not state.knows(valid[row])]
     batches: list[tuple[Sequence[str], Features]] = []
     extras = Extras(collect=lambda *batch: batches.append(batch), all_readings=True)
@@ -32,16 +49,14 @@ def recalibrate(state: GuardState, texts: Iterable[str | None]) -> tuple[GuardSt
         raise UserError(f"There is nothing to calibrate on: all {len(given)} rows are {_LEFT_OUT}. Give fresh texts.")
     if len(scores) < len(given):
         log.warning("%d of %d rows are left out: they are %s.", len(given) - len(scores), len(given), _LEFT_OUT)
-    if (drift := state.calibration.drift(scores.values(), alpha=0.01, min_effect=0.1)).alarm:
-        log.warning(
-            "These texts are less familiar than the earlier calibration texts (effect size %.2f). If some are out of "
-            "scope, the new guard will accept texts like them. Make sure that all of them are texts to accept.",
-            drift.effect_size,
-        )
+    if not all_in_scope:
+        labelled = {row.text for row in given if row.class_name in classes}
+        state.calibration.check_familiar([scores[text] for text in scores if text not in labelled], _VOUCH)
     splits = dict(state.data.splits)
     if splits:
         places = {reading: row for row, reading in enumerate(each for readings, _ in batches for each in readings)}
         read = {text: state.scorer.readings(text) for text in scores}
+        requests = {text: Reader.key_of(readings) for text, readings in read.items()}
         kept = [(text, each) for text in scores for each in read[text].all if each in places]
         rows = [places[each] for _, each in kept]
         splits["calibration"] = LabelledFeatures(
@@ -50,7 +65,7 @@ def recalibrate(state: GuardState, texts: Iterable[str | None]) -> tuple[GuardSt
             },
             keys=keys_of([text for text, _ in kept]),
             groups=torch.full([len(rows)], NO_GROUP),
-            requests=torch.tensor([Reader.key_of(read[text]) for text, _ in kept]),
+            requests=torch.tensor([requests[text] for text, _ in kept]),
             scores=torch.cat([state.scorer.judge(batch)[0] for _, batch in batches if any(map(len, batch.values()))])[
                 rows
             ].float(),

@@ -1,5 +1,6 @@
 """The `guard` section of a config."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,18 +28,19 @@ class GuardSettings:
     reject_style: bool = True
     exact: bool = False
 
-    def uses_kernel(self, classes: int, classifier_given: bool, out_of_scope: bool = False) -> bool:
+    def uses_kernel(self, classes: int, classifier_given: bool, out_of_scope: Sequence[str] = ()) -> bool:
         """Return whether the guard is the default one for a user's own data, which has a kernel head.
 
         Args:
-            out_of_scope: Whether an `out_of_scope_label` is named. Only that guard can learn from such rows.
+            out_of_scope: The labels of out-of-scope rows. Only that guard can learn from such rows.
         """
         default = self.detector == DEFAULT_DETECTOR and not self.reject_style and not classifier_given
         if out_of_scope and not classes:
-            raise UserError("Beside out_of_scope_label, give rows with another label: the texts to accept.")
+            raise UserError(f"Beside {out_of_scope[0]!r}, give rows with another label: the texts to accept.")
         if out_of_scope and not default:
             raise UserError(
-                "Only the default guard learns from out-of-scope rows. Leave out `reject_style`, `detector` and "
-                "`classifier`, or else leave out those rows and out_of_scope_label."
+                f"Only the default guard learns from out-of-scope rows, such as those labelled {out_of_scope[0]!r}. "
+                "Leave out `reject_style`, `detector` and `classifier`, or else leave out those rows and "
+                "out_of_scope_label. If that label is a real class, set out_of_scope_label to []."
             )
-        return default and (classes > 1 or out_of_scope)
+        return default and (classes > 1 or bool(out_of_scope))

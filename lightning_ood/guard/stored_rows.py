@@ -1,5 +1,6 @@
 """Changes to the rows that a default guard keeps, made so that its calibration stays fair."""
 
+from collections import Counter
 from dataclasses import replace
 
 import torch
@@ -9,7 +10,7 @@ from torch.nn.functional import normalize
 from lightning_ood import kernel
 from lightning_ood.corpus.sampling import shuffled
 from lightning_ood.guard.building import GuardState, deciding_rows
-from lightning_ood.guard.data import NO_GROUP, LabelledFeatures
+from lightning_ood.guard.data import NAMES, NO_GROUP, LabelledFeatures
 from lightning_ood.guard.kernel_rows import NEAR_COPY, positions_of, with_near_copies_grouped
 from lightning_ood.guard.plan import Plan
 from lightning_ood.kernel import OUT_OF_SCOPE
@@ -63,13 +64,14 @@ def joined(splits: Splits, new: Splits, plan: Plan, added: list[str]) -> Splits:
     """Add the new rows to training, in place of any with the same request.
 
     Corrections are chosen for being hard, so they do not calibrate. A text that calibrated before still does, and a new
-    copy or near-copy of it is left out when it is scored. So the calibration does not depend on the guard's mistakes.
+    copy or near-copy of it is left out when it is scored. So the calibration does not depend on the guard's mistakes,
+    until such rows are most of what the guard knows.
 
     Args:
         new: The rows as `train` learns them, and with `all` their readings.
         added: The names of the new classes.
     """
-    if added and len(new["train"]) <= kernel.MAX_LANDMARKS:
+    if len(new["train"]) <= kernel.MAX_LANDMARKS:
         grouped = with_near_copies_grouped({"train": new["train"], "validation": new["all"]}, plan)
         new = {"train": grouped["train"], "all": grouped["validation"]}
     own, earlier = new["train"].columns, splits["train"].columns["requests"]
@@ -84,7 +86,31 @@ def joined(splits: Splits, new: Splits, plan: Plan, added: list[str]) -> Splits:
         result[name] = split.take(~torch.isin(split.columns["requests"], outside))
     unseen = ~torch.isin(new["all"].columns["requests"], torch.cat([earlier, splits["validation"].columns["requests"]]))
     result["validation"] += _samples_of_new_classes(new["all"].take(unseen), result["validation"], plan, added)
+    if "calibration" not in splits and len(earlier) <= kernel.MAX_LANDMARKS:
+        result["validation"] += _rows_that_outnumber_the_rest(result, new["all"])
     return result
+
+
+def _rows_that_outnumber_the_rest(splits: Splits, new: LabelledFeatures) -> LabelledFeatures:
+    """Return the rows that updates have added and that do not calibrate, once they outnumber the other familiar texts.
+
+    A guard that began with a few rows would otherwise stay calibrated on those. One class cannot outnumber the others
+    alone, since its rows may be a tight group.
+
+    Args:
+        new: The rows of this update, with all their readings. Of earlier rows, only the whole texts are known.
+    """
+    train = splits["train"].columns
+    familiar = (train["labels"] != OUT_OF_SCOPE) & (train["groups"] != NAMES)
+    calibrates = torch.isin(train["requests"], splits["validation"].columns["requests"])
+    waiting = splits["train"].take(familiar & ~calibrates & (train["emphasis"] > 0))
+    by_class = Counter(by_request(waiting, "labels").values())
+    others = len(train["requests"][familiar].unique()) - by_class.total()
+    several_classes = len(train["labels"][familiar].unique()) > 1
+    if sum(min(count, others) if several_classes else count for count in by_class.values()) <= others:
+        return new.take(slice(0))
+    requests, new_requests = waiting.columns["requests"], new.columns["requests"]
+    return waiting.take(~torch.isin(requests, new_requests)) + new.take(torch.isin(new_requests, requests))
 
 
 def by_request(split: LabelledFeatures, column: str) -> dict[int, int]:
@@ -141,7 +167,8 @@ def for_landmarks(splits: Splits, was_large: bool) -> Splits:
     """Rows cannot be left out of a fit through landmarks, so each text has to either train or calibrate.
 
     A guard that has just grown that large goes on calibrating on a sample of its texts, which stop training. A text
-    that `update` taught it has to train. If it also calibrates, it keeps the score that it had before.
+    that `update` taught it has to train. If it also calibrates, it keeps the score that it had before. A new text has
+    no such score, so it can be sampled like any other.
     """
     train, validation = splits["train"].columns, splits["validation"].columns["groups"]
     groups, labels, sampled = train["groups"], train["labels"] - OUT_OF_SCOPE, list[int]()
@@ -151,7 +178,8 @@ def for_landmarks(splits: Splits, was_large: bool) -> Splits:
         if room > 0 and ((lost := labels[rows].bincount(minlength=len(spare))) <= spare).all():
             sampled.append(group)
             room, spare = room - int(rows.sum()), spare - lost
-    taught = groups[train["emphasis"] > 0]
+    never_scored = torch.isin(groups, validation[splits["validation"].columns["scores"].isnan()])
+    taught = groups[train["emphasis"] > never_scored * _NEW_WEIGHT]
     trains = ~torch.isin(groups, torch.tensor(sampled, dtype=torch.long)) | torch.isin(groups, taught)
     result = {"train": splits["train"] if trains.all() else splits["train"].take(trains)}
     for name in [name for name in splits if name != "train"]:

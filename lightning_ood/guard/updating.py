@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_ood import kernel
 from lightning_ood.corpus.examples import Example, classes_of
-from lightning_ood.corpus.out_of_scope import warn_of_unnamed
+from lightning_ood.corpus.out_of_scope import warn_of_ambiguous
 from lightning_ood.corpus.sampling import in_fixed_order
 from lightning_ood.errors import UserError, unknown
 from lightning_ood.guard.building import GuardState, build_guard
@@ -68,29 +68,24 @@ class Changes:
 
 
 def update(
-    state: GuardState, given: Sequence[Example], remove: Collection[str], out_of_scope: Collection[str]
+    state: GuardState, given: Sequence[Example], remove: Collection[str], named: Collection[str]
 ) -> tuple[GuardState, Changes]:
-    """Return the guard that has learnt the `given` rows, lost the classes to `remove` and gained those labels."""
+    """Return the guard that has learnt the `given` rows, lost the classes to `remove` and gained the `named` labels."""
     _check_can_learn(state)
     old, reader = state.scorer.plan, state.scorer.plan.reader
     assert reader and state.data.left_out
+    given, out_of_scope = in_guards_terms(given, old, named)
     if not given and not remove and set(out_of_scope) <= set(old.out_of_scope):
         raise UserError("There is nothing to learn. Give texts with labels, or classes to remove.")
-    if state.data.rows_not_kept:
-        log.warning(
-            "The guard keeps a sample of its training rows, so the new one is fitted without %d of them. Compare the "
-            "two with `assess`, or fit again on all rows.",
-            state.data.rows_not_kept,
-        )
-    rows = _last_of_each_request(in_guards_terms(given, old, out_of_scope), old)
+    rows = _last_of_each_request(given, old)
     keys = [reader.key(row.text) for row in rows]
     requests = torch.tensor(keys, dtype=torch.long)
     plan = _new_plan(state, rows, requests, remove, out_of_scope)
     before, after = (set(map(str, each.classes or [])) for each in (old, plan))
     added, removed = sorted(after - before), sorted(before - after)
     of_new_classes = [row for row in rows if row.class_name in after - before]
-    warn_of_unnamed(of_new_classes, plan.out_of_scope)
-    _warn_of_typos([*added, *sorted(set(out_of_scope) - positions_of(old).keys())], old)
+    warn_of_ambiguous(added)
+    _warn_of_typos([*added, *sorted(set(named) - positions_of(old).keys())], old)
     sizes = Counter(row.class_name for row in of_new_classes)
     if few := [name for name in added if sizes[name] < FEWEST_TO_CALIBRATE]:
         log.warning(
@@ -130,6 +125,11 @@ def _check_can_learn(state: GuardState) -> None:
         raise UserError(
             "This guard was first saved in format 1, which keeps no features, so it cannot learn. Fit it once more on "
             "its training rows and the new ones, with Guard.fit or `lightning fit --config custom`. That guard can."
+        )
+    if lost := state.data.rows_not_kept:
+        raise UserError(
+            f"An earlier release saved this guard without {lost:,} of its training rows, so an update would forget "
+            "them. Fit it once more on all its rows and the new ones. That guard keeps them all."
         )
     if not state.scorer.plan.kernel_views:
         raise UserError(
@@ -175,7 +175,7 @@ def _new_plan(
         raise UserError(f"{clash.where}: the class {clash.label!r} is to be removed. Leave out the row, or keep it.")
     if set(remove) & set(plan.out_of_scope) and not set(plan.out_of_scope) <= set(remove):
         raise UserError(f"The out-of-scope rows can only go together. Remove all of: {', '.join(plan.out_of_scope)}.")
-    labels = sorted({*plan.out_of_scope} - {*remove} | {*outside})
+    labels = sorted({*outside} - ({*remove} & {*plan.out_of_scope}))
     replaced = torch.isin(train.requests, requests)
     having_texts = {*train.labels[~replaced & (train.groups != NAMES)].tolist()}
     named = {row.class_name for row in rows}
@@ -213,12 +213,12 @@ def _fitting_names(names: LabelledFeatures, train: LabelledFeatures, plan: Plan)
 
 
 def _failing(state: GuardState, new: LabelledFeatures) -> Tensor:
-    """Return the requests that are not accepted with their label or, if they are out of scope, rejected."""
+    """Return the learnt requests that are not accepted with their label or, if they are out of scope, rejected."""
     (predictions, scores), labels = answers(state, new, by_row=True), new.columns["labels"]
     accepted = torch.from_numpy(state.calibration.p_values(scores.numpy()) > state.calibration.checked(None))
-    return new.columns["requests"][
-        torch.where(labels == OUT_OF_SCOPE, accepted, ~accepted | (predictions != labels))
-    ].unique()
+    wrong = torch.where(labels == OUT_OF_SCOPE, accepted, ~accepted | (predictions != labels))
+    learnt = torch.isin(new.columns["requests"], state.data.splits["train"].columns["requests"])
+    return new.columns["requests"][wrong & learnt].unique()
 
 
 def _calibration_stays_apart(state: GuardState, plan: Plan, splits: Splits) -> bool:

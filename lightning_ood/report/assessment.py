@@ -71,6 +71,12 @@ def _remarks(found: Assessment) -> list[str]:
     remarks = ["The ranges are 95% intervals."] if found.texts else []
     if found.texts and not found.out_of_scope:
         remarks.append("No text is out of scope, so the figures say nothing about how many such texts get through.")
+    if unknown := list(found.unknown_labels.items()):
+        listed = ", ".join(f"{shown(label)} ({count:,})" for label, count in unknown[:_LISTED])
+        remarks.append(
+            f"Counted as out of scope, because the guard does not know their labels: {listed}"
+            f"{', ...' if unknown[_LISTED:] else '.'}"
+        )
     if found.trained_on:
         remarks.append(
             f"Counted apart: {counted(found.trained_on, 'text')} that the guard was trained on. It handles "

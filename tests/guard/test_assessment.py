@@ -62,7 +62,7 @@ def test_an_unknown_label_is_out_of_scope_and_is_pointed_out(quick_guard, caplog
     assert quick_guard.assess(TRAFFIC, labels, out_of_scope_label="gift").out_of_scope == 150 and not caplog.text
     assert quick_guard.assess(TRAFFIC, labels).out_of_scope == 150 and "'gift' (150)" in caplog.text
     with pytest.raises(UserError, match="No other row has a label that the guard knows"):
-        quick_guard.assess(TEST, [label.upper() for label in TRUTH])
+        quick_guard.assess(TEST, [f"old_{label}" for label in TRUTH])
 
 
 def test_a_guard_that_only_detects_is_right_when_it_accepts_a_text_in_scope():
@@ -76,7 +76,7 @@ def simulated(draw, rows):
     """An answer with the p-value p is wrong with the chance 0.6 (1 − p)², so the precision is 1 − 0.2 (1 − α)²."""
     p_values = draw.uniform(size=rows)
     right, none = draw.uniform(size=rows) > 0.6 * (1 - p_values) ** 2, np.zeros(rows, bool)
-    return Outcomes(np.arange(rows), none, right, none, none, none, -p_values, p_values)
+    return Outcomes(np.arange(rows), none, none, none, right, none, none, none, -p_values, p_values)
 
 
 @pytest.mark.parametrize(("rows", "confidence"), [(300, 0.9), (3000, 0.9), (1000, 0.7)])

@@ -278,12 +278,10 @@ def test_a_given_classifier_reads_as_far_as_its_tokenizer_says(backbone, tmp_pat
     assert [each.prediction for each in verdicts] == [each["label"] for each in expected]
 
 
-def test_warnings_of_unknown_words_in_training_and_unfamiliar_texts_in_calibration(backbone, caplog):
+def test_a_warning_of_unknown_words_in_training(backbone, caplog):
     guard = Guard.fit(TEXTS, backbone=backbone())
     guard.recalibrate(FRESH)
     assert not [record for record in caplog.records if record.levelname == "WARNING"]
-    guard.recalibrate([f"{'order ' * 30}{number}" for number in range(40)])
-    assert "less familiar than the earlier calibration texts" in caplog.text
     Guard.fit([*TEXTS, *"👍🙏😊🙂👌"], backbone=backbone())
     assert "The tokenizer knows no part of" in caplog.text
 

@@ -230,9 +230,9 @@ def test_out_of_scope_rows_enter_the_recipe_only_when_they_are_named(custom):
 
 
 def test_an_unnamed_label_and_a_conflict_are_each_mentioned_once(custom, capsys):
-    custom([*ROWS, *((text, "fallback") for text in OTHER[:10]), (TEXTS[0], "fallback")])
+    custom([*ROWS, *((text, "other") for text in OTHER[:10]), (TEXTS[0], "other")])
     printed = "".join(capsys.readouterr())
-    assert printed.count("'fallback' looks like a label") == printed.count("1 text(s) have more than one label") == 1
+    assert printed.count("'other' looks like a label") == printed.count("1 text(s) have more than one label") == 1
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,14 @@
 import random
 from statistics import fmean
 
+import pandas as pd
 import pytest
 
 from lightning_ood import Guard
+from lightning_ood.data import CustomData
 from lightning_ood.encoders.ngrams import CharacterNgrams
 from lightning_ood.errors import UserError
-from tests.tiny import LABELS, NEW_INTENTS, TEST, TEXTS
+from tests.tiny import LABELS, NEW_INTENTS, TEST, TEXTS, TRUTH
 
 SHUFFLED = random.Random(0).sample(NEW_INTENTS, len(NEW_INTENTS))
 
@@ -62,13 +64,53 @@ def test_an_example_is_rejected_though_one_of_its_sentences_is_familiar():
         assert [each.accepted for each in guard.predict([text, TEXTS[1]])] == [False, True]
 
 
-@pytest.mark.parametrize(("label", "named"), [("oos", None), ("None", None), ("Other", "x"), ("Spam", "spam")])
-def test_a_label_that_looks_out_of_scope_is_pointed_out(caplog, label, named):
-    fit(TEXTS[:60] + SHUFFLED[:5], LABELS[:60] + [label] * 5, out_of_scope_label=named)
+@pytest.mark.parametrize(("label", "named"), [("None", None), ("Other", "x")])
+def test_a_label_that_may_be_a_real_class_is_pointed_out(caplog, label, named):
+    assert label in fit(TEXTS[:60] + SHUFFLED[:5], LABELS[:60] + [label] * 5, out_of_scope_label=named).classes
     assert f"{label!r} looks like a label for out-of-scope texts" in caplog.text
     caplog.clear()
     fit(TEXTS[:60] + SHUFFLED[:5], LABELS[:60] + [label] * 5, out_of_scope_label=label)
     assert "looks like" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("label", "named"),
+    [
+        *((label, None) for label in ("oos", "out_of_scope", "out_of_scope/other", "nlu_fallback", "Out of Scope")),
+        ("AMAZON.FallbackIntent", "spam"),
+        ("out_of_scope/other", "out_of_scope"),
+        ("chitchat/weather", "chitchat"),
+        ("Spam", "spam"),
+    ],
+)
+def test_a_label_that_means_out_of_scope_needs_no_naming(label, named):
+    texts, labels, outside = TEXTS[:100], LABELS[:100], SHUFFLED[:8]
+    expected = fit(texts + outside, labels + ["x"] * 8, out_of_scope_label="x")
+    fitted = fit(texts + outside, labels + [label] * 8, out_of_scope_label=named)
+    assert fitted.classes == expected.classes and fitted.predict(TEST) == expected.predict(TEST)
+    updated = fit(texts, labels, out_of_scope_label=named).update(outside, [label] * 8)
+    assert updated.classes == expected.classes and accepted(fitted, outside) == accepted(updated, outside) == 0
+    found = fit(texts, labels, out_of_scope_label=named).assess(outside, [label] * 8)
+    assert (found.out_of_scope, found.unknown_labels) == (8, {})
+
+
+def test_an_empty_list_makes_every_label_a_class():
+    labels = [*LABELS[:60], *["oos"] * 5, *["oos/soon"] * 5]
+    guard = fit(TEXTS[:60] + SHUFFLED[:10], labels, out_of_scope_label=[])
+    assert guard.classes == guard.update(SHUFFLED[10:11], ["oos"]).classes == sorted(set(labels))
+    assert guard.update(out_of_scope_label="oos").classes == sorted(set(LABELS[:60]))
+
+
+def test_a_file_needs_no_naming_either(tmp_path):
+    rows = {"text": TEXTS[:100] + SHUFFLED[:10], "label": LABELS[:100] + ["out_of_scope/other", "oos"] * 5}
+    pd.DataFrame(rows).to_csv(train := tmp_path / "train.csv")
+    rows = {"text": TEST[:20] + SHUFFLED[10:30], "label": TRUTH[:10] + [""] * 10 + ["oos", "weather"] * 10}
+    pd.DataFrame(rows).to_csv(calibration := tmp_path / "calibration.csv")
+    corpus = CustomData(str(train), calibration=str(calibration)).corpus
+    assert corpus.classes == sorted(set(LABELS)) and len(corpus.origin.out_of_scope_rows) == 10
+    assert corpus.calibration.texts == TEST[:20]
+    assert "oos" in CustomData(str(train), out_of_scope_label=[]).classes
+    assert len(CustomData(str(train), holdout_classes=["oos"]).corpus.ood["holdout"]) == 5
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,20 @@
 """`Guard.update`."""
 
+import hashlib
 import logging
 import random
+from dataclasses import replace
+from hashlib import blake2b
 from statistics import fmean
 
 import numpy as np
 import pytest
+import torch
 
 from lightning_ood import Guard, kernel
 from lightning_ood.encoders.ngrams import CharacterNgrams
 from lightning_ood.errors import UserError
-from lightning_ood.guard import building, kernel_guard
+from lightning_ood.guard import kernel_guard
 from tests.tiny import CORPUS, LABELS, NEW_INTENTS, TEST, TEXTS, TRUTH
 
 FIRST, SECOND = CORPUS.classes[:2]
@@ -230,14 +234,42 @@ def test_a_mistyped_or_tiny_class_is_pointed_out(quick_guard, caplog):
     assert f"Did you mean {FIRST!r}?" in caplog.text and "under three rows" in caplog.text
 
 
-def test_a_guard_stops_growing_and_can_still_learn(monkeypatch, caplog, tmp_path):
+def test_a_guard_keeps_every_row_through_updates(monkeypatch, tmp_path):
     for module in (kernel, kernel_guard):
         monkeypatch.setattr(module, "MAX_LANDMARKS", 100)
-    whole = fit(TEXTS, LABELS)
-    monkeypatch.setattr(building, "MOST_KEPT_ROWS", 200)
-    fit(TEXTS, LABELS).save(tmp_path)
-    guard = Guard.load(tmp_path)
-    assert len(guard._state.data.splits["train"]) == 200 and guard.predict(TEST) == whole.predict(TEST)
-    updated = guard.update(TEST[:1], [SECOND])
-    assert updated.classes == guard.classes and answers(updated, TEST[:1]) == [SECOND]
-    assert f"fitted without {len(whole._state.data.splits['train']) - 200} of them" in caplog.text
+    monkeypatch.setattr(CharacterNgrams, "encode", lambda _, texts: {"ngrams": torch.rand(len(texts), 4)})
+    guard = fit([f"text {row}" for row in range(40_000)], [row % 2 for row in range(40_000)])
+    guard.update(["one more"], [0]).save(tmp_path)
+    assert sum(map(len, Guard.load(tmp_path).update(["and another"], [1])._state.data.splits.values())) == 40_002
+
+
+def test_a_guard_that_was_saved_without_some_rows_is_not_updated(quick_guard, tmp_path):
+    state = quick_guard._state
+    Guard(state._replace(data=replace(state.data, rows_not_kept=7))).save(tmp_path)
+    with pytest.raises(UserError, match="without 7 of its training rows"):
+        Guard.load(tmp_path).update(TEST[:1], [SECOND])
+
+
+@pytest.mark.parametrize(("step", "landmarks"), [(300, 4096), (30, 4096), (300, 200)])
+def test_a_guard_that_began_with_ten_rows_calibrates_on_what_it_has_learnt_since(monkeypatch, step, landmarks):
+    monkeypatch.setattr(kernel, "MAX_LANDMARKS", landmarks)
+    guard = fit([f"It is about {label.replace('_', ' ')}." for label in CORPUS.classes], CORPUS.classes)
+    for start in range(0, 300, step):
+        guard = guard.update(TEXTS[start : start + step], LABELS[start : start + step])
+    assert guard.calibration_size >= (50 if landmarks == 200 else 155) and guard.alpha == 0.05
+    assert 0.01 < fmean(not each.accepted for each in guard.predict(TEXTS[300:] + TEST)) < 0.1
+
+
+@pytest.mark.parametrize("command", ["fit", "update", "recalibrate"])
+def test_a_text_is_not_hashed_again_for_each_of_its_parts(quick_guard, monkeypatch, command):
+    def hashed(parts):
+        sizes, text = [], " ".join(f"This is sentence {number} {'word ' * 150}." for number in range(parts))
+        with monkeypatch.context() as patch:
+            patch.setattr(hashlib, "blake2b", lambda data, **more: sizes.append(len(data)) or blake2b(data, **more))
+            if command == "fit":
+                fit([*TEXTS[:40], text], [*LABELS[:40], FIRST])
+            else:
+                getattr(quick_guard, command)(*[[text], [FIRST]][: 1 + (command == "update")])
+        return sum(size > 1000 for size in sizes)
+
+    assert 0 < hashed(40) == hashed(4)

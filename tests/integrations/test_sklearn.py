@@ -63,7 +63,9 @@ def test_scikit_learns_own_checks():
     if not hasattr(estimator_checks, "estimator_checks_generator"):
         pytest.skip("this scikit-learn has other checks")
     about_numbers = ("sparse", "n_features_in", "array_api")
-    results = estimator_checks.check_estimator(OnNumbers(backbone=CharacterNgrams()), on_fail=None, on_skip=None)
+    results = estimator_checks.check_estimator(
+        OnNumbers(backbone=CharacterNgrams(), reject=False), on_fail=None, on_skip=None
+    )
     results = [each for each in results if not any(word in each["check_name"] for word in about_numbers)]
     assert [(each["check_name"], each["exception"]) for each in results if each["status"] != "passed"] == []
     assert len(results) > 25
@@ -96,7 +98,8 @@ def test_labels_keep_their_type_beside_that_of_a_rejection(kind, rejected):
     fitted = estimator(rejected_label=rejected).fit(TEXTS[:200], labels[:200])
     known, odd, empty = fitted.predict([TEXTS[0], "zzzz qqqq", None]).tolist()
     assert (known, type(known)) == (labels[0], kind)
-    assert odd in labels if rejected is None else odd == empty == rejected
+    assert odd == empty == ({int: -1, str: "out_of_scope"}[kind] if rejected is None else rejected)
+    assert fitted.set_params(reject=False).predict(["zzzz qqqq"])[0] in labels
     assert np.allclose(fitted.predict_proba(["", TEXTS[0]]).sum(1), 1)
 
 
@@ -109,6 +112,22 @@ def test_out_of_scope_rows_are_no_class_and_count_in_the_score():
     assert set(calibrated.predict([*TEST, *NEW_INTENTS])) == set(labels)
     rejected = [not each.accepted for each in fitted.guard_.predict(NEW_INTENTS[60:])]
     assert fitted.score(NEW_INTENTS[60:], ["other"] * len(rejected)) == np.mean(rejected) > 0
+
+
+@pytest.mark.parametrize(
+    ("classes", "more", "rejected"),
+    [
+        (["a", "b", "nlu_fallback"], {}, "nlu_fallback"),
+        (["a", "out_of_scope"], {"out_of_scope_label": []}, "out_of_scope_"),
+        ([-1, 1], {}, -2),
+        ([False, True], {}, -1),
+    ],
+)
+def test_the_label_of_a_rejection_is_never_that_of_a_class(classes, more, rejected):
+    labels = [classes[sorted(set(LABELS)).index(label) % len(classes)] for label in LABELS[:90]]
+    fitted = estimator(**more).fit(TEXTS[:90], labels)
+    assert fitted.predict(["zzzz qqqq"]).tolist() == [rejected] and rejected not in fitted.guard_.classes
+    assert fitted.score([*TEXTS[:90], "zzzz qqqq"], [*labels, rejected]) == 1
 
 
 def test_a_pipeline_takes_a_column_of_a_frame():
