@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from lightning_ood.encoders.attention import Packing
 from lightning_ood.encoders.devices import on_device
@@ -57,8 +58,8 @@ class Padded:
     def mean(self, states: Tensor) -> Tensor:
         return (states.float() * self._mask[..., None]).sum(1) / self._mask.sum(1, keepdim=True)
 
-    def max(self, states: Tensor) -> Tensor:
-        return states.float().masked_fill(self._mask[..., None] == 0, -torch.inf).amax(1)
+    def each(self, states: Tensor) -> Tensor:
+        return states.float()
 
     def in_order(self, rows: Tensor) -> Tensor:
         return rows
@@ -110,8 +111,9 @@ class Packed:
     def mean(self, states: Tensor) -> Tensor:
         return torch.cat([batch.float().mean(1) for batch in self._packing.split(states[0])])
 
-    def max(self, states: Tensor) -> Tensor:
-        return torch.cat([batch.float().amax(1) for batch in self._packing.split(states[0])])
+    def each(self, states: Tensor) -> Tensor:
+        texts = [text for batch in self._packing.split(states[0].float()) for text in batch]
+        return pad_sequence(texts, batch_first=True)
 
     def in_order(self, rows: Tensor) -> Tensor:
         """Put the texts' rows back into the order in which the texts were given."""

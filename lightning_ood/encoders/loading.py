@@ -12,6 +12,7 @@ from huggingface_hub import constants
 from safetensors import SafetensorError
 from transformers.utils import logging
 
+from lightning_ood.encoders.source import Source, as_backbone, find_model, is_written_as_path
 from lightning_ood.errors import UserError
 
 _DAMAGE = (SafetensorError, json.JSONDecodeError, UnicodeDecodeError, pickle.UnpicklingError, EOFError)
@@ -31,10 +32,14 @@ def quietly() -> Iterator[None]:
 
 
 @contextmanager
-def loading(backbone: str) -> Iterator[None]:
+def loading(backbone: str | os.PathLike[str]) -> Iterator[Source]:
+    """Yield where the model is, and explain any failure to find it or to load it within the block."""
+    backbone = as_backbone(backbone)
     try:
         with quietly():
-            yield
+            yield find_model(backbone)
+    except UserError:
+        raise
     except Exception as error:  # A damaged file shows as any of many unrelated exceptions.
         if not (remedy := _remedy(backbone, error)):
             raise
@@ -50,8 +55,8 @@ def loading(backbone: str) -> Iterator[None]:
 
 def _is_missing_folder(backbone: str) -> bool:
     """Return whether `backbone` is no folder, although it is written like a path and not like a name on the Hub."""
-    name = backbone.partition("@")[0].replace("\\", "/")
-    like_a_path = name.startswith((".", "/", "~")) or name.count("/") > 1 or os.path.lexists(name.partition("/")[0])
+    name = backbone.partition("@")[0]
+    like_a_path = is_written_as_path(name) or os.path.lexists(name.partition("/")[0])
     return like_a_path and not os.path.exists(backbone)  # noqa: PTH110
 
 

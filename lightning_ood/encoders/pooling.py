@@ -9,10 +9,13 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Pooling:
-    """The mean, over some blocks, of the first token or of the mean or maximum of all tokens, special ones included."""
+    """The mean, over some blocks, of the first token or of the mean of all tokens, special ones included.
+
+    With `each` nothing is pooled yet: every text keeps all its tokens, padded on the right.
+    """
 
     blocks: Callable[[range], Sequence[int]]
-    tokens: Literal["mean", "first", "max"] = "mean"
+    tokens: Literal["mean", "first", "each"] = "mean"
 
 
 # The embedding layer does not count as a block. `last_cls` is taken before a model's own pooler.
@@ -25,10 +28,10 @@ POOLINGS = {
 # The main view of a Hugging Face encoder, which a linear head reads. Stored checkpoints depend on it.
 HEAD_POOLING = "last_avg"
 # Two more that only a sentence encoder uses. The block two thirds of the way up still knows how a text is worded.
-MIDDLE, LAST_MAX = "middle_avg", "last_max"
+MIDDLE, TOKEN_STATES = "middle_avg", "token_states"
 _ALL_POOLINGS = POOLINGS | {
     MIDDLE: Pooling(lambda blocks: [max(round(len(blocks) * 2 / 3) - 1, 0)]),
-    LAST_MAX: Pooling(lambda blocks: blocks[-1:], "max"),
+    TOKEN_STATES: Pooling(lambda blocks: blocks[-1:], "each"),
 }
 
 
@@ -39,7 +42,7 @@ class Layout(Protocol):
 
     def mean(self, states: Tensor) -> Tensor: ...
 
-    def max(self, states: Tensor) -> Tensor: ...
+    def each(self, states: Tensor) -> Tensor: ...
 
 
 class Pool:

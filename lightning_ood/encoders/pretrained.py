@@ -2,9 +2,8 @@
 
 import hashlib
 import json
-import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +16,6 @@ from lightning_ood.errors import UserError
 from lightning_ood.files import digest
 from lightning_ood.forking import without_forks
 
-NAMED_ENCODERS = {
-    "fast": "sentence-transformers/all-MiniLM-L6-v2",
-    "accurate": "sentence-transformers/all-mpnet-base-v2",
-    "multilingual": "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
-}
 # Settings that say where a model came from or what its head does, and change no feature.
 _INCIDENTAL = {"_name_or_path", "architectures", "dtype", "id2label", "label2id", "transformers_version"}
 _TOKENIZING = threading.Lock()  # A call changes the tokenizer's settings.
@@ -32,27 +26,23 @@ _CHARACTERS_A_TOKEN = 6
 _MOST_CHARACTERS_A_TOKEN = 128
 
 
-def name_and_revision(backbone: str) -> tuple[str, str | None]:
-    """Split `NAME@REVISION`, and turn one of `NAMED_ENCODERS` into its model. A folder of that name comes first.
-
-    >>> name_and_revision("fast@v1")
-    ('sentence-transformers/all-MiniLM-L6-v2', 'v1')
-    """
-    if os.path.isdir(backbone):  # noqa: PTH112 (Path.is_dir raises on some names)
-        return backbone, None
-    name, _, revision = backbone.partition("@")
-    return NAMED_ENCODERS.get(name, name), revision or None
-
-
 def load_config(backbone: str) -> Any:
-    with loading(backbone):
-        name, revision = name_and_revision(backbone)
-        return AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+    with loading(backbone) as source:
+        return AutoConfig.from_pretrained(source.name, **source.options)
 
 
 def location(backbone: str) -> str:
     """Return `backbone` as an absolute path if it is a folder, so that it is found from anywhere."""
     return str(Path(backbone).resolve()) if Path(backbone).is_dir() else backbone
+
+
+def weights_digest(module: nn.Module, skipped: Collection[str] = ()) -> str:
+    weights = hashlib.sha256()
+    for name, tensor in sorted(module.state_dict().items()):
+        if name not in skipped:
+            weights.update(name.encode())
+            weights.update((tensor.float() if tensor.dtype == torch.bfloat16 else tensor).cpu().contiguous().numpy())
+    return weights.hexdigest()
 
 
 class Pretrained(nn.Module):
@@ -73,17 +63,15 @@ class Pretrained(nn.Module):
         self, backbone: str, auto_class: Any, config: Any, max_length: int, dtype: str | None = None, **options: Any
     ) -> None:
         super().__init__()
-        name, revision = name_and_revision(backbone)
-        with loading(backbone):
-            self.tokenizer: Any = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+        with loading(backbone) as source:
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(source.name, **source.options)
             model, report = auto_class.from_pretrained(
-                name,
-                revision=revision,
+                source.name,
                 config=config,
                 dtype=getattr(torch, dtype or "float32"),
-                trust_remote_code=False,
                 output_loading_info=True,
                 use_kernels=False,  # On CUDA they would be fetched from the Hub at every switch of train and eval.
+                **source.options,
                 **options,
             )
         # Transformers makes up a tokenizer, or weights, for what a folder lacks, and raises nothing.
@@ -100,10 +88,12 @@ class Pretrained(nn.Module):
             raise UserError(f"max_length is {max_length}, which leaves no room for text. Raise it.")
         self.model: Any = model.train()  # It is loaded with dropout off, and Lightning would leave it so.
         self.max_length = min(max_length, self._longest_input())
-        self.content = {
-            "weights": self._weights_digest(skipped={key.removeprefix(prefix) for key in new_weights}),
-            "tokenizer": self.tokenizer_digest(),
-        }
+        self.identify()
+
+    def identify(self) -> None:
+        """Set `content` and `fingerprint` for the weights and the tokenizer as they are now."""
+        skipped = {key.removeprefix(f"{self.model.base_model_prefix}.") for key in self.new_weights}
+        self.content = {"weights": weights_digest(self.model.base_model, skipped), "tokenizer": self.tokenizer_digest()}
         self.fingerprint = self._fingerprint()
 
     def save_pretrained(self, folder: Path) -> None:
@@ -162,14 +152,6 @@ class Pretrained(nn.Module):
         table = getattr(getattr(self.model.base_model, "embeddings", None), "position_embeddings", None)
         pad_id = getattr(table, "padding_idx", None)
         return int(positions - (0 if pad_id is None else pad_id + 1))
-
-    def _weights_digest(self, skipped: set[str]) -> str:
-        weights = hashlib.sha256()
-        for name, tensor in sorted(self.model.base_model.state_dict().items()):
-            if name not in skipped:
-                weights.update(name.encode())
-                weights.update((tensor.float() if tensor.dtype == torch.bfloat16 else tensor).contiguous().numpy())
-        return weights.hexdigest()
 
     def tokenizer_digest(self) -> str:
         return digest([self.tokenizer.get_vocab(), self.tokenizer(_SAMPLE)["input_ids"]])

@@ -37,6 +37,7 @@ def test_a_read_only_cache(code, monkeypatch):
     def refuse(*args, **options):  # Permissions would not stop a test that runs as root.
         raise OSError(code, "Cannot write", "cache/models--org--name")
 
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("transformers.utils.hub.hf_hub_download", refuse)
     with pytest.raises(UserError, match=r"read-only or full\. Set HF_HOME"):
         HuggingFaceEncoder("org/name")
