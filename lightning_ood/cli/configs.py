@@ -47,9 +47,24 @@ def read_yaml(path: Path) -> Any:
     from jsonargparse import get_loader  # Its YAML takes 1e-3 for a number, and plain YAML for a string.
 
     try:
-        return get_loader("yaml")(path.read_text(encoding="utf-8"))
+        text = path.read_text(encoding="utf-8")
+        _refuse_repeated_keys(yaml.compose(text, yaml.SafeLoader), path)
+        return get_loader("yaml")(text)
     except (OSError, UnicodeError, yaml.YAMLError) as error:
         raise UserError(f"Cannot read {path} as YAML in UTF-8: {error}") from error
+
+
+def _refuse_repeated_keys(node: yaml.Node | None, path: Path) -> None:
+    """YAML's loaders keep only the last value of a key, such as the second of two training files."""
+    seen = set()
+    for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
+        if str(key.value) in seen:
+            raise UserError(
+                f"{path}, line {key.start_mark.line + 1}: `{key.value}` is set twice. Set it once, and write several "
+                "files as a list: [a.csv, b.csv]."
+            )
+        seen.add(str(key.value))
+        _refuse_repeated_keys(value, path)
 
 
 def find_config(name: str, prefix: str = "") -> Path:

@@ -20,6 +20,7 @@ from lightning_ood.callbacks import OODTracker
 from lightning_ood.callbacks.probing import ProbeSettings
 from lightning_ood.callbacks.tracking import DEFAULT_DETECTORS
 from lightning_ood.cli.configs import PAIRS, named_run, peek, read_yaml, run_name, with_config_paths
+from lightning_ood.cli.repeats import with_files_joined
 from lightning_ood.data.text import TextData
 from lightning_ood.encoders.pretrained import load_config
 from lightning_ood.errors import UserError
@@ -99,6 +100,9 @@ class Parser(LightningArgumentParser):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         kwargs["allow_abbrev"] = False  # A later release's options could make an abbreviation ambiguous.
         super().__init__(*args, **kwargs)
+
+    def parse_args(self, args: Any = None, *more: Any, **settings: Any) -> Namespace:  # type: ignore[override]
+        return super().parse_args(args and with_files_joined(args), *more, **settings)
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         if not self.exit_on_error:
@@ -239,7 +243,8 @@ Train, track OOD scores each epoch, evaluate the best checkpoint and write its g
 
 With --config custom, for your own data (all options: --data.help CustomData):
 
-  --data.train FILE             with the columns `text` and `label`; or a Hugging Face data set
+  --data.train FILE             with the columns `text` and `label`; or Rasa's data folder, or hf://datasets/NAME.
+                                Repeat it for more files
   --data.text_column NAME       likewise --data.label_column, --data.group_column and --data.report_column
   --data.ood.NAME FILE          out-of-scope texts to measure detection on
   --data.out_of_scope_label L   rows with this label teach the guard what to reject

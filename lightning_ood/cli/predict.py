@@ -13,6 +13,7 @@ from lightning_ood.corpus.splits import Pairs, Split
 from lightning_ood.errors import UserError
 from lightning_ood.modules.base import placement_of
 from lightning_ood.tables import ReadOptions, Table, annotating, open_table
+from lightning_ood.tables.faults import RowFaults
 
 _ABOUT = """\
 Write the answers of a run's checkpoint: lightning predict --run_dir RUN [--input FILE] [--output OUT]
@@ -30,9 +31,12 @@ class _PredictCommand(CheckpointCommand):
         if self.pairs and self.options.input:
             raise UserError("--input takes single texts. For a file of pairs, use `lightning paraphrase score`.")
         if self.options.input:
+            faults = RowFaults()
             with open_table(self.options.input, ReadOptions(self.options.text_column)) as table:
-                rows = list(table.filled_rows())
-            self.datamodule.predicted = Split([checked_text(row.text, table.where(row.number)) for row in rows])
+                rows = list(table.filled_rows(faults))
+            texts = [faults.check(checked_text, row.text, table.where(row.number)) for row in rows]
+            faults.report()
+            self.datamodule.predicted = Split(texts)
         else:
             rows = list(table := _as_table(self.datamodule.split("test")))
         batches = self.trainer.predict(self.model, datamodule=self.datamodule, ckpt_path=ckpt_path, weights_only=True)

@@ -13,9 +13,11 @@ from typing import Any, NamedTuple
 from lightning_ood.corpus.splits import Corpus, Label, Pairs, Split
 from lightning_ood.errors import UserError, unknown
 from lightning_ood.tables import Table
+from lightning_ood.tables.faults import RowError, RowFaults
 from lightning_ood.texts import FAULTS, copy_key, fault_of, is_missing, pair_key
 
 MAX_CLASSES = 10_000
+_FORMULA_ERRORS = {"#N/A", "#REF!", "#NAME?", "#VALUE!", "#DIV/0!", "#NUM!", "#NULL!", "#SPILL!", "#ERROR!"}
 
 log = logging.getLogger(__name__)
 
@@ -48,28 +50,35 @@ def read_examples(
     tag: str | None = None,
     second: str | None = None,
     needs_labels: bool = True,
+    faults: RowFaults | None = None,
 ) -> list[Example]:
-    """Read and check every row that is not blank. Each name is that of the column for that field of `Example`."""
-    examples = []
-    for row in table.filled_rows():
-        where, other = table.where(row.number), None
-        text = checked_text(row.text, f"{where}, column {table.text_column!r}" if second else where)
+    """Read and check every row that is not blank. Each name is that of the column for that field of `Example`.
+
+    Faulty rows are reported together. If `faults` is given, they are added to it, and the caller has to report them.
+    """
+    examples, found = [], faults or RowFaults()
+    for row in table.filled_rows(found):
+        where = table.where(row.number)
+        text = found.check(checked_text, row.text, f"{where}, column {table.text_column!r}" if second else where)
+        other = written = None
         if second:
             other, fault = table.text_in(row, second)
             if fault:
-                raise UserError(fault)
-            other = checked_text(other, f"{where}, column {second!r}")
-        written = None
+                found.add(where, fault.removeprefix(f"{where}: "))
+            else:
+                other = found.check(checked_text, other, f"{where}, column {second!r}")
         if label and (needs_labels or not is_missing(row.values[label])):
-            written = checked_label(row.values[label], where)
+            written = found.check(checked_label, table.meant(row.values[label]), where)
         group_name, tag_name = (cell_text(row.values[column]) if column else None for column in (group, tag))
         examples.append(Example(where, text, written, group_name, tag_name, other))
+    if not faults:
+        found.report()
     return examples
 
 
 def checked_text(text: Any, where: str) -> str:
     if fault := fault_of(text):
-        raise UserError(f"{where}: {FAULTS[fault]}. Mend the row or delete it.")
+        raise RowError(where, f"{FAULTS[fault]}. Correct the row or delete it.")
     return str(text)
 
 
@@ -79,11 +88,13 @@ def checked_label(value: Any, where: str) -> Label:
     if getattr(value, "ndim", None) == 0:  # One number of an array or a tensor.
         value = value.item()
     if is_missing(value):
-        raise UserError(f"{where}: the row has no label. Fill it in or delete the row.")
+        raise RowError(where, "the row has no label. Fill it in or delete the row.")
+    if isinstance(value, str) and value.strip() in _FORMULA_ERRORS:
+        raise RowError(where, "the label is the error of a spreadsheet's formula. Correct it or delete the row.")
     if isinstance(value, str | datetime.date | datetime.time | Decimal) and not fault_of(str(value)):
         return str(value).strip()
     if not isinstance(value, int | float) or abs(value) == float("inf"):
-        raise UserError(f"{where}: {value!r:.60} cannot be a label. A text has one label: a string or a number.")
+        raise RowError(where, f"{value!r:.60} cannot be a label. A text has one label: a string or a number.")
     return value
 
 

@@ -23,7 +23,8 @@ from lightning_ood.corpus.splits import ID_SPLITS, Corpus, Origin, Split, check_
 from lightning_ood.corpus.unread_labels import check_unlabelled
 from lightning_ood.errors import UserError, unknown
 from lightning_ood.tables import ReadOptions, Table
-from lightning_ood.tables.hub import open_source, splits_of
+from lightning_ood.tables.faults import RowFaults
+from lightning_ood.tables.hub import Source
 from lightning_ood.tables.table import is_blank
 from lightning_ood.texts import as_column, copy_key, rows_not_seen
 
@@ -209,23 +210,25 @@ def examples_of(
     texts: Iterable[Any], labels: Iterable[Any] | None, groups: Iterable[Any] | None, calibration: Any, prefix: str = ""
 ) -> dict[str, list[Example]]:
     """Check the arguments of `Guard.fit`, and return the rows of `train` and, if there is one, `calibration`."""
-    train = _list_examples(texts, f"{prefix}texts")
+    faults = RowFaults()
+    train = _list_examples(texts, f"{prefix}texts", faults)
     if labels is not None:
         for row, label in enumerate(_one_per_text(labels, f"{prefix}labels", len(train))):
-            train[row] = train[row]._replace(label=checked_label(label, f"{prefix}labels[{row}]"))
+            train[row] = train[row]._replace(label=faults.check(checked_label, label, f"{prefix}labels[{row}]"))
     if groups is not None:
         for row, group in enumerate(_one_per_text(groups, "groups", len(train))):
             train[row] = train[row]._replace(group=cell_text(group))
-    warn_of_joined_labels(train)
     given = {"train": train}
     if calibration is not None:
-        given["calibration"] = _list_examples(calibration, "calibration")
+        given["calibration"] = _list_examples(calibration, "calibration", faults)
+    faults.report()
+    warn_of_joined_labels(train)
     return given
 
 
-def _list_examples(texts: Iterable[Any], name: str) -> list[Example]:
+def _list_examples(texts: Iterable[Any], name: str, faults: RowFaults) -> list[Example]:
     placed = ((f"{name}[{row}]", text) for row, text in enumerate(as_column(texts, name)))
-    if not (examples := [Example(where, checked_text(text, where)) for where, text in placed]):
+    if not (examples := [Example(where, faults.check(checked_text, text, where)) for where, text in placed]):
         raise UserError(f"`{name}` is empty. Give a list of texts.")
     return examples
 
@@ -240,8 +243,8 @@ def _one_per_text(values: Iterable[Any], name: str, rows: int) -> list[Any]:
 class CorpusFiles:
     """The files or data sets that a user named for each split, and the settings of `CustomData` for reading them."""
 
-    sources: Mapping[str, str]
-    ood: Mapping[str, str]
+    sources: Mapping[str, Sequence[str]]
+    ood: Mapping[str, Sequence[str]]
     holdout: Collection[str] | int
     options: ReadOptions
     label_column: str | None
@@ -255,30 +258,17 @@ class CorpusFiles:
         taken = [name for name, used in [(HOLDOUT, self.holdout), (OUT_OF_SCOPE, self.named_out_of_scope)] if used]
         for name in self.ood:
             check_ood_name(name, [*set(self.ood) - {name}, *taken])
-        sources, label_column = self._all_sources(), self.label_column
-        given = {}
-        for name, source in sources.items():
-            with open_source(source, self.options, _SPLIT_NAMES.get(name, [name])) as table:
-                if name == "train" and len(table.columns) == 1 and label_column == "label":
-                    label_column = None
-                needs_labels = name != "calibration" or bool(self.holdout)
-                if label_column and needs_labels:
-                    label = table.column(label_column, _LABEL_CALIBRATION if name == "calibration" else _NAME_LABELS)
-                else:  # Any labels of calibration rows show which of them are out of scope.
-                    label = _optional_column(table, self.label_column) if name == "calibration" else None
-                group = _optional_column(table, self.group_column, name == "train")
-                tag = _optional_column(table, self.report_column, name == ("test" if "test" in sources else "train"))
-                given[name] = read_examples(table, label, group, tag, needs_labels=needs_labels)
-        if self.label_column and not label_column:
-            check_unlabelled(given["train"], sources["train"])
+        sources, faults = self._all_sources(), RowFaults()
+        given, labelled = self._read_splits(sources, faults)
+        ood = {name: self._read_ood(name, files, faults) for name, files in self.ood.items()}
+        faults.report()
+        named = {name: _in_words([source.given for source in own]) for name, own in sources.items()}
+        if self.label_column and not labelled:
+            check_unlabelled(given["train"], named["train"])
         given = with_one_spelling(given)
         warn_of_joined_labels(given["train"])
         if self.ignore_row_order:
             given["train"] = in_fixed_order(given["train"])
-        ood = {}
-        for name, source in self.ood.items():
-            with open_source(str(source), self.options, [name, "test"]) as table:
-                ood[name] = Split([example.text for example in read_examples(table)])
         labels = {row.class_name for name, rows in given.items() if name != "calibration" for row in rows}
         outside_labels = out_of_scope_labels(labels - {*self._hidden_names()}, self.named_out_of_scope)
         outside = {}
@@ -286,14 +276,14 @@ class CorpusFiles:
             given[name], (_, outside[name]) = set_apart(rows, outside_labels)
             if outside[name] and not given[name]:
                 raise UserError(
-                    f"Every row of {sources[name]} has an out_of_scope_label. Add rows of the classes to accept, or "
+                    f"Every row of {named[name]} has an out_of_scope_label. Add rows of the classes to accept, or "
                     "give that file as --data.ood.NAME."
                 )
         if "calibration" in given:
             classes = [*classes_of(given["train"]), *self._hidden_names()]
             given["calibration"] = rows_to_calibrate_on(given["calibration"], classes, outside_labels)
         corpus = own_corpus(
-            given, sources["train"], self.seed, self.holdout, tag_column=self.report_column, guard_is_known=False
+            given, named["train"], self.seed, self.holdout, tag_column=self.report_column, guard_is_known=False
         )
         if outside_labels:
             corpus = _with_out_of_scope(corpus, outside_labels, outside, self.seed)
@@ -302,18 +292,57 @@ class CorpusFiles:
     def _hidden_names(self) -> Collection[str]:
         return () if isinstance(self.holdout, int) else self.holdout
 
-    def _all_sources(self) -> dict[str, str]:
-        """Return the named sources. If `train` is a data set, add its other splits unless their labels are withheld."""
-        sources, train = dict(self.sources), self.sources["train"]
-        own = splits_of(train)
+    def _read_splits(
+        self, sources: Mapping[str, Sequence[Source]], faults: RowFaults
+    ) -> tuple[dict[str, list[Example]], bool]:
+        """Return the rows of each split, and whether they have labels. The first training file decides that."""
+        given: dict[str, list[Example]] = {name: [] for name in sources}
+        reported = "test" if "test" in sources else "train"
+        labelled, first = bool(self.label_column), sources["train"][0]
+        for name, source in [(name, source) for name, own in sources.items() for source in own]:
+            with source.open(self.options, _SPLIT_NAMES.get(name, [name])) as table:
+                if source is first and name == "train" and len(table.columns) == 1 and self.label_column == "label":
+                    labelled = False
+                elif name == "train" and not labelled and self.label_column and len(table.columns) > 1:
+                    raise UserError(f"{first.given} has only texts, unlike {table.source}. {_NAME_LABELS}")
+                needs_labels = name != "calibration" or bool(self.holdout)
+                if labelled and needs_labels:
+                    remedy = _LABEL_CALIBRATION if name == "calibration" else _NAME_LABELS
+                    label: str | None = table.column(str(self.label_column), remedy)
+                else:  # Any labels of calibration rows show which of them are out of scope.
+                    label = _optional_column(table, self.label_column) if name == "calibration" else None
+                group = _optional_column(table, self.group_column, name == "train")
+                tag = _optional_column(table, self.report_column, name == reported)
+                given[name] += read_examples(table, label, group, tag, needs_labels=needs_labels, faults=faults)
+        return given, labelled
+
+    def _read_ood(self, name: str, files: Sequence[str], faults: RowFaults) -> Split:
+        texts = []
+        for file in files:
+            with Source(file).open(self.options, [name, "test"]) as table:
+                texts += [example.text for example in read_examples(table, faults=faults)]
+        return Split(texts)
+
+    def _all_sources(self) -> dict[str, list[Source]]:
+        """Return the named sources. A data set in `train` adds its other splits, unless their labels are withheld."""
+        sources = {name: list(map(Source, files)) for name, files in self.sources.items()}
+        data_sets = [source for source in sources["train"] if "train" in source.splits]
         for name in ID_SPLITS:
-            split = next((split for split in _SPLIT_NAMES.get(name, [name]) if split in own), None)
-            if split and name not in sources and "train" in own:
-                with open_source(f"{train}#{split}", self.options, []) as table:
-                    label = _optional_column(table, self.label_column)
-                    if not label or name == "calibration" or not all(is_blank(row.values[label]) for row in table):
-                        sources[name] = f"{train}#{split}"
+            if name not in sources and (brought := [each for each in data_sets if self._brings(each, name)]):
+                sources[name] = brought
         return sources
+
+    def _brings(self, data_set: Source, name: str) -> bool:
+        spellings = _SPLIT_NAMES.get(name, [name])
+        if set(spellings).isdisjoint(data_set.splits):
+            return False
+        with data_set.open(self.options, spellings) as table:
+            label = _optional_column(table, self.label_column)
+            return not label or name == "calibration" or not all(is_blank(row.values[label]) for row in table)
+
+
+def _in_words(files: Sequence[str]) -> str:
+    return " and ".join(files) if len(files) <= 2 else f"{files[0]} and {len(files) - 1} more files"
 
 
 def _with_out_of_scope(

@@ -153,8 +153,18 @@ class ListData(CorpusData):
         super().__init__(partial(replace, corpus, ood=sets), batch_size)
 
 
+def _listed(given: Any, name: str) -> list[str]:
+    """Return one source or several as a list, in which each occurs once."""
+    several = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
+    if not several:
+        raise UserError(f"data.{name} is an empty list. Name a file, or leave the option out.")
+    return list(dict.fromkeys(map(str, several)))
+
+
 class CustomData(CorpusData):
-    """Your own texts. Each source is a file or a Hugging Face data set. Missing splits are cut from `train`.
+    """Your own texts. Missing splits are cut from `train`.
+
+    Each source is a file, a folder or `hf://datasets/NAME`, or a list of these, which are all read.
 
     Args:
         train: Texts and labels. A data set brings its own validation and test splits, if they have labels.
@@ -181,11 +191,11 @@ class CustomData(CorpusData):
 
     def __init__(
         self,
-        train: str | None = None,
-        validation: str | None = None,
-        calibration: str | None = None,
-        test: str | None = None,
-        ood: dict[str, str] | None = None,
+        train: list[str] | str | None = None,
+        validation: list[str] | str | None = None,
+        calibration: list[str] | str | None = None,
+        test: list[str] | str | None = None,
+        ood: dict[str, list[str] | str] | None = None,
         holdout_classes: int | list[str | int] | str | None = None,
         text_column: str = "text",
         label_column: str | None = "label",
@@ -207,8 +217,8 @@ class CustomData(CorpusData):
             holdout_classes = [name for name in holdout_classes.split(",") if name.strip()]
         holdout = holdout_classes or []
         files = CorpusFiles(
-            {name: str(source) for name, source in named.items() if source},
-            ood or {},
+            {name: _listed(given, name) for name, given in named.items() if given},
+            {name: _listed(given, f"ood.{name}") for name, given in (ood or {}).items()},
             holdout if isinstance(holdout, int) else [str(name).strip() for name in holdout],
             ReadOptions(text_column, sheet, encoding, format),
             label_column,

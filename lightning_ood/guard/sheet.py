@@ -1,7 +1,7 @@
 """Files of labelled rows for a guard, and among them the sheet in which a person labels `discover`'s groups.
 
-The sheet starts with a row for each group, and then has a row for each text. A label in a group's row holds for all its
-texts, unless a text's own row has another. The rows can be sorted and filtered, since only a group's row has a `size`.
+The sheet starts with a row for each group, its *head*, and then has a row for each text. A label in a head holds for
+all the group's texts, unless a text's own row has another. `sheet_layout.py` finds the heads in an edited sheet.
 """
 
 import logging
@@ -9,11 +9,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from lightning_ood.corpus.examples import Example, cell_text, checked_label, checked_text
+from lightning_ood.corpus.examples import Example, checked_label, checked_text
 from lightning_ood.errors import UserError
 from lightning_ood.guard.discovery import Discovery
+from lightning_ood.guard.sheet_layout import Group, groups_of
 from lightning_ood.tables import ReadOptions, Row, Table, annotating
-from lightning_ood.tables.delimited import inert
+from lightning_ood.tables.apostrophes import as_typed
+from lightning_ood.tables.faults import RowFaults, first_few
 from lightning_ood.tables.table import Records, is_blank
 from lightning_ood.tables.writer import CONTROL
 
@@ -41,7 +43,10 @@ def _no_records() -> Records:
 
 
 def _as_cell(text: str) -> str:
-    return CONTROL.sub(" ", text[:_LONGEST])
+    cell = CONTROL.sub(" ", text[:_LONGEST])
+    return (
+        cell if as_typed(cell) == cell else f"'{cell}"
+    )  # Reading takes one apostrophe off, and this text has its own.
 
 
 def _sheet_rows(found: Discovery) -> Iterator[dict[str, Any]]:
@@ -57,50 +62,43 @@ def _sheet_rows(found: Discovery) -> Iterator[dict[str, Any]]:
 def labelled_rows(table: Table, label_column: str) -> list[Example]:
     """Read the rows that have a label, from an ordinary file or from a sheet of groups."""
     column = table.column(label_column, "Name the labels' column with --label_column.")
-    rows = list(table.filled_rows())
-    labels = [row.values[column] for row in rows]
-    is_sheet = sum(map(table.has_column, ("group", "size", "keywords", "nearest_class", "other_examples"))) >= 3
-    if is_sheet:
-        rows, labels = _with_group_labels(table, rows, column)
-    examples = [
-        Example(where := table.where(row.number), checked_text(row.text, where), checked_label(label, where))
-        for row, label in zip(rows, labels, strict=True)
-        if not is_blank(label)
-    ]
+    faults = RowFaults()
+    rows = list(table.filled_rows(faults))
+    groups = groups_of(table, rows, column)
+    if groups is None:
+        labelled = [(row, row.values[column]) for row in rows]
+    else:
+        labelled = [pair for group in groups for pair in _with_labels(group, table, column, faults)]
+        labelled.sort(key=lambda pair: pair[0].number)
+        if not table.spreadsheet:  # It may have been a CSV file before.
+            labelled = [(row._replace(text=row.text and as_typed(row.text)), label) for row, label in labelled]
+    examples, unlabelled = [], []
+    for row, label in labelled:
+        where = table.where(row.number)
+        if is_blank(label):
+            unlabelled.append(where)
+            continue
+        text = faults.check(checked_text, row.text, where)
+        examples.append(Example(where, text, faults.check(checked_label, table.meant(label), where)))
+    faults.report()
     if not examples:
         raise UserError(
             f"{table.source}: no row has a label in the column {column!r}. Fill some in, and save the file."
         )
-    if (skipped := len(rows) - len(examples)) and not is_sheet:
-        log.warning("%d row(s) of %s have no label, and are left out.", skipped, table.source)
+    if unlabelled and groups is None:
+        message = "%d row(s) of %s have no label, and are left out: %s"
+        log.warning(message, len(unlabelled), table.source, first_few(unlabelled))
     return examples
 
 
-def _with_group_labels(table: Table, rows: list[Row], column: str) -> tuple[list[Row], list[Any]]:
-    """Return the rows of texts, and for each its own label or else its group's."""
-    group, size = (table.column(name, "A sheet of groups needs that column.") for name in ("group", "size"))
-    heads: dict[str | None, Row] = {}
-    for row in (row for row in rows if not is_blank(row.values[size])):
-        if (earlier := heads.setdefault(cell_text(row.values[group]), row)) is not row:
-            raise UserError(
-                f"{table.where(row.number)}: {table.unit} {earlier.number} has the same group number. If these are two "
-                "sheets, give them to `update` one at a time."
-            )
-    members = [row for row in rows if is_blank(row.values[size])]
-    having_rows = {cell_text(row.values[group]) for row in members}
-    for number, head in heads.items():
-        if number not in having_rows and not is_blank(head.values[column]):
-            raise UserError(
-                f"{table.where(head.number)}: group {number} has a label, but the rows of its texts are missing. They "
-                "lie below the rows of the groups, and have to stay in the file."
-            )
-    labels = []
-    for row in members:
-        head = heads.get(cell_text(row.values[group]), row)
-        labels.append((head if is_blank(row.values[column]) else row).values[column])
-    return [row if table.typed else _as_it_was(row) for row in members], labels
-
-
-def _as_it_was(row: Row) -> Row:
-    """Take off the apostrophe that kept a text in a CSV file from running as a formula."""
-    return row._replace(text=row.text[1:]) if row.text and inert(row.text[1:]) == row.text else row
+def _with_labels(group: Group, table: Table, column: str, faults: RowFaults) -> list[tuple[Row, Any]]:
+    """Return the rows of a group's texts, each with its own label or else the group's."""
+    shared = group.head.values[column] if group.head else None
+    labels = [shared if is_blank(row.values[column]) else row.values[column] for row in group.members]
+    if group.head and not is_blank(shared) and shared not in labels:
+        cause = (
+            "the group has a label, but the rows of its texts are missing, or all have other labels. They lie below "
+            "the rows of the groups, and have to stay in the file. Put them back, or clear the group's label."
+        )
+        faults.add(table.where(group.head.number), cause)
+    return list(zip(group.members, labels, strict=True))

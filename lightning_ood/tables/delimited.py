@@ -12,8 +12,9 @@ from typing import Any
 
 from lightning_ood.errors import UserError
 from lightning_ood.tables import grid, migrating
+from lightning_ood.tables.apostrophes import inert
 from lightning_ood.tables.inputs import Input
-from lightning_ood.tables.table import ReadOptions, Table, no_text_column
+from lightning_ood.tables.table import ReadOptions, Table, no_text_column, same_name
 from lightning_ood.tables.writer import GridWriter, cell_string
 
 DELIMITERS = ",;\t|"
@@ -22,8 +23,7 @@ MAX_CELL = 1 << 24  # In characters. It also bounds the memory that an unclosed 
 _NO_DELIMITER = "\ud800"
 _QUOTING = 'Put a text that holds a delimiter, quote or line break in double quotes, and write its own quotes as "".'
 _UNCLOSED = f"a quote opens a cell but is not closed at the cell's end. {_QUOTING}"
-_FORMULA = re.compile(r"[\t\r]|[\s\0\ufeff]*[=+\-@＝＋－＠]")
-_NUMBER = re.compile(r" *[+-]?(?:\d+(?:[.,]\d+)*\.?|\.\d+)(?:[eE][+-]?\d+)?%? *", re.ASCII)
+_COLUMN_NAME = re.compile(r"(?:(?!__label__)[^\W\d][\w.-]{0,29}(?: [\w.-]{1,30})?)?")  # Up to two words, or none.
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +72,22 @@ def read(file: Input, options: ReadOptions) -> Table:
     if tabbed:
         dialect = replace(dialect, quoted=_quotes_wrap_cells(file, dialect))
     records = grid.records(file.name, dialect.header, _checked_rows(file, dialect))
-    return Table(file.name, "line", list(dialect.header.names.values()), records, options, typed=False)
+    return Table(
+        file.name, "line", list(dialect.header.names.values()), records, options, typed=False, spreadsheet=True
+    )
+
+
+def refuse_table_without_texts(file: Input, options: ReadOptions) -> None:
+    """Refuse to take whole lines for texts if they have a header, which only lacks the text column."""
+    head = list(islice(file.preview(), grid.HEADER_ROWS))
+    for delimiter in DELIMITERS:
+        rows = [cells for _, cells in _split_head(head, delimiter) if cells]
+        if len(rows) < 3 or len(rows[0]) < 2 or f"{delimiter} " in head[0]:
+            continue
+        is_header = all(map(_COLUMN_NAME.fullmatch, rows[0])) and all(len(row) == len(rows[0]) for row in rows[:-1])
+        if is_header and not any(same_name(cell, options.text_column) for cell in rows[0]):
+            remedy = "If each whole line is a text, give --format txt."
+            raise UserError(f"{no_text_column(file.name, options, rows[0])} {remedy}")
 
 
 def _plain_lines(file: Input, head: list[str], options: ReadOptions) -> Table:
@@ -199,8 +214,3 @@ class CsvWriter(GridWriter):
 
 class TsvWriter(CsvWriter):
     delimiter = "\t"
-
-
-def inert(text: str) -> str:
-    """Put an apostrophe before what a spreadsheet would run as a formula."""
-    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text

@@ -33,13 +33,15 @@ class Header:
 
 def find_header(head: Sequence[NumberedCells], text_column: str) -> Header | None:
     """Return the first row that names the text column, provided that the rows above it look like titles."""
-    above: list[int] = []
-    for number, cells in head:
-        if any(same_name(cell, text_column) for cell in cells):
-            # If the row above has as many cells, this is data: "text" is a value, such as a channel or a label.
-            narrow = [count < max(_filled(cells), 2) for count in above if count]
-            return Header(number, cells, titles=len(narrow)) if all(narrow) or not above[-1] else None
-        above.append(_filled(cells))
+    for position, (number, cells) in enumerate(head):
+        if text_index := [index for index, cell in enumerate(cells) if same_name(cell, text_column)]:
+            above, below = ([_filled(row) for _, row in rows] for rows in (head[:position], head[position + 1 :]))
+            titles = [filled for filled in above if filled]
+            # If a row above has as many cells, this is data: "text" is a value, such as a channel or a label.
+            wide = any(len(filled) >= max(len(_filled(cells)), 2) for filled in titles)
+            # If it has a text, and fills the same cells as a row below, the header was sorted in among the data.
+            data = any(len(filled) > 1 and text_index[0] in filled and filled in below for filled in titles)
+            return None if (wide or data) and above[-1] else Header(number, cells, len(titles))
     return None
 
 
@@ -73,5 +75,6 @@ def _unnamed(index: int, names: dict[int, str]) -> str:
     return name
 
 
-def _filled(cells: Sequence[Any]) -> int:
-    return sum(not is_blank(cell) for cell in cells)
+def _filled(cells: Sequence[Any]) -> list[int]:
+    """Return the positions of the cells that are not blank."""
+    return [index for index, cell in enumerate(cells) if not is_blank(cell)]

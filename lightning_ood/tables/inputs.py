@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from charset_normalizer import from_bytes
 
@@ -22,6 +22,7 @@ HEAD_CHARACTERS = 1 << 20  # How far ahead one can look in a pipe.
 MAX_PIPED_LINE = 1 << 26
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # In order of preference: bytes are not valid UTF-8 by accident.
 _REMEDY = "Name its encoding with --encoding (such as cp1252, cp1251, shift_jis or utf-16-le), or save it as UTF-8."
+_LEFT_BY_WINDOWS = {"desktop.ini", "thumbs.db"}
 
 log = logging.getLogger(__name__)
 
@@ -138,10 +139,11 @@ def open_input(name: str | os.PathLike[str], encoding: str | None) -> Iterator[I
             if os.fspath(name) in ("-", "/dev/stdin"):
                 file = Input("standard input", path, encoding, sys.stdin.buffer if sys.stdin else io.BytesIO())
             elif not path.exists():
-                raise UserError(f"There is no file {path}. Check the path; a relative one starts from {Path.cwd()}.")
+                raise no_such_file(path)
             elif path.is_dir():
                 raise UserError(
-                    f"{path} is a folder. Name a file in it, or give it a folder of text files for each class."
+                    f"{path} is a folder. Name a file in it, Rasa's `data` folder, or one with a folder of text files "
+                    "for each class."
                 )
             else:
                 pipe = None if path.is_file() else stack.enter_context(path.open("rb"))
@@ -152,6 +154,33 @@ def open_input(name: str | os.PathLike[str], encoding: str | None) -> Iterator[I
         except OSError as error:
             raise UserError(f"Cannot read {path}: {error.strerror}. Check its path and permissions.") from None
         yield file
+
+
+def files_below(folder: Path) -> list[Path]:
+    """Return the files at any depth, in order and through links, without hidden ones and what file managers leave."""
+
+    def refuse(error: OSError) -> NoReturn:
+        raise cannot_read(error)
+
+    files = []
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        above = Path(parent).resolve()  # A link to a folder above would never end.
+        folders[:] = [
+            name
+            for name in folders
+            if not name.startswith((".", "__MACOSX")) and not above.is_relative_to(Path(parent, name).resolve())
+        ]
+        kept = (name for name in names if not name.startswith(".") and name.lower() not in _LEFT_BY_WINDOWS)
+        files += [Path(parent, name) for name in kept]
+    return sorted(files)
+
+
+def no_such_file(path: Path) -> UserError:
+    return UserError(f"There is no file {path}. Check the path; a relative one starts from {Path.cwd()}.")
+
+
+def cannot_read(error: OSError) -> UserError:
+    return UserError(f"Cannot read {error.filename}: {error.strerror}. Check its path and permissions.")
 
 
 def expanded(name: str | os.PathLike[str]) -> Path:

@@ -18,6 +18,7 @@ _SHAPES = (
     "The file must hold one list of objects or strings, or one object per line. "
     'From pandas, write it with to_json(path, orient="records").'
 )
+_MEND_LINE = "Each line must be one whole object. Correct this line or delete it."
 _LIST_END = {"[": re.compile(r"\s*\[\s*]"), ",": re.compile(r"\s*]")}  # Before the first item, and after any.
 _MARK = re.compile(r"\s*(\S?)\s*")
 
@@ -68,12 +69,14 @@ def read(file: Input, options: ReadOptions) -> Table:
                 raise UserError(f"{file.name}, line {error.lineno}: {broken_json(error)}. {_SHAPES}") from None
 
     columns: dict[str, None] = {}
+    first_fault = None
     with closing(records(preview=True)) as first:
         for number, values, fault in islice(first, COLUMN_ROWS):
-            if fault and not options.lenient:
-                raise UserError(f"{file.name}, {unit} {number}: {fault}")
+            first_fault = first_fault or (fault and f"{file.name}, {unit} {number}: {fault}")
             if isinstance(values, dict):
                 columns |= dict.fromkeys(values)
+    if first_fault and not columns and not options.lenient:
+        raise UserError(first_fault)
     if options.lenient and not columns:
         columns = {options.text_column: None}
     return Table(file.name, unit, list(columns), records(preview=False), options)
@@ -156,7 +159,8 @@ def _line_records(lines: Iterable[str], text_column: str) -> Iterator[Record]:
             try:
                 yield _record(number, DECODER.decode(line.strip()), text_column)
             except json.JSONDecodeError as error:
-                yield number, line.rstrip("\n"), f"{broken_json(error)}. {_SHAPES}"
+                remedy = _MEND_LINE if line.lstrip().startswith("{") else _SHAPES
+                yield number, line.rstrip("\n"), f"{broken_json(error)}. {remedy}"
 
 
 def _record(number: int, item: Any, text_column: str) -> Record:

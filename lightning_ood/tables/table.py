@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 from lightning_ood.errors import UserError, unknown
 from lightning_ood.progress import progress
+from lightning_ood.tables.apostrophes import as_typed
+from lightning_ood.tables.faults import RowError, RowFaults
 
 
 @dataclass(frozen=True)
@@ -60,8 +62,9 @@ class Table:
         unit: What the rows' numbers count: `line` or `row`.
         schema: The column types of a Parquet file.
         typed: False if the format stores every cell as a string.
+        spreadsheet: Whether an apostrophe before a formula only protects it, and is no part of a text or a label.
         stat: Identifies the file, so that it is not overwritten with the output.
-        files: For a folder, the file that each row is.
+        places: For a table of several files, the place of each row.
     """
 
     source: str
@@ -71,8 +74,9 @@ class Table:
     options: ReadOptions
     schema: Any = None
     typed: bool = True
+    spreadsheet: bool = False
     stat: os.stat_result | None = None
-    files: Sequence[os.PathLike[str]] = ()
+    places: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if repeated := repeats(self.columns):
@@ -98,29 +102,45 @@ class Table:
 
     def where(self, number: int) -> str:
         """Return a row's place for the start of a message, such as `tickets.csv, line 7`."""
-        return os.fspath(self.files[number - 1]) if self.files else f"{self.source}, {self.unit} {number}"
+        return self.places[number - 1] if self.places else f"{self.source}, {self.unit} {number}"
 
     def __iter__(self) -> Iterator[Row]:
+        for row in self._rows():
+            if row.fault and not self.options.lenient:
+                raise RowError(self.where(row.number), row.fault)
+            yield row._replace(fault=f"{self.where(row.number)}: {row.fault}") if row.fault else row
+
+    def _rows(self) -> Iterator[Row]:
+        """Yield every row. A fault does not yet start with the row's place."""
         absent = dict.fromkeys(self.columns)
         for number, cells, fault in self.records:
             values = absent | (cells if isinstance(cells, dict) else {self.text_column: cells})
             text, fault = (None, fault) if fault else self._cell_text(values[self.text_column], self.text_column)
-            fault = fault and f"{self.where(number)}: {fault}"
-            if fault and not self.options.lenient:
-                raise UserError(fault)
             yield Row(number, text, values, fault)
 
-    def filled_rows(self) -> Iterator[Row]:
-        """Yield the rows that are not blank, with a progress bar. A table that has none is refused."""
-        empty = True
+    def filled_rows(self, faults: RowFaults | None = None) -> Iterator[Row]:
+        """Yield the rows that are not blank, with a progress bar. A table that has none is refused.
+
+        Rows that cannot be read are added to `faults`. Without that, they are reported together at the end.
+        """
+        empty, found = True, faults or RowFaults()
         with progress(f"Reading {self.source}", "rows") as bar:
-            for row in self:
+            for row in self._rows():
                 bar.update()
-                if not all(map(is_blank, row.values.values())):
+                if row.fault:
+                    empty = False
+                    found.add(self.where(row.number), row.fault)
+                elif not all(map(is_blank, row.values.values())):
                     empty = False
                     yield row
         if empty:
             raise no_texts(self.source)
+        if not faults:
+            found.report()
+
+    def meant(self, cell: Any) -> Any:
+        """Return a cell without its protective apostrophe. A row's `values` keep it, to be written as they came."""
+        return as_typed(cell) if self.spreadsheet and isinstance(cell, str) else cell
 
     def text_in(self, row: Row, column: str) -> tuple[str | None, str | None]:
         """Return (text, None) for a row's cell in any column, or (None, fault) if the cell is faulty."""
@@ -137,7 +157,7 @@ class Table:
             cell = cell.date()  # Workbooks store a date as its midnight.
         try:
             # JSON can escape half of a surrogate pair, which no tokenizer takes.
-            return (cell if isinstance(cell, bytes) else str(cell).encode()).decode(), None
+            return (cell if isinstance(cell, bytes) else str(self.meant(cell)).encode()).decode(), None
         except UnicodeError:
             return None, "the text is not valid Unicode. Correct or delete it."
 

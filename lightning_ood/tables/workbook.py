@@ -4,10 +4,11 @@ import datetime
 import math
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from decimal import Decimal
-from itertools import chain, islice
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any
 from zipfile import ZIP_DEFLATED, ZipFile
@@ -35,8 +36,13 @@ def read(file: Input, options: ReadOptions) -> Table:
         # A formula that was never calculated looks like an empty cell unless the formulas are read as well.
         with _open(path) as results, _open(path, results=False) as formulas:
             both = zip(_cells(results[sheet]), _cells(formulas[sheet]), strict=True)
+            merged, above = _merged_downwards(path, results[sheet]), list[Any]()
             for number, (cells, typed) in enumerate(both, 1):
                 values, fault = _values(cells), None
+                if any(value is not None for value in values):
+                    if number in merged and number > header.number + 1:
+                        values = _with_merged_cells(values, above, merged[number] - {text_index})
+                    above = values
                 if text_index < len(cells) and _failed(cells[text_index], typed[text_index]):
                     written = getattr(typed[text_index].value, "text", typed[text_index].value)  # An array formula.
                     values[text_index] = values[text_index] or written
@@ -46,7 +52,8 @@ def read(file: Input, options: ReadOptions) -> Table:
                     )
                 yield number, values, fault
 
-    return Table(source, "row", list(header.names.values()), grid.records(source, header, rows()), options)
+    records = grid.records(source, header, rows())
+    return Table(source, "row", list(header.names.values()), records, options, spreadsheet=True)
 
 
 def _choose_sheet(path: Path, options: ReadOptions) -> tuple[str, grid.Header]:
@@ -96,6 +103,27 @@ def _open(path: Path, results: bool = True) -> Iterator[Any]:
 def _cells(sheet: Any) -> Iterator[Any]:
     sheet.reset_dimensions()  # Some writers record too small a size, which would cut rows off.
     return sheet.iter_rows()
+
+
+def _merged_downwards(path: Path, sheet: Any) -> defaultdict[int, set[int]]:
+    """Return, for each row's number, the positions of its cells that are merged with the cell above."""
+    from openpyxl.utils import range_boundaries
+
+    merged, rest = defaultdict(set), b""
+    # openpyxl tells of merged cells only if it holds the whole workbook in memory.
+    with ZipFile(path) as archive, archive.open(sheet._worksheet_path) as stream:
+        while block := stream.read(1 << 16):
+            whole_tags, _, rest = (rest + block).rpartition(b">")
+            for cells in re.findall(rb'<(?:\w+:)?mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"', whole_tags):
+                column, top, _, bottom = range_boundaries(cells.decode())
+                for number in range(top + 1, bottom + 1):
+                    merged[number].add(column - 1)
+    return merged
+
+
+def _with_merged_cells(values: list[Any], above: list[Any], merged: set[int]) -> list[Any]:
+    """Only the first row of a merged cell stores its value, such as a label that stands beside several texts."""
+    return [upper if index in merged else own for index, (own, upper) in enumerate(zip_longest(values, above))]
 
 
 def _values(cells: Any) -> list[Any]:

@@ -10,6 +10,7 @@ import pytest
 
 from lightning_ood import Guard
 from lightning_ood.cli import main
+from lightning_ood.cli.inspection import settings_of
 from lightning_ood.data import CustomData
 from lightning_ood.errors import UserError
 from lightning_ood.report.text import guard_lines
@@ -99,6 +100,69 @@ def test_every_format_gives_the_same_corpus():
     assert {"007", "NA"} < set(expected.classes)
     for source in ("a.csv", "a.txt", "a.json", "a.jsonl", "a.parquet", "a.xlsx", "set"):
         assert CustomData(source).corpus == expected
+
+
+def test_several_files_give_the_corpus_of_one(tmp_path):
+    pd.DataFrame(ROWS[120:], columns=["Text", "Label"]).to_excel("b.xlsx", index=False)
+    others = [save(f"o{half}.csv", zip(FRESH[half::2]), ["text"]) for half in (0, 1)]
+    several = CustomData([save("a.csv", ROWS[:120]), tmp_path / "b.xlsx", "a.csv"], ood={"other": others}).corpus
+    one = CustomData(save("c.csv", ROWS), ood={"other": save("o.csv", zip(FRESH[::2] + FRESH[1::2]), ["text"])}).corpus
+    assert several == one
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_training_file_without_labels_does_not_hide_those_of_another(order):
+    with pytest.raises(UserError, match=r"b\.csv.*label_column"):
+        CustomData([save("a.csv", ROWS), save("b.csv", zip(FRESH), ["text"])][::order]).read()
+
+
+@pytest.mark.parametrize(
+    ("given", "key", "expected"),
+    [
+        ("", "train", ["x.csv", "y.csv"]),
+        ("--data.train a.csv", "train", "a.csv"),
+        ("--data.train a.csv --data.train=007 --data.init_args.train b,c.csv", "train", ["a.csv", "007", "b,c.csv"]),
+        ("--data.train a.csv b.csv --data.train [c.csv,d.csv]", "train", ["a.csv", "b.csv", "c.csv", "d.csv"]),
+        ("--data.test a.csv --data.test hf://b/c:d#e", "test", ["a.csv", "hf://b/c:d#e"]),
+        ("--data.validation a.csv --data.validation null --data.validation b.csv", "validation", "b.csv"),
+        ("--data.ood.x a.csv --data.ood.y b.csv --data.ood.x c.csv", "ood", {"x": ["a.csv", "c.csv"], "y": "b.csv"}),
+    ],
+)
+def test_repeated_options_add_up_and_replace_the_configs_files(tmp_path, given, key, expected):
+    (tmp_path / "mine.yaml").write_text("data: {init_args: {train: [x.csv, y.csv]}}")
+    assert settings_of(["--config=custom", "--config=mine.yaml", *given.split()])["data"]["init_args"][key] == expected
+
+
+def test_a_run_on_two_files_learns_both_and_its_config_repeats_it(custom, tmp_path):
+    first, second = ([row for row in ROWS if (row[1] < "i") == early] for early in (True, False))
+    _, guard = custom(save("a.csv", first), f"--data.train={save('b.csv', second)}", FROZEN)
+    assert first and second and guard.classes == sorted(set(LABELS))
+    assert main(["fit", "--config=run/config.yaml", "--run_dir=again"]) == 0
+    assert Guard.load("again").fingerprint == guard.fingerprint
+
+
+def test_a_file_that_cannot_be_read_beside_another_is_not_dropped(refused, tmp_path):
+    (tmp_path / "twice.yaml").write_text("data:\n  train: a.csv\n  train: b.csv\n")
+    assert "line 3: `train` is set twice" in refused(["fit", "--config=custom", "--config=twice.yaml"])
+    assert "takes one value" in refused(["fit", "--config=custom", "--data.ood={a: a.csv}", "--data.ood={b: b.csv}"])
+
+
+def test_the_faulty_rows_of_all_files_are_counted_at_once():
+    first = save("a.csv", [*((" ", "a") for _ in range(7)), ("hi", ""), *ROWS])
+    second = save("b.csv", [("ho", ""), ("one", "two", "three"), *ROWS])
+    with pytest.raises(UserError) as refusal:
+        CustomData([first, second], test=save("c.csv", [("hu", " ")])).read()
+    total, empty, empty_at, unlabelled, unlabelled_at, wide, wide_at = map(str.strip, str(refusal.value).splitlines())
+    assert total == "The data has 11 faults."
+    assert empty.startswith("7 row(s): the text is empty") and empty_at.endswith("line 5; a.csv, line 6; ...")
+    assert unlabelled.startswith("3 row(s): the row has no label")
+    assert unlabelled_at == "a.csv, line 9; b.csv, line 2; c.csv, line 2"
+    assert wide.startswith("1 row(s): 3 cells") and wide_at == "b.csv, line 3"
+
+
+def test_the_faulty_rows_of_lists_are_counted_at_once():
+    with pytest.raises(UserError, match=r"(?s)4 faults.*texts\[1\]; texts\[2\]; calibration\[0\].*labels\[3\]"):
+        Guard.fit(["a", "", None, "d"], ["x", "y", "x", None], calibration=[" "])
 
 
 def test_a_data_set_brings_its_labelled_splits():

@@ -1,32 +1,57 @@
+import json
 import re
 
 import datasets
 import pyarrow as pa
 import pytest
+from huggingface_hub import HfFileSystem, constants
 
 from lightning_ood.errors import UserError
 from lightning_ood.tables import ReadOptions
-from lightning_ood.tables.hub import open_source, splits_of
+from lightning_ood.tables.hub import Source, open_source
+from tests.integrations import hub as models_hub
 
-LOAD = datasets.load_dataset
+
+class DataSetHandler(models_hub.Handler):
+    """Answers for a data set as the stand-in does for a model. `gated` data sets refuse everyone their files."""
+
+    def route(self):
+        self.server.repositories.setdefault("asked", []).append(self.path)
+        self.path = self.path.replace("/api/datasets/", "/api/models/").removeprefix("/datasets")
+        name = "/".join(self.path.removeprefix("/api/models").partition("?")[0].split("/")[1:3])
+        if getattr(repository := self.server.repositories.get(name), "gated", False):
+            if self.path.endswith(name):
+                return self.answer({"id": name, "sha": repository.branches["main"], "gated": "manual"})
+            return self.answer({}, 403, X_Error_Code="GatedRepo")
+        try:
+            return super().route()
+        except KeyError:
+            return self.answer({}, 404, X_Error_Code="EntryNotFound")
+
+    do_GET = do_HEAD = do_POST = route
 
 
 @pytest.fixture(autouse=True)
 def hub(monkeypatch, tmp_path):
-    """Stands in for the Hub: its data sets by name and configuration. Only folders reach the library."""
-    known = {}
-
-    def load(name, config):
-        if (tmp_path / name).is_dir():
-            return LOAD(name, config, cache_dir=str(tmp_path / "cache"))
-        if (name, config) not in known:
-            raise ConnectionError(f"Couldn't reach {name!r} on the Hub")
-        return known[name, config]
-
+    """The stand-in Hub's repositories by name. Under `asked` are the paths of all requests."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(datasets, "load_dataset", load)
-    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
-    return known
+    monkeypatch.setattr(models_hub, "Handler", DataSetHandler)
+    with models_hub.stand_in(tmp_path / "hub") as repositories:
+        settings = {"HF_ENDPOINT": constants.ENDPOINT, "HF_DATASETS_CACHE": tmp_path / "cache", "HF_HUB_OFFLINE": False}
+        settings |= {"HF_UPDATE_DOWNLOAD_COUNTS": False, "USE_PARQUET_EXPORT": False}
+        for name, value in settings.items():
+            monkeypatch.setattr(datasets.config, name, value)
+        yield repositories
+    HfFileSystem.clear_instance_cache()
+
+
+def repository(*split_names, private=False):
+    files = {f"{name}.jsonl": json.dumps({"text": f"from {name}"}).encode() for name in split_names}
+    return models_hub.new_repository(private, files | {"README.md": b"---\nlicense: mit\n---\n"})
+
+
+def splits_of(source):
+    return Source(source).splits
 
 
 def splits(*names):
@@ -52,17 +77,58 @@ def test_a_missing_file_is_not_looked_for_on_the_hub(tmp_path, name):
         texts(name)
 
 
-def test_a_name_that_is_neither_file_nor_data_set():
-    with pytest.raises(UserError, match=r"There is no file or folder tikets in .*Couldn't reach.*Check the spelling"):
-        texts("tikets")
+@pytest.mark.parametrize("name", ["data/tickets", "tickets", "data/tickets:plus#train"])
+def test_a_missing_path_never_gives_a_strangers_data_set(hub, name):
+    hub["data/tickets"] = repository("train")
+    with pytest.raises(UserError, match=rf"There is no file .* write hf://datasets/{name}\.$"):
+        texts(name)
+    assert "asked" not in hub
 
 
-def test_names_on_the_hub(hub):
-    hub["org/intents.v2", None], hub["org/intents.v2", "plus"] = splits("train"), splits("test", "dev")
-    assert texts("org/intents.v2") == ["from train"]
-    assert texts("org/intents.v2:plus#dev") == ["from dev"]
-    assert splits_of("org/intents.v2:plus") == ["test", "dev"]
-    assert splits_of("org/intents.v2:plus#dev") == []
+def test_names_on_the_hub(hub, tmp_path):
+    hub["org/intents.v2"] = repository("train", "test")
+    assert texts("hf://datasets/org/intents.v2") == ["from train"]
+    assert splits_of("hf://org/intents.v2") == ["train", "test"]
+    assert splits_of("hf://org/intents.v2#test") == []
+    (tmp_path / "org/intents.v2").mkdir(parents=True)
+    (tmp_path / "org/intents.v2/test.csv").write_text("text\nfrom a folder\n")
+    assert texts("hf://datasets/org/intents.v2:default#test") == ["from test"]
+    for name, message in [("org/other", "Check the spelling"), ("a/b/c.csv", "names no data set"), ("csv", "owner")]:
+        with pytest.raises(UserError, match=message):
+            texts(f"hf://datasets/{name}")
+
+
+@pytest.mark.parametrize("change", ["token revoked", "deleted", "emptied", "access withdrawn"])
+def test_an_earlier_download_is_not_used_once_the_hub_refuses_it(hub, monkeypatch, change):
+    mine = hub["org/mine"] = repository("train", private=True)
+    assert texts("hf://datasets/org/mine") == ["from train"]
+    if change == "token revoked":
+        monkeypatch.setenv("HF_TOKEN", "revoked")
+    elif change == "deleted":
+        del hub["org/mine"]
+    elif change == "emptied":
+        mine.commits["1" * 40], mine.branches["main"] = {".gitattributes": b""}, "1" * 40
+    else:
+        mine.gated = True
+    with pytest.raises(UserError, match=r"hf://datasets/org/mine cannot be read .*hf auth login"):
+        texts("hf://datasets/org/mine")
+
+
+def test_offline_an_earlier_download_is_used_and_named(hub, monkeypatch, caplog):
+    hub["org/mine"] = repository("train")
+    assert texts("hf://org/mine") == ["from train"]
+    assert "earlier download" not in caplog.text
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    assert texts("hf://org/mine") == ["from train"]
+    assert "an earlier download of org/mine is used" in caplog.text
+
+
+def test_a_folder_of_csv_files_is_read_as_the_files_are(tmp_path):
+    (tmp_path / "set").mkdir()
+    for name, content in {"train-1": "text\n007\n", "train-2": "Text;n\nNA;1\n", "test": "text\n1.0\n"}.items():
+        (tmp_path / f"set/{name}.csv").write_text(content)
+    assert (texts("set"), texts("set#test")) == (["007", "NA"], ["1.0"])
 
 
 def test_choosing_a_split():

@@ -11,7 +11,7 @@ from lightning_ood import Guard
 from lightning_ood.cli import main
 from lightning_ood.data import CustomData
 from lightning_ood.errors import UserError
-from lightning_ood.tables import open_table
+from lightning_ood.tables import ReadOptions, open_table
 from tests import tiny
 
 ROWS = list(zip(tiny.TEXTS[:60], tiny.LABELS[:60], strict=True))
@@ -86,9 +86,27 @@ def test_rasas_markup_is_removed_and_all_else_is_kept():
 
 
 def test_joined_rasa_files_are_read_and_an_intent_without_examples_is_named(caplog):
-    mistyped = RASA.replace("  examples:\n", "  example:\n")
-    assert len(rows_of(write("nlu.yml", f"---\n{RASA}---\n{mistyped}"))) == 7
-    assert "line 35: the intent 'faq/hours' has no `examples`" in caplog.text
+    with_an_empty_one = RASA.replace("stories:", "- intent: later\n  examples: |\nstories:")
+    assert len(rows_of(write("nlu.yml", f"---\n{RASA}---\n{with_an_empty_one}"))) == 8
+    assert "line 41: the intent 'later' has no `examples`" in caplog.text
+
+
+@pytest.mark.parametrize("folder", ["bot/data", "bot"])
+def test_a_rasa_folder_gives_the_intents_of_all_its_nlu_files(folder):
+    intent = "nlu:\n- intent: {0}\n  examples: |\n    - {0} one\n    - {0} two\n".format
+    write("bot/data/nlu.yml", "\ufeff" + intent("a"))
+    write("bot/data/more/nlu/b.YAML", "version: '3.1'\n" + intent("b"))
+    write("bot/data/stories.yml", "stories:\n- story: s\n  steps:\n  - intent: c\n")
+    write("bot/data/rules.yml", "rules: []\n")
+    write("bot/data/lookups/cities.yml", "nlu:\n- lookup: city\n  examples: |\n    - Paris\n")
+    write("bot/data/.ipynb_checkpoints/nlu.yml", intent("hidden"))
+    write("bot/config.yml", "language: en\n")
+    write("bot/tests/test_nlu.yml", intent("tested"))
+    with open_table(folder) as table:
+        rows = [(table.where(row.number), row.text, row.values["label"]) for row in table]
+    assert [row[1:] for row in rows] == [("b one", "b"), ("b two", "b"), ("a one", "a"), ("a two", "a")]
+    assert rows[3][0] == f"{Path('bot/data/nlu.yml')}, line 5"
+    assert CustomData(folder).classes == ["a", "b"]
 
 
 def test_fasttexts_labels_may_stand_anywhere():
@@ -106,6 +124,10 @@ def test_fasttexts_labels_may_stand_anywhere():
     [
         ({"nlu.yml": RASA.replace("- pay by", "pay by")}, "nlu.yml, line 10: not an example"),
         ({"nlu.yml": "nlu:\n- intent: a\n examples: b"}, "nlu.yml, line 3: broken YAML"),
+        ({"nlu.yml": RASA.replace("  examples:\n", "  example:\n")}, "line 12: not an intent with its examples"),
+        ({"nlu.yml": RASA.replace("- intent: yes", "- intnet: yes")}, "line 6: not an intent with its examples"),
+        ({"data/a.yml": RASA, "data/b.yml": "nlu:\n- intent: a\n examples: b"}, "b.yml, line 3: broken YAML"),
+        ({"data/a.yml": RASA, "data/old.md": "## intent:greet\n- hi"}, "old.md has intents in an older format"),
         ({"domain.yml": "intents: [greet]"}, "has no intents"),
         ({"rows.txt": "__label__a one\n__label__a __label__b two"}, "line 2: .* one label"),
         ({"rows.txt": "__label__a one\ntwo\n__label__a three"}, "line 2: the row has no label"),
@@ -145,6 +167,15 @@ def test_a_list_of_labels_is_warned_of(labels, warns, caplog):
     pd.DataFrame({"text": tiny.TEXTS[:60], "label": labels.split() * 20}).to_csv("rows.csv", index=False)
     CustomData("rows.csv").read()
     assert ("A text has one label" in caplog.text and "rows.csv, line" in caplog.text) == warns
+
+
+@pytest.mark.parametrize("delimiter", ",\t")
+def test_a_table_whose_texts_have_another_name_is_not_read_as_whole_lines(delimiter):
+    write("rows.txt", "Ticket ID,message\n1,where is it\n2,cancel it\n".replace(",", delimiter))
+    with pytest.raises(UserError, match=r"Choose from: Ticket ID, message.*--text_column.*--format txt"):
+        rows_of("rows.txt")
+    with open_table("rows.txt", ReadOptions(format="txt")) as table:
+        assert len(list(table)) == 3
 
 
 def test_a_later_line_that_says_text_is_a_text():
