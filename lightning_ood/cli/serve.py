@@ -10,13 +10,13 @@ from typing import Any
 from lightning_ood.cli.options import DEVICE_HELP, new_parser
 from lightning_ood.errors import UserError
 from lightning_ood.runs import saved
-from lightning_ood.runs.hub import is_hub_name, location
+from lightning_ood.runs.hub import HubName, location
 from lightning_ood.serving import command
 from lightning_ood.serving.reloading import CannotServe
 
 # On a CPU, torch keeps oneDNN's kernels for the last 1,024 shapes in two caches. Nearly every batch has a new shape.
-_KERNEL_CACHES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
-_KERNELS_TO_KEEP = 16
+# With under 128 in the first, single short texts get slower.
+_KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128", "LRU_CACHE_CAPACITY": "16"}
 
 
 def serve(args: list[str]) -> int:
@@ -25,13 +25,13 @@ def serve(args: list[str]) -> int:
         "run",
         type=location,
         metavar="RUN",
-        help="a finished run, the folder of a guard or an export, or a guard on the Hub",
+        help="a finished run, the folder of a guard or an export, or hf://ORG/NAME[@REVISION]",
     )
     parser.add_argument("--device", help=f"{DEVICE_HELP}; an export runs on the CPU")
     parser.add_argument("--allow_user_classes", action="store_true", help="import classes that the guard names")
     command.add_options(parser)
     options = parser.parse_args(args)
-    folder = saved.find(options.run, "guard") if is_hub_name(options.run) else options.run.expanduser()
+    folder = saved.find(options.run, "guard") if isinstance(options.run, HubName) else options.run.expanduser()
     folder = folder.parent if folder.is_file() else folder  # Its manifest was named.
     is_export = (folder / "export.json").is_file()
     needed = [*command.PACKAGES, "onnxruntime"] if is_export else command.PACKAGES
@@ -54,8 +54,8 @@ def _open(options: Namespace, folder: Path) -> Any:
         from lightning_ood.export.onnx_guard import OnnxGuard
 
         return OnnxGuard(folder, threads=options.threads)
-    for name in _KERNEL_CACHES:
-        os.environ.setdefault(name, str(_KERNELS_TO_KEEP))
+    for name, capacity in _KERNEL_CACHES.items():
+        os.environ.setdefault(name, capacity)
     import torch
 
     from lightning_ood.guard import Guard

@@ -243,4 +243,4 @@ def test_the_command_keeps_torchs_caches_of_kernels_small_unless_the_user_sizes_
     monkeypatch.setattr(Guard, "load", load)
     monkeypatch.setattr(os, "environ", {"LRU_CACHE_CAPACITY": "500"})
     assert "ends here" in refused(["serve", "guard", "--port=0"])
-    assert found == {"LRU_CACHE_CAPACITY": "500", "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "16"}
+    assert found == {"LRU_CACHE_CAPACITY": "500", "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128"}
