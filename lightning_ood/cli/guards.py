@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from lightning_ood.cli.options import (
     DEVICE_HELP,
     OUTPUT_HELP,
+    add_overwrite_option,
     add_reading_options,
     exiting_on_sigterm,
     new_parser,
@@ -23,9 +24,10 @@ from lightning_ood.corpus.examples import Example, read_examples
 from lightning_ood.corpus.out_of_scope import label_names
 from lightning_ood.errors import UserError
 from lightning_ood.export import destination
+from lightning_ood.outputs import claiming
 from lightning_ood.runs import saved
 from lightning_ood.runs.directory import Run
-from lightning_ood.runs.hub import is_hub_name, location
+from lightning_ood.runs.hub import HubName, location
 from lightning_ood.tables import open_table
 
 if TYPE_CHECKING:
@@ -41,7 +43,7 @@ def guard_parser(
     """Return a parser with a guard's options and, if the command `reads_file`, those for a file of texts."""
     parser = new_parser(command, description)
     parser.add_argument(
-        "run", type=location, metavar="RUN", help="a finished run, a guard's folder, or ORG/NAME[@REVISION] on the Hub"
+        "run", type=location, metavar="RUN", help="a finished run, a guard's folder, or hf://ORG/NAME[@REVISION]"
     )
     parser.add_argument("--allow_user_classes", action="store_true", help="import classes that the guard names")
     if reads_file:
@@ -77,22 +79,30 @@ def _recalibrated(guard: "Guard", rows: list[Example], options: Namespace) -> tu
     return recalibrate(guard._state, rows, label_names(options.out_of_scope_label), options.all_in_scope)
 
 
-def load_guard(options: Namespace, path: Path | None = None) -> "Guard":
+def load_guard(options: Namespace, path: Path | HubName | None = None) -> "Guard":
     from lightning_ood.guard import Guard
 
     folder = saved.find(path or options.run, "guard")
     return Guard.load(folder, device=options.device, allow_user_classes=options.allow_user_classes)
 
 
-def check_new_guard(options: Namespace) -> Path:
-    """Return `--output`, if a guard that is made from RUN may be saved there."""
-    output: Path = options.output.expanduser()
-    if output.resolve().is_relative_to(saved.find(options.run, "guard").resolve()):
+def add_new_guard_options(parser: ArgumentParser) -> None:
+    parser.add_argument("--output", type=Path, required=True, metavar="OUT", help="a folder for the new guard")
+    add_overwrite_option(parser)
+
+
+def load_parent(options: Namespace) -> "Guard":
+    """Load RUN, if a guard that is made from it may be saved to `--output`."""
+    source, output = saved.find(options.run, "guard"), options.output.expanduser()
+    if output.resolve().is_relative_to(source.resolve()):
         raise UserError(f"--output {output} would change the guard that is read. Name a new folder.")
     if output.name == "guard" and Run(output.resolve().parent).finished:
         raise UserError(f"--output {output} is a run's own guard, which its results describe. Name a new folder.")
     saved.check_free(output, "guard")
-    return output
+    guard = load_guard(options, source)
+    if not options.overwrite:
+        saved.check_related(output, source, "guard", known_as=[guard.fingerprint])
+    return guard
 
 
 def crash_is_no_alarm(command: Command) -> Command:
@@ -117,16 +127,18 @@ def score(args: list[str]) -> int:
     parser.add_argument("--top_k", type=int, default=0, metavar="K", help="add the K likeliest labels")
     parser.add_argument("--output", metavar="OUT", help=OUTPUT_HELP)
     parser.add_argument("--neighbours", type=int, default=0, metavar="K", help="add the K nearest training texts")
+    add_overwrite_option(parser)
     options = parser.parse_args(args)
     folder = saved.find(options.run, "guard")
+    if options.output:
+        saved.check_outside(options.output, folder)
     with open_table(options.file, read_options(options), lenient=True) as table:
         from lightning_ood.guard.files import score_table
 
-        if options.output:
-            saved.check_outside(options.output, folder)
-        guard = load_guard(options)
+        guard = load_guard(options, folder)
         alpha = guard._calibration.checked(options.alpha)
-        outcomes = score_table(guard, table, options.output, alpha, options.neighbours, options.top_k)
+        with claiming([options.output], "score", options.overwrite):
+            outcomes = score_table(guard, table, options.output, alpha, options.neighbours, options.top_k)
     if options.output or sys.stdout.isatty():
         rows = outcomes.pop("rows", 0)
         print_counts(f"Scored {rows:,} row(s) with the detector {guard.detector}, at alpha {alpha:g}.", outcomes, rows)
@@ -153,17 +165,17 @@ def drift(args: list[str]) -> int:
 
 def recalibrate(args: list[str]) -> int:
     parser = guard_parser("recalibrate", "Write a new guard, calibrated on the fresh, familiar texts of FILE alone.")
-    parser.add_argument("--output", type=Path, required=True, metavar="OUT", help="a folder for the new guard")
+    add_new_guard_options(parser)
     _add_calibration_options(parser)
     options = parser.parse_args(args)
-    rows, output = _calibration_rows(options.file, options), check_new_guard(options)
+    rows, parent = _calibration_rows(options.file, options), load_parent(options)
 
     from lightning_ood.guard import Guard
 
-    state, _ = _recalibrated(load_guard(options), rows, options)
+    state, _ = _recalibrated(parent, rows, options)
     state.calibration.warn()
-    Guard(state).save(output)
-    print(f"Written to {output}, with {state.calibration.summary()}")
+    Guard(state).save(options.output)
+    print(f"Written to {options.output}, with {state.calibration.summary()}")
     return 0
 
 
@@ -174,15 +186,16 @@ def export(args: list[str]) -> int:
     parser.add_argument("--output", type=Path, metavar="OUT", help="a folder (default: RUN/onnx, or GUARD-onnx)")
     parser.add_argument("--int8", action="store_true", help="quantise the encoders, and calibrate again")
     parser.add_argument("--calibration", metavar="FILE", help="fresh familiar texts (default: the run's own)")
+    add_overwrite_option(parser)
     _add_calibration_options(parser)
     add_reading_options(parser)
     options = parser.parse_args(args)
     folder = saved.find(options.run, "guard")
-    named = Path(options.run.as_posix().partition("@")[0]).name  # The export of a guard on the Hub goes here.
-    home = Path(named) if is_hub_name(options.run) else folder
+    # The export of a guard on the Hub goes into the current folder.
+    home = Path(Path(options.run.repository).name) if isinstance(options.run, HubName) else folder
     output = options.output.expanduser() if options.output else destination.beside(home, options.int8)
     saved.check_outside(str(output), folder)
-    destination.check_free(output)
+    destination.check_free(output, options.overwrite)
     if missing := [name for name in ("onnx", "onnxruntime", "onnxscript") if not find_spec(name)]:
         raise UserError(f"Exporting needs {', '.join(missing)}. Install them: pip install {' '.join(missing)}")
     rows = _calibration_rows(options.calibration, options) if options.calibration else None
@@ -196,7 +209,7 @@ def export(args: list[str]) -> int:
         texts, guarantee = calibration_texts(guard._state, folder, options.int8)
     else:
         texts, guarantee = _recalibrated(guard, rows, options)[1], "exact"
-    with destination.replacing_folder(output) as new:
+    with destination.replacing_folder(output, options.overwrite) as new:
         calibration = write(guard._state, new, options.int8, texts, guarantee)
     calibration.warn()
     print(f"Written to {output}, with {calibration.summary()} Its onnx_guard.py runs it.")

@@ -7,12 +7,20 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lightning_ood.cli.guards import add_label_options, check_new_guard, crash_is_no_alarm, guard_parser, load_guard
-from lightning_ood.cli.options import exiting_on_sigterm, read_options
+from lightning_ood.cli.guards import (
+    add_label_options,
+    add_new_guard_options,
+    crash_is_no_alarm,
+    guard_parser,
+    load_guard,
+    load_parent,
+)
+from lightning_ood.cli.options import add_overwrite_option, exiting_on_sigterm, read_options
 from lightning_ood.corpus.examples import Example
 from lightning_ood.corpus.out_of_scope import label_names
 from lightning_ood.errors import UserError
 from lightning_ood.files import write_text
+from lightning_ood.outputs import claiming, left_alone
 from lightning_ood.runs import saved
 from lightning_ood.runs.hub import location
 from lightning_ood.tables import open_table
@@ -52,6 +60,7 @@ def _assess_options(args: list[str]) -> Namespace:
     parser.add_argument("--alpha", type=float, help="share of familiar texts to reject (default: the guard's own)")
     about = "the page, with the figures as .json beside it (default: assessment.html)"
     parser.add_argument("--report", type=Path, default=Path("assessment.html"), metavar="PAGE", help=about)
+    add_overwrite_option(parser)
     tuning = parser.add_argument_group("tuning")
     about = "find the widest coverage at which this share of the accepted answers is right, such as 0.95"
     tuning.add_argument("--precision", type=float, metavar="P", help=about)
@@ -72,8 +81,6 @@ def _assess_options(args: list[str]) -> Namespace:
         raise UserError("--max_broken takes a share from 0 to 1, and goes with --against.")
     options.report = options.report.expanduser()
     _check_page(options.report, options, options.report.with_suffix(".json"))
-    if options.output:
-        options.output = check_new_guard(options)
     if options.against:
         saved.find(options.against, "guard")
     return options
@@ -82,6 +89,11 @@ def _assess_options(args: list[str]) -> Namespace:
 @crash_is_no_alarm
 def assess(args: list[str]) -> int:
     options = _assess_options(args)
+    with claiming([options.report, options.report.with_suffix(".json")], "assess", options.overwrite):
+        return _assess(options)
+
+
+def _assess(options: Namespace) -> int:
     rows, out_of_scope = _labelled_rows(options), label_names(options.out_of_scope_label)
 
     from lightning_ood.guard import Guard
@@ -93,7 +105,7 @@ def assess(args: list[str]) -> int:
 
     if options.precision is not None:
         check_goal(options.precision, options.confidence)
-    state = load_guard(options)._state
+    state = (load_parent if options.output else load_guard)(options)._state
     alpha = state.calibration.checked(options.alpha)
     other = load_guard(options, options.against)._state if options.against else None
     outcomes = outcomes_of(state, rows, out_of_scope, beside=other)
@@ -145,13 +157,20 @@ def discover(args: list[str]) -> int:
     parser.add_argument("--output", required=True, metavar="OUT", help=about)
     parser.add_argument("--report", type=Path, metavar="PAGE", help="the page with a map (default: OUT as .html)")
     parser.add_argument("--alpha", type=float, help="share of familiar texts to reject (default: the guard's own)")
+    add_overwrite_option(parser)
     options = parser.parse_args(args)
-    if (sheet := Path(options.output).expanduser()).is_file():
-        raise UserError(f"--output {sheet} exists, and may hold someone's labels. Name a new file, or delete that one.")
+    sheet = Path(options.output).expanduser()
+    if sheet.is_file() and not options.overwrite:  # Even an unchanged one may be open in a spreadsheet.
+        raise left_alone(sheet, "may hold someone's labels")
     if options.output == "-":
         raise UserError("--output names the file in which the groups are labelled, such as groups.csv.")
     saved.check_outside(options.output, saved.find(options.run, "guard"))
     _check_page(page := (options.report or sheet.with_suffix(".html")).expanduser(), options)
+    with claiming([page], "discover", options.overwrite):
+        return _discover(options, sheet, page)
+
+
+def _discover(options: Namespace, sheet: Path, page: Path) -> int:
     with open_table(options.file, read_options(options), lenient=True) as table:
         from lightning_ood.guard import discovery
         from lightning_ood.guard.files import texts_of
@@ -178,15 +197,15 @@ def update(args: list[str]) -> int:
     parser = guard_parser("update", about, optional_file=True)
     add_label_options(parser)
     parser.add_argument("--remove_classes", metavar="LABEL", help="a class to forget; may be repeated", action="append")
-    parser.add_argument("--output", type=Path, required=True, metavar="OUT", help="a folder for the new guard")
+    add_new_guard_options(parser)
     options = parser.parse_args(args)
-    output, rows = check_new_guard(options), _labelled_rows(options) if options.file else []
+    rows = _labelled_rows(options) if options.file else []
+    parent = load_parent(options)._state
 
     from lightning_ood.guard import Guard, updating
 
-    parent = load_guard(options)._state
     remove = label_names(options.remove_classes, "--remove_classes")
     state, changes = updating.update(parent, rows, remove, label_names(options.out_of_scope_label))
-    Guard(state).save(output)
-    print(*changes.lines(), f"Written to {output}, with {state.calibration.summary()}", sep="\n")
+    Guard(state).save(options.output)
+    print(*changes.lines(), f"Written to {options.output}, with {state.calibration.summary()}", sep="\n")
     return 0

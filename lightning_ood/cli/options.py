@@ -12,6 +12,7 @@ from typing import Any
 from lightning_ood.tables import FORMATS, ReadOptions
 
 OUTPUT_HELP = ".jsonl, .json, .csv, .tsv, .parquet or .xlsx (default: print)"
+OVERWRITE_HELP = "replace an output even if it is not an earlier version of the same"
 DEVICE_HELP = "cpu, cuda:1, ... (default: an accelerator, if there is one)"
 REPEATABLE: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
 
@@ -28,6 +29,10 @@ def add_reading_options(parser: ArgumentParser, columns: Sequence[str] = ("text"
     files.add_argument("--sheet", help="the sheet of a workbook")
     files.add_argument("--encoding", help="the encoding, if it is not UTF-8, UTF-16 or Windows-1252")
     files.add_argument("--format", choices=FORMATS, help="the format, if the suffix does not tell it")
+
+
+def add_overwrite_option(parser: ArgumentParser) -> None:
+    parser.add_argument("--overwrite", action="store_true", help=OVERWRITE_HELP)
 
 
 def read_options(options: Namespace, column: str = "text") -> ReadOptions:

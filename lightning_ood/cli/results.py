@@ -4,7 +4,14 @@ from pathlib import Path
 from typing import Any
 
 from lightning_ood.cli.configs import find_config, read_yaml
-from lightning_ood.cli.options import DEVICE_HELP, REPEATABLE, add_reading_options, new_parser, read_options
+from lightning_ood.cli.options import (
+    DEVICE_HELP,
+    REPEATABLE,
+    add_overwrite_option,
+    add_reading_options,
+    new_parser,
+    read_options,
+)
 from lightning_ood.corpus.splits import Split
 from lightning_ood.errors import UserError
 from lightning_ood.report.text import results_table
@@ -86,6 +93,7 @@ def report(args: list[str]) -> int:
     parser.add_argument("--output", type=Path, metavar="OUT", help="default: report.html, in the run if there is one")
     formats = "also write the tables as Markdown, CSV and LaTeX, and the pictures as PDF and PNG"
     parser.add_argument("--export", type=Path, metavar="FOLDER", help=formats)
+    add_overwrite_option(parser)
     options = parser.parse_args(args)
     if options.output and (options.output.suffix.lower() not in (".html", ".htm") or options.output.is_dir()):
         raise UserError(f"--output {options.output}: name an .html file. --export FOLDER writes the other formats.")
@@ -93,7 +101,7 @@ def report(args: list[str]) -> int:
     from lightning_ood.experiments.reporting import write_report
 
     output = (options.output or (runs[0].report if len(runs) == 1 else Path("report.html"))).expanduser()
-    report = write_report(runs, output, options.export and options.export.expanduser())
+    report = write_report(runs, output, options.export and options.export.expanduser(), overwrite=options.overwrite)
     print("\n".join(filter(None, [report.headline, *report.omissions])))
     print(f"Written to {output}" + (f" and {options.export}" if options.export else ""))
     return 0

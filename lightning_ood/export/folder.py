@@ -21,15 +21,16 @@ from lightning_ood.encoders.base import ExportableEncoder
 from lightning_ood.encoders.placement import Placement
 from lightning_ood.errors import UserError
 from lightning_ood.export import editing, onnx_guard, quantising
+from lightning_ood.export.destination import hashes_of
 from lightning_ood.export.graph import FEATURES, input_names, readers, refusing, scoring_graph
 from lightning_ood.export.onnx_guard import FORMAT, GRAPH, MANIFEST, SAMPLE, WEIGHTS, OnnxGuard, Verdict
+from lightning_ood.files import sha256_of
 from lightning_ood.guard.building import GuardState, deciding_rows, kernel_fit
 from lightning_ood.guard.calibration import Calibration, Guarantee
 from lightning_ood.guard.data import LabelledFeatures, keys_of
 from lightning_ood.guard.scorer import Scorer
 from lightning_ood.kernel import MAX_LANDMARKS, KernelHead, unit_rows
 from lightning_ood.progress import progress
-from lightning_ood.runs.saved import sha256_of
 from lightning_ood.serving.reloading import fingerprint_of
 from lightning_ood.texts import MAX_CHARACTERS, copy_key
 
@@ -50,6 +51,7 @@ def write(
     export keeps the guard's own calibration.
     """
     scorer, calibration = replace(guard.scorer, placement=Placement()), guard.calibration
+    _write_programs(folder)
     manifest: dict[str, Any] = {
         "format": FORMAT,
         "version": __version__,
@@ -62,9 +64,9 @@ def write(
         "too_long": MAX_CHARACTERS,
         "reader": scorer.plan.reader and scorer.plan.reader.settings(),
         "clearly_familiar": float(scorer.head.clearly_familiar) if isinstance(scorer.head, KernelHead) else None,
+        "programs": hashes_of(folder),
         "tokenizers": [_write_tokenizer(encoder, prefix, folder) for prefix, encoder in readers(scorer).items()],
     }
-    _write_programs(folder)
 
     def store(model: ir.Model, calibration: Calibration) -> None:
         editing.calibrate(model, calibration.scores)

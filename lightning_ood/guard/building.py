@@ -40,6 +40,16 @@ class GuardState(NamedTuple):
         scores, plan = sha256(self.calibration.scores.tobytes()).hexdigest(), self.scorer.plan
         return digest([scores, self.calibration.alpha, plan.classes, list(plan.out_of_scope)])
 
+    @property
+    def lineage(self) -> tuple[str, ...]:
+        """The `ancestors` of a guard that is made from this one."""
+        return (*self.data.ancestors, self.fingerprint)
+
+    def without_texts(self) -> "GuardState":
+        plan = replace(self.scorer.plan, neighbour_view=None)
+        scorer = replace(self.scorer, plan=plan, training_texts=None)
+        return self._replace(scorer=scorer, data=replace(self.data, texts=None))
+
     def knows(self, text: str) -> bool:
         """Return whether the guard was trained or validated on `text`, in this or another wrapping."""
         reader, seen = self.scorer.plan.reader, self.data.seen.numpy()

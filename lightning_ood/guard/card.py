@@ -30,7 +30,7 @@ This is a guard: it {does}. It was made with `lightning_ood` {version}, and its 
 ```python
 from lightning_ood import Guard
 
-guard = Guard.load("{name}")
+guard = Guard.load("hf://{name}")
 [verdict] = guard.predict(["a text"])
 print(verdict.prediction, verdict.accepted)
 ```

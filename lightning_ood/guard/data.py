@@ -109,7 +109,7 @@ class GuardData:
             the guard is unverified or its calibration is skewed, the calibration and test texts are included too.
         texts: The training texts without their copies, if the user asked to keep them.
         left_out: None unless the guard has a kernel head.
-        parent: The fingerprint of the guard that this one was made from, if it was.
+        ancestors: The fingerprints of the guards that this one was made from, step by step. The last is its parent.
         rows_not_kept: How many training rows an earlier release dropped from `train`. It kept at most 30,000.
     """
 
@@ -118,7 +118,7 @@ class GuardData:
     seen: Tensor
     texts: list[str] | None = None
     left_out: LeftOut | None = None
-    parent: str | None = None
+    ancestors: tuple[str, ...] = ()
     rows_not_kept: int = 0
 
 

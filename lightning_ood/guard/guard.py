@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from numbers import Integral
@@ -174,17 +173,13 @@ class Guard:
         """Open a saved guard. It runs no stored code, and a folder needs no network.
 
         Args:
-            path: A guard's folder, a run's folder, or `ORG/NAME` or `ORG/NAME@REVISION` on the Hugging Face Hub.
+            path: A guard's folder, a run's folder, or `hf://ORG/NAME[@REVISION]` on the Hugging Face Hub.
             device: Such as `cpu` or `cuda:1`: by default an accelerator, if there is one.
             allow_user_classes: Import the detector and encoder classes from outside this package that the guard names.
             revision: The branch, tag or commit on the Hub.
         """
         place = find_device(device)
-        path = hub.location(path)
-        if revision and (not hub.is_hub_name(path) or "@" in str(path)):
-            raise UserError("`revision` goes with a plain ORG/NAME on the Hub. Give one, or leave it out.")
-        path = Path(f"{path}@{revision}") if revision else path
-        state = storage.read(saved.find(path, storage.KIND), allow_user_classes)
+        state = storage.read(saved.find(hub.location(path, revision), storage.KIND), allow_user_classes)
         state.scorer.serve_on(place)
         return cls(state, device)
 
@@ -200,8 +195,9 @@ class Guard:
         assessment: Assessment | None = None,
         branch: str | None = None,
         token: str | None = None,
+        with_texts: bool = False,
     ) -> str:
-        """Upload the guard and a model card to the Hugging Face Hub. Return `ORG/NAME@COMMIT`, which `load` takes.
+        """Upload the guard and a model card to the Hugging Face Hub. Return `hf://ORG/NAME@COMMIT`, for `load`.
 
         Args:
             name: `ORG/NAME`. The repository is made if need be. An earlier guard and card stay in its history.
@@ -209,12 +205,15 @@ class Guard:
             assessment: What `assess` returned. Its figures go on the card, and none of its texts.
             branch: By default `main`.
             token: By default that of `hf auth login` or `HF_TOKEN`.
+            with_texts: Also upload the training texts of a guard that stores them, so that it can show `neighbours`.
         """
-        if not re.fullmatch(r"[\w.-]+/[\w.-]+", name):
+        name = name.removeprefix(hub.PREFIX)
+        if not hub.REPOSITORY.fullmatch(name):
             raise UserError(f"name is {name!r}. Write ORG/NAME, with your user or organisation on the Hub as ORG.")
+        state = self._state if with_texts else self._state.without_texts()
         with TemporaryDirectory() as folder:
-            self.save(folder)
-            Path(folder, "README.md").write_text(model_card(self._state, name, assessment), encoding="utf-8")
+            storage.save(state, Path(folder))
+            Path(folder, "README.md").write_text(model_card(state, name, assessment), encoding="utf-8")
             return hub.upload(Path(folder), name, private, branch, token)
 
     def predict(
@@ -376,7 +375,7 @@ class Guard:
     @property
     def parent(self) -> str | None:
         """The fingerprint of the guard that `update`, `tune` or `recalibrate` made this one from."""
-        return self._state.data.parent
+        return next(reversed(self._state.data.ancestors), None)
 
     @property
     def calibration_size(self) -> int:

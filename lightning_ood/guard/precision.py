@@ -133,4 +133,4 @@ def _rows_needed(curve: Curve, goal: float, confidence: float, rows: int) -> int
 
 def with_threshold(state: GuardState, threshold: Threshold) -> GuardState:
     calibration = Calibration(state.calibration.scores, state.calibration.guarantee, threshold.alpha)
-    return GuardState(state.scorer, calibration, replace(state.data, parent=state.fingerprint))
+    return GuardState(state.scorer, calibration, replace(state.data, ancestors=state.lineage))

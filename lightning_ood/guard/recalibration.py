@@ -71,5 +71,5 @@ def recalibrate(
             ].float(),
             is_sentence=torch.tensor([each not in read[text].whole for text, each in kept]),
         )
-    data = replace(state.data, splits=splits, guarantee="exact", parent=state.fingerprint)
+    data = replace(state.data, splits=splits, guarantee="exact", ancestors=state.lineage)
     return GuardState(state.scorer, state.calibration.with_scores(list(scores.values()), "exact"), data), list(scores)

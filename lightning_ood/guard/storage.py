@@ -95,7 +95,8 @@ def _write_parts(state: GuardState, parts: Path) -> dict[str, Any]:
         "classes": plan.classes,
         "out_of_scope": list(plan.out_of_scope),
         "fingerprint": state.fingerprint,
-        "parent": data.parent,
+        "parent": next(reversed(data.ancestors), None),
+        "ancestors": list(data.ancestors),
         "rows_not_kept": data.rows_not_kept,
         "alpha": calibration.alpha,
         "guarantee": calibration.guarantee,
@@ -204,7 +205,7 @@ def _read_parts(manifest: Manifest, parts: Path, allow_user_classes: bool) -> Gu
         seen=tensors["seen"].sort().values,
         texts=kept.texts if kept else None,
         left_out=LeftOut(**_under("left_out.", tensors)) if plan.kernel_views else None,
-        parent=manifest.get("parent"),
+        ancestors=tuple(manifest.get("ancestors") or filter(None, [manifest.get("parent")])),
         rows_not_kept=manifest.get("rows_not_kept", 0),
     )
     return GuardState(scorer, calibration, data)

@@ -241,7 +241,7 @@ def _rebuilt(state: GuardState, plan: Plan, splits: Splits, rows: list[Example])
         keys = set(train["keys"].tolist())
         texts = [text for text in [*earlier.texts, *(row.text for row in rows)] if copy_key(text) in keys]
         texts = [texts[row] for row in rows_not_seen(texts, set())]
-    data = GuardData(splits, guarantee, _seen(earlier, splits, guarantee), texts, parent=state.fingerprint)
+    data = GuardData(splits, guarantee, _seen(earlier, splits, guarantee), texts, ancestors=state.lineage)
     scorer, calibrated, data = build_guard(plan, state.scorer.encoders, data, state.scorer.placement)
     scorer = replace(state.scorer, plan=plan, head=scorer.head, training_texts=scorer.training_texts)
     return GuardState(scorer, Calibration(calibrated.scores, guarantee, state.calibration.alpha), data)

@@ -3,10 +3,8 @@
 import csv
 import io
 import re
-from pathlib import Path
 from unicodedata import normalize
 
-from lightning_ood.files import write_bytes, write_text
 from lightning_ood.report.document import Cell, Picture, Report, Share, Table, cell_text
 from lightning_ood.report.drawing import rendered
 from lightning_ood.report.text import shown
@@ -33,15 +31,17 @@ _LATEX = str.maketrans(
 _GLYPHS = "ÀÁÂÃÄÅÆÇÈÉÊËÌÍÎÏÑÒÓÔÕÖØÙÚÛÜÝßàáâãäåæçèéêëìíîïñòóôõöøùúûüýÿĆćČčĞğİıŁłŃńŒœŘřŚśŞşŠšŹźŻżŽž¡¿£€§°×–—‘’“”…"
 
 
-def export(report: Report, folder: Path) -> None:
+def exported_files(report: Report) -> dict[str, bytes]:
+    """Return the content of each file, by its name."""
+    files = {}
     for part in report.parts:
         if isinstance(part, Picture):
-            for form in ("pdf", "png"):
-                write_bytes(folder / f"{part.name}.{form}", rendered(part.figure, form))
+            files |= {f"{part.name}.{form}": rendered(part.figure, form) for form in ("pdf", "png")}
         else:
-            write_text(folder / f"{part.name}.md", markdown(part))
-            write_text(folder / f"{part.name}.tex", latex(part))
-            write_text(folder / f"{part.name}.csv", "\ufeff" + comma_separated(part))  # Excel needs the mark.
+            files[f"{part.name}.md"] = markdown(part).encode()
+            files[f"{part.name}.tex"] = latex(part).encode()
+            files[f"{part.name}.csv"] = comma_separated(part).encode("utf-8-sig")  # Excel needs the mark.
+    return files
 
 
 def markdown(table: Table) -> str:

@@ -1,5 +1,6 @@
-"""A saved guard as a repository on the Hugging Face Hub, which is named `ORG/NAME[@REVISION]`."""
+"""A saved guard as a repository on the Hugging Face Hub, which is named `hf://ORG/NAME[@REVISION]`."""
 
+import logging
 import os
 import re
 from collections.abc import Iterator
@@ -7,39 +8,75 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from lightning_ood.errors import UserError
+from lightning_ood.hub_access import hub_answers
 
-_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?:@.+)?", re.ASCII)
+PREFIX = "hf://"
+REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _IN_A_NEW_REPOSITORY = {".gitattributes", "README.md"}
 
-
-def is_hub_name(path: Path) -> bool:
-    """Return whether `path` has the form of a name on the Hub. One that starts with an existing folder is a path."""
-    return bool(_NAME.fullmatch(path.as_posix())) and path.suffix != ".json" and not os.path.lexists(path.parts[0])
+log = logging.getLogger(__name__)
 
 
-def location(given: str | os.PathLike[str]) -> Path:
-    """Return what a user gave as a path. `./a/b` and a `Path` mean a folder, so they must not pass for a Hub name."""
-    path, may_be_name = Path(given), isinstance(given, str) and not given.startswith(".")
-    return path.absolute() if is_hub_name(path) and not may_be_name else path
+class HubName(str):
+    """`hf://ORG/NAME[@REVISION]`."""
+
+    @property
+    def repository(self) -> str:
+        return self.removeprefix(PREFIX).partition("@")[0]
+
+    @property
+    def revision(self) -> str | None:
+        return self.partition("@")[2] or None
 
 
-def download(path: Path, kind: str) -> Path:
-    """Return the repository's folder in the Hub's cache. Without a network, an earlier download is used."""
+def location(given: str | os.PathLike[str], revision: str | None = None) -> Path | HubName:
+    """Return what a user gave as a path, unless it says that it is on the Hub: by `hf://`, or by naming a revision.
+
+    `ORG/NAME` alone is a path. From the wrong folder, it would otherwise download a stranger's files.
+
+    >>> [isinstance(location(each), HubName) for each in ("hf://org/name", "org/name@v2", "org/name")]
+    [True, True, False]
+    """
+    if isinstance(given, str):
+        name, _, own_revision = given.removeprefix(PREFIX).partition("@")
+        could_be_local = os.path.lexists(name.partition("/")[0]) and not revision
+        names_a_revision = bool(revision or own_revision) and REPOSITORY.fullmatch(name) and not could_be_local
+        if (given.startswith(PREFIX) or names_a_revision) and not (revision and own_revision):
+            return HubName(f"{PREFIX}{name}@{revision or own_revision}".removesuffix("@"))
+    if revision:
+        raise UserError("`revision` goes with a plain hf://ORG/NAME on the Hub. Give one, or leave it out.")
+    return Path(given)
+
+
+def hint(missing: Path) -> str:
+    """Say how to name a repository, if the `missing` folder could be meant as one."""
+    name = missing.as_posix()
+    return f" For one on the Hugging Face Hub, write {PREFIX}{name}." if REPOSITORY.fullmatch(name) else ""
+
+
+def download(name: HubName, kind: str) -> Path:
+    """Return the repository's folder in the Hub's cache. Only if the Hub is out of reach is an earlier one used."""
     from huggingface_hub import HfApi
 
-    name, _, revision = path.as_posix().partition("@")
-    with _explaining(
-        f"There is no folder {path} in {Path.cwd()}, and the Hugging Face Hub gave no {kind} of that name"
-    ):
-        wanted = [f"{kind}.json", "parts-*", f"{kind}/*"]
-        folder = Path(HfApi().snapshot_download(name, revision=revision or None, allow_patterns=wanted))
+    with _explaining(f"The Hugging Face Hub gave no {kind} named {name}"):
+        reached = hub_answers(lambda: HfApi().model_info(name.repository, revision=name.revision))
+        folder = Path(
+            HfApi().snapshot_download(
+                name.repository,
+                revision=name.revision,
+                allow_patterns=[f"{kind}.json", "parts-*", f"{kind}/*"],
+                local_files_only=not reached,
+            )
+        )
+    if not reached:
+        log.warning("The Hugging Face Hub cannot be reached. Using %s@%s from the cache.", name.repository, folder.name)
     if not any((each / f"{kind}.json").is_file() for each in (folder, folder / kind)):
-        raise UserError(f"{path} on the Hugging Face Hub holds no {kind}. Name a repository that has a {kind}.json.")
+        raise UserError(f"{name} on the Hugging Face Hub holds no {kind}. Name a repository that has a {kind}.json.")
     return folder
 
 
 def upload(folder: Path, name: str, private: bool, branch: str | None, token: str | None) -> str:
-    """Replace the repository's guard in one commit, and return `NAME@COMMIT`."""
+    """Replace the repository's guard in one commit, and return `hf://NAME@COMMIT`."""
     from huggingface_hub import HfApi
 
     api = HfApi(token=token)
@@ -59,7 +96,7 @@ def upload(folder: Path, name: str, private: bool, branch: str | None, token: st
         commit = api.upload_folder(
             repo_id=name, folder_path=folder, revision=branch, delete_patterns="parts-*", commit_message="Save a guard"
         )
-    return f"{name}@{commit.oid}"
+    return f"{PREFIX}{name}@{commit.oid}"
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,7 +20,8 @@ from safetensors import SafetensorError
 
 from lightning_ood import __version__
 from lightning_ood.errors import UserError
-from lightning_ood.files import clear_temporaries, digest, replacing, write_text
+from lightning_ood.files import clear_temporaries, digest, replacing, sha256_of, write_text
+from lightning_ood.outputs import left_alone
 from lightning_ood.runs import hub
 from lightning_ood.runs.directory import Run
 
@@ -38,8 +39,8 @@ T = TypeVar("T")
 
 def find(path: str | os.PathLike[str], kind: str) -> Path:
     """Return the saved folder, given that folder, its manifest, the folder of its run or its name on the Hub."""
-    folder, manifest = Path(path).expanduser(), f"{kind}.json"
-    folder = hub.download(folder, kind) if hub.is_hub_name(folder) else folder
+    folder = hub.download(path, kind) if isinstance(path, hub.HubName) else Path(path).expanduser()
+    manifest = f"{kind}.json"
     folder = folder.parent if folder.name == manifest and folder.is_file() else folder
     for candidate in (folder, folder / kind):
         if (candidate / manifest).is_file():
@@ -51,7 +52,11 @@ def find(path: str | os.PathLike[str], kind: str) -> Path:
         raise UserError(f"{folder} is an export, which its own onnx_guard.py runs. Name the guard that it was made of.")
     if (folder / "predictor.json").is_file():
         raise UserError(f"{folder} is a predictor of sentence pairs. Use `lightning paraphrase score`.")
-    raise UserError(f"{folder} holds no {kind}: it has no {manifest}. Name a {kind}'s folder, or a finished run's.")
+    missing = "" if folder.is_absolute() or os.path.lexists(folder) else f" There is no such folder in {Path.cwd()}."
+    raise UserError(
+        f"{folder} holds no {kind}: it has no {manifest}.{missing} Name a {kind}'s folder, or a finished run's."
+        f"{hub.hint(folder) if missing else ''}"
+    )
 
 
 def check_free(folder: Path, kind: str) -> None:
@@ -62,6 +67,32 @@ def check_free(folder: Path, kind: str) -> None:
     others = [name for name in names if not name.startswith(".") and not _PARTS.fullmatch(name)]
     if others and not (f"{kind}.json" in others and any(map(_PARTS.fullmatch, names))):
         raise UserError(f"{folder} exists and is no {kind}, so it was left alone. Name a new or empty folder.")
+
+
+def check_related(folder: Path, source: Path, kind: str, known_as: Iterable[str] = ()) -> None:
+    """Refuse to replace a guard or predictor in `folder`, unless it goes back to the same fit as that in `source`.
+
+    Args:
+        known_as: The fingerprint of `source`, since format 1 did not store it.
+    """
+    if (folder / f"{kind}.json").exists() and _family(folder, kind).isdisjoint({*_family(source, kind), *known_as}):
+        raise left_alone(folder, f"holds a {kind} that is not related to the one in {source}")
+
+
+def _family(folder: Path, kind: str) -> set[str]:
+    """Return values of which related guards or predictors share one. A damaged manifest has none."""
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+        manifest = json.loads((folder / f"{kind}.json").read_bytes())
+        if kind == "predictor":  # Calibrating one leaves its trained models as they are.
+            return {each for name, each in manifest["files"].items() if name.endswith("model.safetensors")}
+        names = {
+            manifest["digest"],
+            manifest.get("fingerprint"),
+            manifest.get("parent"),
+            *manifest.get("ancestors", []),
+        }
+        return names - {None}
+    return set()
 
 
 def check_outside(output: str, folder: Path, option: str = "--output") -> None:
@@ -180,8 +211,3 @@ def _has_hash(path: Path, expected: str) -> bool:
         return False
     lines = path.read_bytes().replace(b"\r\n", b"\n").split(b"\n")
     return any(hashlib.sha256(end.join(lines)).hexdigest() == expected for end in (b"\n", b"\r\n"))
-
-
-def sha256_of(path: Path) -> str:
-    with path.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()

@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 from lightning_ood.chunks import chunks
 from lightning_ood.errors import UserError
 from lightning_ood.files import replacing_output
+from lightning_ood.outputs import STANDARD_OUTPUT
 from lightning_ood.progress import progress
 from lightning_ood.tables.formats import FORMATS, SUFFIXES
 from lightning_ood.tables.inputs import expanded
@@ -109,7 +110,7 @@ class _Destination:
     """Standard output, a device or pipe, or a file, which is written whole or not at all."""
 
     def __init__(self, output: str | os.PathLike[str] | None, table: Table) -> None:
-        self._path = None if output is None or os.fspath(output) in ("-", "/dev/stdout") else expanded(output)
+        self._path = None if output is None or os.fspath(output) in STANDARD_OUTPUT else expanded(output)
         self._name = str(self._path or "standard output")
         suffix = self._path.suffix.lower() if self._path else ""
         self.writer = _WRITERS.get(suffix, JsonLinesWriter)

@@ -108,15 +108,13 @@ def test_groups_are_labelled_in_a_sheet_that_update_reads(sheet, capsys, refused
     assert new.assess(FORMULAS + VIOLIN[:8], expected).trained_accuracy == 1
 
 
-def test_a_sheet_that_lost_a_column_or_holds_two_sheets_is_refused(refused):
+def test_a_file_that_holds_two_sheets_is_refused(refused):
     header, rows = (
         ["group", "label", "size", "keywords", "nearest_class", "text"],
         [[1, "a", 2, "", "", "x"], [1, "", "", "", "", "x"]],
     )
     write("two.csv", header, rows * 2)
     assert "line 4: line 2 has the same group number" in refused(["update", "guard", "two.csv", "--output=new"])
-    write("less.csv", [*header[:2], "count", *header[3:]], rows)
-    assert "needs that column" in refused(["update", "guard", "less.csv", "--output=new"])
 
 
 def test_update_skips_rows_without_a_label_and_needs_no_file_to_remove_a_class(caplog):

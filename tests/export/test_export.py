@@ -238,6 +238,17 @@ def test_nothing_but_an_earlier_export_is_written_over(run, tmp_path, refused):
     assert json.loads((run / "onnx" / "export.json").read_text())["format"] == 2
 
 
+@pytest.mark.parametrize("name", ["Dockerfile", "requirements.txt", "serving/app.py", "serving/mine.py"])
+def test_an_export_that_was_edited_is_kept_unless_that_is_overruled(run, tmp_path, refused, monkeypatch, name):
+    monkeypatch.setattr(export_folder, "write", lambda guard, *_: guard.calibration)  # Tracing takes long.
+    copy = shutil.copytree(run / "onnx", tmp_path / "copy")
+    (copy / name).write_text("# Mine.")
+    assert f"{copy / name} was edited or added" in refused(["export", run, "--output", copy])
+    assert (copy / name).read_text() == "# Mine."
+    export(run, "--output", copy, "--overwrite")
+    assert not (copy / name).exists()
+
+
 def test_the_pages_example_runs(run):
     [code] = re.findall(r"```python\n(.*?)```", (tiny.ROOT / "docs/export.md").read_text(), re.DOTALL)
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=run / "onnx", text=True)

@@ -68,7 +68,7 @@ def conclude(jobs: Sequence[Job], root: Path, drop_checkpoints: bool) -> int:
         from lightning_ood.experiments.reporting import write_report
 
         left_out = [f"{job.name} is left out: {job.outcome()[0]}." for job in jobs if not job.finished]
-        write_report([job.run for job in jobs if job.finished], root / "report.html", None, left_out)
+        write_report([job.run for job in jobs if job.finished], root / "report.html", None, left_out, overwrite=True)
         print(f"The report: {root / 'report.html'}")
     return int(not all(job.finished for job in jobs))
 
