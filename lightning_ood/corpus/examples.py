@@ -18,6 +18,12 @@ from lightning_ood.texts import FAULTS, copy_key, fault_of, is_missing, pair_key
 
 MAX_CLASSES = 10_000
 _FORMULA_ERRORS = {"#N/A", "#REF!", "#NAME?", "#VALUE!", "#DIV/0!", "#NUM!", "#NULL!", "#SPILL!", "#ERROR!"}
+_LABEL_AFTER = re.compile(r"[,;|\t]([^\W\d][\w./-]{0,60})$")
+_LABEL_BEFORE = re.compile(r"([^\W\d][\w./-]{0,60})[,;|\t]\S")
+_JOINED = (
+    "a quote opens here and closes on a later line, and joins what look like several rows. Remove that quote. If it "
+    "is one text, save the file as .xlsx or JSON Lines."
+)
 
 log = logging.getLogger(__name__)
 
@@ -71,9 +77,24 @@ def read_examples(
             written = found.check(checked_label, table.meant(row.values[label]), where)
         group_name, tag_name = (cell_text(row.values[column]) if column else None for column in (group, tag))
         examples.append(Example(where, text, written, group_name, tag_name, other))
+    note_joined_rows(table, examples, found)
     if not faults:
         found.report()
     return examples
+
+
+def note_joined_rows(table: Table, examples: Sequence[Example], faults: RowFaults) -> None:
+    """Add a fault for each text whose lines are labelled rows. Two stray quotes join them, and that is valid CSV."""
+    if table.typed or not table.spreadsheet:
+        return
+    labels = {row.class_name for row in examples}
+    for row in examples:
+        lines = (row.text or "").split("\n")
+        for found in (list(map(_LABEL_AFTER.search, lines[:-1])), list(map(_LABEL_BEFORE.match, lines[1:]))):
+            words = [match[1] for match in found if match]
+            if words and len(words) == len(found) and (len(words) > 1 or words[0] in labels):
+                faults.add(row.where, _JOINED)
+                break
 
 
 def checked_text(text: Any, where: str) -> str:

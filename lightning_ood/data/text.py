@@ -18,6 +18,7 @@ from lightning_ood.data.base import BaseData
 from lightning_ood.errors import UserError
 from lightning_ood.files import digest
 from lightning_ood.tables import ReadOptions
+from lightning_ood.tables.hub import source_names
 
 
 class TextData(BaseData):
@@ -153,14 +154,6 @@ class ListData(CorpusData):
         super().__init__(partial(replace, corpus, ood=sets), batch_size)
 
 
-def _listed(given: Any, name: str) -> list[str]:
-    """Return one source or several as a list, in which each occurs once."""
-    several = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
-    if not several:
-        raise UserError(f"data.{name} is an empty list. Name a file, or leave the option out.")
-    return list(dict.fromkeys(map(str, several)))
-
-
 class CustomData(CorpusData):
     """Your own texts. Missing splits are cut from `train`.
 
@@ -217,8 +210,8 @@ class CustomData(CorpusData):
             holdout_classes = [name for name in holdout_classes.split(",") if name.strip()]
         holdout = holdout_classes or []
         files = CorpusFiles(
-            {name: _listed(given, name) for name, given in named.items() if given},
-            {name: _listed(given, f"ood.{name}") for name, given in (ood or {}).items()},
+            {name: source_names(given, name) for name, given in named.items() if given},
+            {name: source_names(given, f"ood.{name}") for name, given in (ood or {}).items()},
             holdout if isinstance(holdout, int) else [str(name).strip() for name in holdout],
             ReadOptions(text_column, sheet, encoding, format),
             label_column,

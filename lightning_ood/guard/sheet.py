@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from lightning_ood.corpus.examples import Example, checked_label, checked_text
+from lightning_ood.corpus.examples import Example, checked_label, checked_text, note_joined_rows
 from lightning_ood.errors import UserError
 from lightning_ood.guard.discovery import Discovery
 from lightning_ood.guard.sheet_layout import Group, groups_of
@@ -80,6 +80,7 @@ def labelled_rows(table: Table, label_column: str) -> list[Example]:
             continue
         text = faults.check(checked_text, row.text, where)
         examples.append(Example(where, text, faults.check(checked_label, table.meant(label), where)))
+    note_joined_rows(table, examples, faults)
     faults.report()
     if not examples:
         raise UserError(

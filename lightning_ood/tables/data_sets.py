@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from lightning_ood.errors import UserError
+from lightning_ood.hub_access import hub_answers
 from lightning_ood.tables.table import Records
 
 PREFIX = "hf://datasets/"
 # To `datasets`, these names mean its built-in loaders, which would read whatever lies in the current folder.
 _LOADERS = {"arrow", "csv", "json", "pandas", "parquet", "text", "xml"}
-_REFUSALS = (401, 403, 404, 410)
 _CHECK_ACCESS = "Check the spelling and the connection, and run `hf auth login` if it is private or gated."
 
 Splits = dict[str, Any]
@@ -43,16 +43,17 @@ def _latest_commit(name: str) -> str | None:
     """Return None if the Hub cannot be reached. Raise its error if it refuses this user the data set."""
     from huggingface_hub import HfApi
 
-    api = HfApi()
-    try:
+    api, commit = HfApi(), None
+
+    def ask() -> None:
+        nonlocal commit
         found = api.dataset_info(name, timeout=30)
         if found.gated:  # Anyone may read its description.
             api.auth_check(name, repo_type="dataset")
-    except Exception as error:  # The classes of connection errors change with the library's HTTP client.
-        if getattr(getattr(error, "response", None), "status_code", None) in _REFUSALS:
-            raise PermissionError(error) from None
-        return None
-    return found.sha
+        commit = found.sha
+
+    hub_answers(ask)
+    return commit
 
 
 def load_from_folder(folder: Path, config: str | None) -> Splits:

@@ -2,10 +2,11 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from lightning_ood.errors import UserError, unknown
 from lightning_ood.tables import data_sets
@@ -88,6 +89,14 @@ class Source:
         if not candidates:
             raise UserError(f"{name} has the splits {', '.join(found)}. Name the one to use as {name}#SPLIT.")
         return candidates[0]
+
+
+def source_names(given: Any, option: str) -> list[str]:
+    """Return one source or several as a list, in which each occurs once."""
+    several = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
+    if not several:
+        raise UserError(f"data.{option} is an empty list. Name a file, or leave the option out.")
+    return list(dict.fromkeys(map(str, several)))
 
 
 def open_source(source: str, options: ReadOptions, splits: Sequence[str]) -> AbstractContextManager[Table]:

@@ -121,6 +121,7 @@ def test_a_training_file_without_labels_does_not_hide_those_of_another(order):
     [
         ("", "train", ["x.csv", "y.csv"]),
         ("--data.train a.csv", "train", "a.csv"),
+        ("--data.train [old].csv", "train", "[old].csv"),
         ("--data.train a.csv --data.train=007 --data.init_args.train b,c.csv", "train", ["a.csv", "007", "b,c.csv"]),
         ("--data.train a.csv b.csv --data.train [c.csv,d.csv]", "train", ["a.csv", "b.csv", "c.csv", "d.csv"]),
         ("--data.test a.csv --data.test hf://b/c:d#e", "test", ["a.csv", "hf://b/c:d#e"]),
@@ -158,6 +159,23 @@ def test_the_faulty_rows_of_all_files_are_counted_at_once():
     assert unlabelled.startswith("3 row(s): the row has no label")
     assert unlabelled_at == "a.csv, line 9; b.csv, line 2; c.csv, line 2"
     assert wide.startswith("1 row(s): 3 cells") and wide_at == "b.csv, line 3"
+
+
+@pytest.mark.parametrize(
+    ("content", "refused"),
+    [
+        ('text,label\n"Urgent: help,a\nrefund me,b\nit is 27",c\n', True),
+        ('label;text\na;"Urgent: help\nb;it is 27"\nb;more\n', True),
+        ('text,label\n"Hi,\nwhere is it",a\n"Thanks,John\nSent from my phone",b\n"1,000\n2,000\nor so",b\n', False),
+    ],
+)
+def test_stray_quotes_do_not_join_labelled_rows(tmp_path, content, refused):
+    (tmp_path / "a.csv").write_text(content)
+    if refused:
+        with pytest.raises(UserError, match=r"a\.csv, line 2: a quote opens here"):
+            CustomData("a.csv").read()
+    else:
+        assert CustomData("a.csv").classes == ["a", "b"]
 
 
 def test_the_faulty_rows_of_lists_are_counted_at_once():

@@ -93,6 +93,11 @@ def test_a_sheet_without_its_group_numbers_is_refused(kept):
         read(labelled_sheet()[["label", "text", *kept]])
 
 
+def test_two_sheets_in_one_file_are_refused():
+    with pytest.raises(UserError, match="line 15: line 2 has the same group number"):
+        read(pd.concat([labelled_sheet()] * 2))
+
+
 @pytest.mark.parametrize("gone", [[], HELPERS])
 def test_a_sheet_filtered_to_its_labelled_rows_is_refused(gone):
     with pytest.raises(UserError, match=r"2 row\(s\): .*texts are missing(?s:.*)line 2; edited.csv, line 3"):
