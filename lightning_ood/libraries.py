@@ -1,6 +1,7 @@
 """Adjustments to Lightning, jsonargparse and torch, with the uses of their internals that have no public form."""
 
 import logging
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,6 +26,10 @@ _SILENCED = (
     ".*LeafSpec",
     ".*The `srun` command is available",
 )
+# Lightning's advertisements, and lines that a user of our commands cannot act on.
+_SILENCED_LINES = re.compile("Tip:|^TPU available: False|has Tensor Cores")
+# Each of these packages sends the messages of all four to its own logger when it is imported. The last import wins.
+_LIGHTNING_PACKAGES = ("pytorch_lightning", "lightning_fabric", "lightning.pytorch", "lightning.fabric")
 
 
 def _other_lightnings_callback() -> Any:
@@ -46,13 +51,18 @@ def quieten_libraries() -> None:
     for message in _SILENCED:
         warnings.filterwarnings("ignore", message=message)
     warnings.filterwarnings("ignore", category=JsonargparseDeprecationWarning)
-    logging.getLogger("pytorch_lightning.utilities.rank_zero").addFilter(lambda record: "Tip:" not in str(record.msg))
+    for package in _LIGHTNING_PACKAGES:
+        logging.getLogger(f"{package}.utilities.rank_zero").addFilter(_is_worth_showing)
+
+
+def _is_worth_showing(record: logging.LogRecord) -> bool:
+    return not _SILENCED_LINES.search(str(record.msg))
 
 
 @contextmanager
 def quiet_lightning() -> Iterator[None]:
     """Hide Lightning's informational messages and advice within the block."""
-    levels = {logger: logger.level for logger in map(logging.getLogger, ("pytorch_lightning", "lightning_fabric"))}
+    levels = {logger: logger.level for logger in map(logging.getLogger, _LIGHTNING_PACKAGES)}
     for logger in levels:
         logger.setLevel(logging.WARNING)
     try:
