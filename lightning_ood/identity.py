@@ -1,19 +1,25 @@
 """How stored files name classes and their settings, so that two runs can be compared and a class found again."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import partial
 from importlib import import_module
 from types import ModuleType
 from typing import Any
 
 from lightning_ood.errors import UserError, unknown
 from lightning_ood.files import digest
+from lightning_ood.used_code import is_installed, used_code
 
 _PINNED_BY_VERSION = {"lightning_ood", "builtins", "abc", "typing", "torch", "pytorch_lightning", "lightning_fabric"}
 
 
+def _package(cls: type) -> str:
+    return cls.__module__.partition(".")[0]
+
+
 def _is_users(cls: type) -> bool:
-    return cls.__module__.partition(".")[0] not in _PINNED_BY_VERSION
+    return _package(cls) not in _PINNED_BY_VERSION
 
 
 def _source(cls: type) -> str:
@@ -23,12 +29,56 @@ def _source(cls: type) -> str:
         return cls.__qualname__
 
 
-def describe_class(cls: type) -> dict[str, Any]:
-    """Describe one of our classes by its bare name, and a user's by its import path and a hash of its source."""
+def _held(value: object) -> Iterator[Any]:
+    """Yield the functions and classes in `value`, and the class of each other object."""
+    if isinstance(value, partial):
+        yield from _held([value.func, value.args, value.keywords])
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _held(item)
+    else:
+        yield value if inspect.isroutine(value) or isinstance(value, type) else type(value)
+
+
+def code_digest(cls: type, attributes: Mapping[str, Any] | None = None) -> dict[str, str]:
+    """Return `code`, a hash of all the user's code that `cls` and an instance's `attributes` use, if there is any."""
+    if not _is_users(cls):
+        return {}
+    extends_ours = any(_package(parent) == "lightning_ood" for parent in cls.__mro__)
+
+    def is_own(module: str) -> bool:
+        """A package that extends our classes is the user's own, even if it is installed."""
+        package = module.partition(".")[0]
+        if package in _PINNED_BY_VERSION:
+            return False
+        return (extends_ours and package == _package(cls)) or not is_installed(package)
+
+    held = list(_held(attributes or {}))
+    functions = [getattr(each, "__name__", "") for each in held if inspect.isroutine(each)]  # A library's count too.
+    code = used_code([*cls.__mro__, *held], is_own)
+    return {"code": digest([code, functions])} if code else {}
+
+
+def as_recorded(described: Any, stored: Any) -> Any:
+    """Return `described` without each hash of `code` that `stored` lacks, as an earlier release recorded none."""
+    if isinstance(described, Mapping) and isinstance(stored, Mapping):
+        kept = [key for key in described if key != "code" or key in stored]
+        return {key: as_recorded(described[key], stored.get(key)) for key in kept}
+    if isinstance(described, list) and isinstance(stored, list) and len(described) == len(stored):
+        return list(map(as_recorded, described, stored))
+    return described
+
+
+def describe_class(cls: type, attributes: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Describe one of our classes by its bare name, and a user's by its import path and hashes of its code.
+
+    `source` is a hash of the class itself, and `code` of all that it uses.
+    """
     if not _is_users(cls):
         return {"class_path": cls.__name__}
     sources = [_source(parent) for parent in cls.__mro__ if _is_users(parent)]
-    return {"class_path": f"{cls.__module__}.{cls.__qualname__}", "source": digest(sources)}
+    path = f"{cls.__module__}.{cls.__qualname__}"
+    return {"class_path": path, "source": digest(sources), **code_digest(cls, attributes)}
 
 
 def find_class(path: object, package: ModuleType, base: type) -> Any:
@@ -78,4 +128,4 @@ def describe(instance: object, depth: int = 3) -> dict[str, Any]:
         key: _setting(value, depth) for key, value in vars(instance).items() if key not in ("training", "_parameters")
     }
     settings = {key: value for key, value in held.items() if value or not key.startswith("_")}
-    return describe_class(type(instance)) | {"settings": settings}
+    return describe_class(type(instance), vars(instance)) | {"settings": settings}

@@ -113,6 +113,12 @@ class BaseModule(LightningModule, ABC):
     def inputs_to_predict(self, batch: Any) -> Sequence[Any]:
         """Return the texts or pairs of a batch that comes from a user's own loader."""
 
+    @property
+    def hparams_initial(self) -> dict[str, Any]:
+        """What Lightning sends to the loggers. The classes' names are the user's data, so it has only their number."""
+        given = super().hparams_initial
+        return {key: len(value) if key == "classes" else value for key, value in given.items()}
+
     def default_epochs(self, rows: int) -> int | None:
         """Return how long to train on so many rows, if the module has a rule for that."""
         return None
@@ -125,7 +131,7 @@ class BaseModule(LightningModule, ABC):
         """Return the settings that affect the result. The backbone is given by its hash, not by its name or path."""
         given = {key: value for key, value in self.hparams.items() if not key.startswith("_")}
         given |= {"backbone": self.network.fingerprint} if self.backbone else {}
-        return describe_class(type(self)) | given | {"lr": self.lr}
+        return describe_class(type(self), vars(self)) | given | {"lr": self.lr}
 
     @property
     def fuses(self) -> bool:

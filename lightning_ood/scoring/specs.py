@@ -13,7 +13,7 @@ from lightning_ood import detectors
 from lightning_ood.corpus.splits import check_name
 from lightning_ood.detectors import Detector, Fusion
 from lightning_ood.errors import UserError, unknown
-from lightning_ood.identity import describe_class, find_class, is_plain
+from lightning_ood.identity import as_recorded, describe_class, find_class, is_plain
 from lightning_ood.runs.claims import differences
 from lightning_ood.scoring.presets import AUTO_CHOICES, OVERRIDABLE_PRESETS, PRESETS
 from lightning_ood.scoring.views import View
@@ -70,7 +70,7 @@ def resolve(
                 f"The detector name {name!r} already stands for other settings: {'; '.join(changes)}. "
                 "Give the new settings a name of their own."
             )
-        scope[name] = resolved[name] = spec
+        scope[name] = resolved[name] = as_recorded(spec, scope[name]) if taken else spec
     return resolved
 
 
@@ -79,7 +79,7 @@ def _as_stored(completed: Spec, stored: Spec) -> Spec:
     if "fuse" in completed:
         parts = zip(completed["fuse"], stored["fuse"], strict=True)
         return completed | {"fuse": [_as_stored(new, old) if isinstance(old, dict) else new for new, old in parts]}
-    return completed | ({"source": stored["source"]} if "source" in stored else {})
+    return completed | ({key: stored[key] for key in ("source", "code") if key in stored})
 
 
 def auto_named(spec: Spec) -> str | None:
@@ -154,7 +154,7 @@ def _fusion(written: Mapping[str, Any], scope: Mapping[str, Spec]) -> Spec:
 
 
 def _reading(written: Mapping[str, Any]) -> Spec:
-    for key in written.keys() - {"class_path", "init_args", "view", "combine", "source"}:
+    for key in written.keys() - {"class_path", "init_args", "view", "combine", "source", "code"}:
         raise unknown("key", key, ["name", "class_path", "init_args", "view", "combine"])
     cls = find_class(written["class_path"], detectors, Detector)
     names = written["view"] if isinstance(written["view"], list) and written["view"] else [written["view"]]

@@ -9,7 +9,7 @@ from pytorch_lightning import Trainer, callbacks
 from lightning_ood.data import BenchmarkData
 from lightning_ood.data.base import BaseData
 from lightning_ood.errors import UserError
-from lightning_ood.identity import describe
+from lightning_ood.identity import code_digest, describe
 from lightning_ood.modules.base import BaseModule
 from lightning_ood.runs.claims import differences
 from lightning_ood.runs.directory import Run
@@ -59,7 +59,7 @@ def recipe_of(trainer: Trainer, data: BaseData, **parts: Any) -> dict[str, Any]:
 
     Stored runs are compared by its hash, so a setting that a later release adds must stay out while it has its default.
     """
-    recipe = {**parts, "data": data.recipe(), "trainer": _result_settings(trainer)}
+    recipe = {**parts, "data": data.recipe() | code_digest(type(data)), "trainer": _result_settings(trainer)}
     return dict(json.loads(json.dumps(recipe, default=str)))
 
 

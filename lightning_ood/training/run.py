@@ -25,6 +25,7 @@ from lightning_ood.callbacks.results import ResultsWriter
 from lightning_ood.data.base import BaseData
 from lightning_ood.errors import UserError
 from lightning_ood.files import digest, link_or_copy, replacing, write_text
+from lightning_ood.identity import as_recorded
 from lightning_ood.libraries import skip_training
 from lightning_ood.loggers.metrics_file import LoggedStep, MetricsFile, read_rows
 from lightning_ood.loggers.wandb_runs import chosen_loggers, wandb_running
@@ -161,6 +162,7 @@ class Training(ABC):
         """Train and evaluate. `config` is the text of the run's `config.yaml`."""
         recipe = self.recipe()
         if self.ckpt_path and self.run.existing_entries():
+            recipe = as_recorded(recipe, self.run.read_recipe())
             self._check_same_recipe(recipe)
         if self.ckpt_path and self.run.finished:
             if is_rank_zero():

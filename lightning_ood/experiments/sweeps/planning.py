@@ -18,6 +18,7 @@ from lightning_ood.encoders.pretrained import load_config
 from lightning_ood.errors import UserError
 from lightning_ood.experiments.sweeps.jobs import Job
 from lightning_ood.files import digest
+from lightning_ood.identity import as_recorded
 from lightning_ood.paraphrase.corpus import targets_for
 from lightning_ood.progress import progress
 from lightning_ood.runs.claims import recipe_changes
@@ -82,7 +83,8 @@ def _check_experiment(
         for job in group if started_runs else ():
             run = job.run if job.run.started else started_runs[0]  # One folder's seeds have one recipe.
             stored = run.read_recipe()
-            if changes := recipe_changes(stored, recipe | ({"seed": job.seed} if run == job.run else {})):
+            planned = as_recorded(recipe, stored) | ({"seed": job.seed} if run == job.run else {})
+            if changes := recipe_changes(stored, planned):
                 job.obstacle = f"{run.path} has another recipe: {'; '.join(changes)}. Choose another --run_dir."
     except UserError as error:
         if only_reads:
