@@ -19,9 +19,29 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.loggers import Logger, WandbLogger
 from pytorch_lightning.utilities import rank_zero_info
 
+from lightning_ood.corpus.own import HOLDOUT
 from lightning_ood.files import write_text
 from lightning_ood.libraries import wandb_arguments
 from lightning_ood.loggers.metrics_file import LoggedStep
+
+
+def keep_data_private(loggers: Iterable[Logger]) -> None:
+    """Keep each wandb run from collecting more than we log to it."""
+    private = {
+        "console": os.environ.get("WANDB_CONSOLE", "off"),  # Warnings quote rows, and `predict` prints them.
+        "save_code": False,  # The code comes with a git diff, which can hold a data file.
+        "x_disable_meta": True,  # The metadata holds the command line, which can name classes.
+    }
+    for logger in loggers:
+        if isinstance(logger, WandbLogger):
+            options, _ = wandb_arguments(logger)
+            own = options.get("settings") or {}  # The parser fills a config's `settings` up with wandb's defaults.
+            options["settings"] = own | private if isinstance(own, dict) else own.model_copy(update=private)
+
+
+def without_class_names(departures: Iterable[str]) -> list[str]:
+    """Shorten the one departure that names classes."""
+    return [re.sub(rf"(?s)(?<= as {HOLDOUT}): .*", ": some classes", note) for note in departures]
 
 
 @contextmanager
@@ -57,6 +77,7 @@ def _start(
     import wandb
 
     os.environ.setdefault("WANDB_SILENT", "true")  # Its closing summary would push the results off the screen.
+    keep_data_private([logger])
     options, made_offline = wandb_arguments(logger)
     if options.get("anonymous") is None:  # Lightning always passes it, and wandb then warns that it has no effect.
         options.pop("anonymous", None)
@@ -83,7 +104,7 @@ def _start(
         offline = "the run could not start online: " + str(error).strip().partition("\n")[0]
         wandb.teardown()
         run, resumed = open_run(online=False)
-    run.config.update(dict(config), allow_val_change=True)
+    run.config.update({**config, "departures": without_class_names(config["departures"])}, allow_val_change=True)
     plot_by_epoch(logger, ["val/accuracy", "val/macro_f1", "val/auroc", "val/loss"])
     for step, metrics in () if resumed else history:
         plot_by_epoch(logger, [key for key in metrics if key.startswith(("track/", "probe/", "cka/"))])

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 
 from lightning_ood.report.text import decimals, shown
 
@@ -33,6 +34,18 @@ class Share(NamedTuple):
 
 
 Cell = Share | str | int | None
+
+
+class FromData(str):
+    """A cell that quotes the user's data. By default, wandb gets its `stand_in` instead."""
+
+    stand_in: str | None
+
+
+def from_data(text: str, stand_in: str | None = None) -> FromData:
+    cell = FromData(text)
+    cell.stand_in = stand_in
+    return cell
 
 
 def share(value: float | None) -> Share | None:
@@ -110,10 +123,13 @@ class Table:
 
 @dataclass
 class Picture:
+    """A figure. `stand_ins` has each label in it that quotes the user's data, with what wandb gets by default."""
+
     name: str
     title: str
     caption: str
     figure: Figure
+    stand_ins: Mapping[Text, str] = field(default_factory=dict)
 
 
 @dataclass

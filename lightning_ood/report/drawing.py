@@ -10,6 +10,7 @@ import matplotlib.style
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.legend import Legend
 
 from lightning_ood.report.text import shown
 
@@ -74,12 +75,13 @@ def facets(titles: Sequence[str], x: str, y: str, tall: float = 2.0, **sharing: 
     return figure, grid[: len(titles)]
 
 
-def legend(figure: Figure, entries: Mapping[str, Artist], **options: Any) -> None:
+def legend(figure: Figure, entries: Mapping[str, Artist], **options: Any) -> Legend:
     """Put a legend above the plots. Labels are passed explicitly, since matplotlib skips any that starts with `_`."""
     labels = [shown(label, 48) for label in entries]
     columns = max(1, int(figure.get_figwidth() * 12 / (max(map(len, labels)) + 8)))
     figure.set_figheight(figure.get_figheight() + 0.22 * (len(labels) // columns))
-    figure.legend(list(entries.values()), labels, loc="outside upper center", ncols=columns, handlelength=3, **options)
+    handles = list(entries.values())
+    return figure.legend(handles, labels, loc="outside upper center", ncols=columns, handlelength=3, **options)
 
 
 def rendered(figure: Figure, form: str) -> bytes:

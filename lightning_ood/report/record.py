@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from lightning_ood.errors import UserError
 from lightning_ood.files import digest
 from lightning_ood.guard.audit import metrics_by_set
-from lightning_ood.report.document import Share
+from lightning_ood.report.document import FromData, Share, from_data
 from lightning_ood.report.text import GUARD, detector_of, guard_row, texts_behind, with_guard
 from lightning_ood.runs.directory import Run
 from lightning_ood.scoring.presets import PRESETS
@@ -60,6 +60,13 @@ class FinishedRun:
         """The metrics by OOD set and detector, with the guard's. Where a run did not store those, its scores tell."""
         guard = self.results.get("guard")
         return with_guard(self.results, guard.get("ood") or metrics_by_set(self.tables) if guard else {})
+
+    def class_cell(self, name: str | None) -> FromData | None:
+        """Return a class's name. Its stand-in is its position in the run's `classes`."""
+        if name is None:
+            return None
+        classes = self.results["classes"]
+        return from_data(name, f"class {classes.index(name)}" if name in classes else "another class")
 
     def mean(self, detector: str, metric: str) -> float:
         """Return a detector's metric, averaged over the OOD sets."""

@@ -167,12 +167,17 @@ def tsne_pictures(record: FinishedRun) -> Iterator[Picture]:
         figures = f": FAR95 of {detector} {100 * record.mean(detector, 'far95'):.{digits}f}" if measured else ""
         axes.set(title=f"{_SOURCES[source]}{figures}", xticks=[], yticks=[])
         axes.spines[:].set_visible(False)
-    legend(figure, entries, markerscale=1.6)
+    labels = dict(zip(entries, legend(figure, entries, markerscale=1.6).get_texts(), strict=True))
+    stand_ins = {
+        labels[f"test: {name}"]: f"test: class {number}"
+        for number, name in enumerate(record.results["classes"])
+        if f"test: {name}" in labels
+    }
     caption = f"t-SNE of the {pooling} features of {len(rows['test']):,} test texts"
     if record.ood_sets:
         mean = ", averaged over the OOD sets" if len(record.ood_sets) > 1 else ""
         caption += f" and {ends[-1] - ends[0]:,} OOD texts (black). FAR95 is from all texts{mean}"
-    yield Picture("tsne", "The features", f"{caption}. Distances between clusters mean little.", figure)
+    yield Picture("tsne", "The features", f"{caption}. Distances between clusters mean little.", figure, stand_ins)
 
 
 def _features(record: FinishedRun, source: str, rows: Mapping[str, Any]) -> dict[str, Values]:

@@ -9,7 +9,7 @@ from lightning_ood.guard.calibration import CAVEATS
 from lightning_ood.metrics.bootstrap import RESAMPLES, intervals
 from lightning_ood.progress import progress
 from lightning_ood.report import dynamics, glossary, open_intent, published, score_plots
-from lightning_ood.report.document import Cell, Picture, Report, Share, Table, share
+from lightning_ood.report.document import Cell, Picture, Report, Share, Table, from_data, share
 from lightning_ood.report.drawing import style
 from lightning_ood.report.record import Experiment, FinishedRun
 from lightning_ood.report.text import (
@@ -35,7 +35,6 @@ from lightning_ood.report.text import (
     texts_behind,
 )
 
-TEXT = "Text"  # The only column that holds texts of the data.
 _MISTAKES, _GROUPS = 15, 10
 _FEWEST_TO_RESAMPLE = 10  # Resamples of fewer texts often all agree, which would pass for certainty.
 
@@ -158,9 +157,11 @@ def _guard(record: FinishedRun) -> Iterator[Table]:
     ]
     for kind in guard["by"]:
         note, groups = most_rejected_groups(guard, kind, _GROUPS)
-        title = f"test by {guard['column'] if kind == 'column' else kind}{note}"
-        for key, rate in groups.items():
-            row: dict[str, Cell] = {"Set": title, "Group": key, "Texts": rate["texts"]}
+        title = from_data(f"test by {guard['column'] if kind == 'column' else kind}{note}", f"test by {kind}{note}")
+        for rank, (key, rate) in enumerate(groups.items(), start=1):
+            names = {"length": key, "class": record.class_cell(key)}
+            group = names.get(kind, from_data(key, f"value {rank}"))
+            row: dict[str, Cell] = {"Set": title, "Group": group, "Texts": rate["texts"]}
             row["Rejected"] = Share(rate["rejected"], texts=rate["texts"])
             rows.append(row | {"Remark": ABOVE_CHANCE if rate["high"] else ""})
     notes = [
@@ -184,9 +185,9 @@ def _mistakes(record: FinishedRun) -> Iterator[Table]:
         return {
             "OOD set": None if name == "test" else name,
             "Row": number + 1,
-            TEXT: found["text"],
-            "Label": found.get("label"),
-            "Prediction": found.get("prediction"),
+            "Text": from_data(found["text"]),
+            "Label": record.class_cell(found.get("label")),
+            "Prediction": record.class_cell(found.get("prediction")),
             "Confidence": share(found.get("confidence")),
             "Guard": verdict,
         }

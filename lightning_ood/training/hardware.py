@@ -21,6 +21,7 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException, SI
 from lightning_ood.encoders.devices import find_device, if_out_of_memory
 from lightning_ood.errors import UserError
 from lightning_ood.libraries import compiler_failure
+from lightning_ood.loggers.wandb_runs import keep_data_private
 
 _SMALLER_BATCHES = (
     "Lower --data.batch_size, and raise --trainer.accumulate_grad_batches by the same factor to keep the size of a "
@@ -78,6 +79,7 @@ def make_trainer(settings: Mapping[str, Any]) -> Trainer:
             raise MisconfigurationException(f"{error} Without a GPU, use --trainer.accelerator cpu.") from error
         if cluster := getattr(trainer.strategy, "cluster_environment", None):  # Lightning checks only when it starts.
             cluster.validate_settings(trainer.num_devices, trainer.num_nodes)
+    keep_data_private(trainer.loggers)
     return trainer
 
 
