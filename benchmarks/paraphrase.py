@@ -56,7 +56,7 @@ def six_passes(predictor: Predictor, pairs: list[Pair]) -> list[float]:
 
 
 def ours(predictor: Predictor, pairs: list[Pair]) -> list[float]:
-    return [each.score for each in predictor.predict(pairs)]
+    return [each.score for each in predictor.predict(pairs, method="gapx")]
 
 
 def every_pair_unfamiliar(predictor: Predictor, pairs: list[Pair]) -> list[float]:

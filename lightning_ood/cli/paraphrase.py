@@ -8,6 +8,7 @@ from lightning_ood.cli.options import (
     DEVICE_HELP,
     OUTPUT_HELP,
     REPEATABLE,
+    Once,
     add_reading_options,
     exiting_on_sigterm,
     new_parser,
@@ -34,7 +35,9 @@ def evaluate(args: list[str]) -> int:
     parser.add_argument("--cap", type=int, metavar="N", help="the most pairs to keep of each added target")
     constant = parser.add_mutually_exclusive_group()
     constant.add_argument("--c", type=float, help="show the figures for this C; the runs keep their own")
-    constant.add_argument("--calibration", metavar="FILE", help="likewise, for the C that these labelled pairs choose")
+    constant.add_argument(
+        "--calibration", action=Once, metavar="FILE", help="likewise, for the C that these labelled pairs choose"
+    )
     parser.add_argument("--device", help=DEVICE_HELP)
     add_reading_options(parser, ["text1", "text2", "label"])
     options = parser.parse_args(args)
@@ -79,7 +82,7 @@ def score(args: list[str]) -> int:
     )
     parser = _predictor_parser("score", about, ["text1", "text2"])
     parser.add_argument("--output", metavar="OUT", help=OUTPUT_HELP)
-    about = "gapx, gap, oodp, idp, classifier or blend (default: gapx, or blend with --share or a calibrated predictor)"
+    about = "blend, classifier, gapx, gap, oodp or idp (default: blend; classifier for under 20 pairs; gapx with a C)"
     parser.add_argument("--method", help=about)
     parser.add_argument("--c", type=float, help="in place of the predictor's own C")
     options = parser.parse_args(args)
@@ -96,7 +99,8 @@ def score(args: list[str]) -> int:
         judge = Judge(predictor._state, options.method, options.c, options.share)
         counts = score_table(predictor, judge, table, second, options.output)
     rows = counts.pop("rows", 0)
-    how = f" with C = {judge.c:.3g}" if judge.method in ("gapx", "gap", "oodp") else ""
+    how = f" with {judge.method}"
+    how += f" and C = {judge.c:.3g}" if judge.method in ("gapx", "gap", "oodp") else ""
     how += f" for a share of paraphrases of {judge.share:.0%}" if judge.share else ""
     print_counts(f"Scored {rows:,} row(s){f' {judge.rule.summary}' if judge.rule else how}.", counts, rows)
     return 0

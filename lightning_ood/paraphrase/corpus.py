@@ -48,8 +48,11 @@ class PairCorpus:
         return {"train": self.train, **self.held_out}
 
 
-def prepared(corpus: PairCorpus, caps: Mapping[str, int | None], seed: int, source: str) -> PairCorpus:
-    """Remove pairs that splits share, apply the caps and check the labels. Messages call the training data `source`."""
+def prepared(corpus: PairCorpus, caps: Mapping[str, int | None], seed: int, source: str, listed: bool) -> PairCorpus:
+    """Remove pairs that splits share, apply the caps and check the labels. Messages call the training data `source`.
+
+    A `listed` data set keeps the training pairs that are also test pairs, as it does in the paper.
+    """
     splits, departures = corpus.splits, list(corpus.departures)
     tested = {key for target in corpus.targets.values() for key in target.keys}
     rows = [row for row, key in enumerate(corpus.validation.keys) if key not in tested]
@@ -61,12 +64,17 @@ def prepared(corpus: PairCorpus, caps: Mapping[str, int | None], seed: int, sour
     if dropped := len(corpus.train) - len(rows):
         splits["train"] = corpus.train.take(rows)
         departures.append(f"{dropped} training pair(s) left out, since they are also for validation or calibration")
+    rows = [row for row, key in enumerate(splits["train"].keys) if listed or key not in tested]
+    if leaked := len(splits["train"]) - len(rows):
+        splits["train"] = splits["train"].take(rows)
+        departures.append(f"{leaked} training pair(s) left out, since they are also test pairs")
     splits, notes = cap_splits(splits, caps, {"targets": corpus.targets, "test": list(corpus.targets)[:1]}, seed)
     departures += notes
     targets = {name: splits.pop(name) for name in corpus.targets}
     for name, split in splits.items():
         if len(set(split.labels)) < 2:
-            apart = {"train": dropped and "for validation", "validation": shared and "a test pair"}.get(name)
+            of_train = "a test pair" if leaked else dropped and "for validation"
+            apart = {"train": of_train, "validation": shared and "a test pair"}.get(name)
             raise UserError(
                 f"{source}: the {len(split)} pairs of the {name} split lack the label {int(1 not in split.labels)}. "
                 "Give several of both "

@@ -15,6 +15,7 @@ from lightning_ood.errors import UserError
 from lightning_ood.paraphrase.corpus import PairCorpus, PairReader, prepared, targets_for
 from lightning_ood.paraphrase.models import words
 from lightning_ood.tables import ReadOptions
+from lightning_ood.tables.hub import source_names
 
 _MOST_WORDS = 50_000
 
@@ -24,7 +25,7 @@ class PairData(BaseData):
 
     Args:
         benchmark: The source: `qqp`, `paws`, `pit`, or the shipped sample `questions`.
-        train: A file of your own pairs, which then takes the place of `benchmark`. Missing splits are cut from it.
+        train: One or more files of your own pairs, in place of `benchmark`. Missing splits are cut from them.
         validation: Pairs like those of `train`, on which λ is fitted and C is chosen.
         test: The test split that goes with `train`.
         calibration: Labelled pairs like those that you will score, to choose C on instead.
@@ -45,10 +46,10 @@ class PairData(BaseData):
     def __init__(
         self,
         benchmark: str | None = None,
-        train: str | None = None,
-        validation: str | None = None,
-        test: str | None = None,
-        calibration: str | None = None,
+        train: list[str] | str | None = None,
+        validation: list[str] | str | None = None,
+        test: list[str] | str | None = None,
+        calibration: list[str] | str | None = None,
         targets: list[str] | str | None = None,
         text1_column: str = "text1",
         text2_column: str = "text2",
@@ -71,7 +72,7 @@ class PairData(BaseData):
         self.label: int | None = None  # The only class that the loaders yield, if any.
         self.labelled_targets = True  # Otherwise, labels are read only for the source's own splits.
         files = {"train": train, "validation": validation, "test": test, "calibration": calibration}
-        self._files = {name: str(file) for name, file in files.items() if file}
+        self._files = {name: source_names(given, name) for name, given in files.items() if given}
         self._targets = targets_for(self.name, targets)
         self._reader = PairReader(
             ReadOptions(text1_column, sheet, encoding, format, pairs=True), text2_column, label_column
@@ -79,13 +80,16 @@ class PairData(BaseData):
 
     @cached_property
     def corpus(self) -> PairCorpus:
-        examples = {name: self._reader.examples(file, name) for name, file in self._files.items()}
+        examples = {
+            name: [row for file in files for row in self._reader.examples(file, name)]
+            for name, files in self._files.items()
+        }
         targets = {
             name: file and self._reader.read(file, "test", self.labelled_targets)
             for name, file in self._targets.items()
         }
         wanted = {name: ["test"] for name, pairs in targets.items() if not pairs}
-        source = self._files.get("train")
+        source = " and ".join(self._files.get("train", []))
         listed, departures = load_pairs(wanted if source else wanted | {self.name: ["train", "validation", "test"]})
         if source:
             examples |= cut(examples["train"], {"validation", "test"} - set(examples), self.sample_seed, source)
@@ -95,7 +99,7 @@ class PairData(BaseData):
             pairs = targets[name] or listed[name]["test"]
             tests[name] = pairs if self.labelled_targets else replace(pairs, labels=[0] * len(pairs))
         corpus = PairCorpus(targets=tests, departures=departures, **own)
-        return prepared(corpus, self.caps, self.sample_seed, source or self.name)
+        return prepared(corpus, self.caps, self.sample_seed, source or self.name, listed=not source)
 
     @cached_property
     def vocabulary(self) -> list[str]:

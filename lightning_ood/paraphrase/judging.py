@@ -46,8 +46,8 @@ class Judgement:
         score: Higher for a paraphrase. It is no probability, and each branch has a scale of its own.
         prediction: 1 for a paraphrase, and otherwise 0. That is a score above 0, unless one of the paper's methods is
             given a `share`.
-        unfamiliarity: λ, from 0 to 1: the share of the source's pairs that are at least as familiar. Only `gap`,
-            `gapx` and a `blend` without a stored rule compute it.
+        unfamiliarity: λ, from 0 to 1: the share of the source's pairs that are at least as familiar. It is None with a
+            stored rule, and if you ask for `idp`, `oodp` or `classifier`.
         branch: What gave the score: for `gapx`, `classifier` or `gap`, and otherwise the method.
         truncated: Whether a model read only a part of the pair.
         reason: Why the pair could not be scored: `empty`, `not_text`, `too_long`, `model_failure`, and in a file
@@ -87,6 +87,17 @@ def rule_for(state: PredictorState, values: Values, share: float | None, labels:
     return rule_without_source(values, share)
 
 
+def _default_method(state: PredictorState, c: float | None, share: float | None) -> str:
+    """Return the best measured method that uses what the user gave, and that the predictor can support."""
+    if c is not None:
+        return "gapx"
+    if state.rule or share is not None:
+        return BLEND
+    if state.calibration.c_from != "validation":  # The user gave C, or pairs to choose it on, when training.
+        return "gapx"
+    return BLEND if state.source else "classifier"
+
+
 class Judge:
     """Judges one call's pairs.
 
@@ -96,7 +107,7 @@ class Judge:
     """
 
     def __init__(self, state: PredictorState, method: str | None, c: float | None, share: float | None) -> None:
-        self.method = method or (BLEND if c is None and (state.rule or share is not None) else "gapx")
+        self.method = method or _default_method(state, c, share)
         if self.method not in (*METHODS, BLEND):
             raise unknown("method", method, (*METHODS, BLEND))
         if c is not None and self.method == BLEND:
@@ -108,10 +119,17 @@ class Judge:
         if self.adapts and not state.source and (self.method != BLEND or not self.share):
             raise UserError(_NO_SOURCE)
         self.uses_lambda = self.method in ("gap", "gapx") or (self.method == BLEND and self.adapts)
+        self.uses_lambda |= not method and self.method == "classifier"  # To warn of pairs that are unlike the source.
+        self._is_default_blend = not method and self.method == BLEND and not state.rule and bool(state.source)
         self._has_own_c = c is not None or state.calibration.c_from != "validation"
         self._state, self._offset, self._threshold = state, 0.0, 0.0
         self._pairs = self._unfamiliar = 0
         self._latest_losses = np.zeros(0)
+
+    def expect(self, pairs: int) -> None:
+        """Take note that at most so many pairs come. If they are too few to adapt to, the default is the classifier."""
+        if self._is_default_blend and pairs < FEWEST_PAIRS:
+            self.method, self.adapts = "classifier", self.share is not None
 
     def judge(
         self, chunks: Iterable[tuple[T, Measured]], waiting: float = math.inf
@@ -129,6 +147,7 @@ class Judge:
                         count += len(chunk[1].cut)
                 except UserError as error:  # The rows before it are answered first, as with any other method.
                     failure = error
+                self.expect(count)
                 self._adapt(seen := joined(parts))
                 held.seek(0)
                 for own, measured in (pickle.load(held) for _ in parts):

@@ -58,11 +58,14 @@ class Predictor:
 
         Args:
             method: The paper's `gapx`, `gap`, `oodp`, `idp` or `classifier`, or `blend`, which adapts to the pairs that
-                it is given. The default is `gapx`, and `blend` with a `share` or after `calibrate`.
+                it is given. The default is `blend`, or `classifier` for fewer than 20 pairs unless the predictor is
+                calibrated. If you gave C, here or in training, it is `gapx`.
             c: For the paper's methods, in place of the predictor's own. A higher one finds more paraphrases.
             share: The expected share of paraphrases among these pairs, from which the threshold follows.
         """
         judge = Judge(self._state, method, c, share)
+        if isinstance(pairs, Sized):  # For a few pairs, it spares the passes that only the blend needs.
+            judge.expect(len(pairs))
         chunks = ((None, self._measure(chunk, judge)) for chunk in chunks_with_progress(_rows(pairs), "pairs"))
         return [each for _, judgements in judge.judge(chunks) for each in judgements]
 

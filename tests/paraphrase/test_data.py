@@ -166,6 +166,15 @@ def test_pairs_that_two_splits_share():
         PairData(**files, calibration="test.csv").corpus  # noqa: B018
 
 
+def test_your_own_training_pairs_lose_those_that_are_tested_on():
+    for name, rows in {"train": FRAME[:200], "validation": FRAME[200:300], "test": FRAME[180:200]}.items():
+        rows.to_csv(f"{name}.csv", index=False)
+    corpus = PairData(train="train.csv", validation="validation.csv", test="test.csv").corpus
+    assert corpus.train.texts == FRAME.text1[:180].tolist()
+    assert corpus.departures == ["20 training pair(s) left out, since they are also test pairs"]
+    assert len(PairData("questions", targets="mine=test.csv").corpus.train) == len(FRAME)
+
+
 def test_caps_and_targets():
     FRAME[:30].to_csv("mine.csv", index=False)
     corpus = PairData("questions", targets="statements,mine.csv", caps={"train": 50, "targets": 20, "test": 10}).corpus

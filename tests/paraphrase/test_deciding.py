@@ -64,7 +64,7 @@ def test_a_methods_probability_is_scikit_learns_line_and_the_score_stays():
     assert found["probability"] == pytest.approx(line.predict_proba(target["classifier"][:, None])[:, 1], abs=1e-4)
     for share in (None, 0.3):
         assert list(judged(target, "gapx", share)["score"]) == list(STATE.calibration.columns(target)["gapx"])
-    of_gapx = judged(target := drawn(4000))["probability"]
+    of_gapx = judged(target := drawn(4000), "gapx")["probability"]
     for part in np.array_split(of_gapx.argsort(), 4):
         assert of_gapx[part].mean() == pytest.approx(target["label"][part].mean(), abs=0.04)
 
@@ -83,7 +83,31 @@ def test_far_away_the_share_gives_nearly_the_best_threshold(method, share):
     found = judged(target := drawn(3000, share, far=True), method, share)
     assert found["probability"].mean() == pytest.approx(share)
     assert f1(target, found["prediction"]) > best_f1(target, found["score"]) - 0.02
-    assert f1(target, found["prediction"]) > f1(target, judged(target)["prediction"]) + 0.1
+    assert f1(target, found["prediction"]) > f1(target, judged(target, "gapx")["prediction"]) + 0.1
+
+
+def test_the_default_decides_other_data_far_better_than_gapx():
+    target = drawn(1000, far=True)
+    found = judged(target)
+    assert list(found["score"]) == list(judged(target, "blend")["score"])
+    assert f1(target, found["prediction"]) > f1(target, judged(target, "gapx")["prediction"]) + 0.3
+
+
+@pytest.mark.parametrize("size", [1, 19])
+def test_the_default_for_a_few_pairs_is_not_misled_by_high_losses(size, caplog):
+    """As on PIT, the classifier is still right where every loss is higher than on the source."""
+    target = drawn(size, share=1, far=True) | {"classifier": np.full(size, 0.5)}
+    assert judged(target)["prediction"].all()
+    assert "too few" not in caplog.text
+    assert judged(target, "blend")["prediction"].mean() < 0.2
+
+
+def test_the_default_uses_what_the_predictor_has_and_what_the_user_gave():
+    target = drawn(100, far=True)
+    own_c = replace(STATE, calibration=replace(STATE.calibration, c_from="calibration"))
+    for state, method in [(replace(STATE, source=None), "classifier"), (own_c, "gapx")]:
+        assert list(judged(target, state=state)["score"]) == list(judged(target, method, state=state)["score"])
+    assert Judge(STATE, None, 3.0, None).method == "gapx"
 
 
 def test_labels_teach_it_to_distrust_a_branch():
@@ -141,15 +165,15 @@ def test_a_shift_of_the_whole_and_a_stored_guess_are_warned_of(caplog):
     target["distribution"] += 0.8  # Only a third of its single pairs look unfamiliar.
     rule = SOURCE.rule_for(target)
     assert "assumed" in rule.summary
-    for state in (STATE, replace(STATE, rule=rule)):
+    for method, state in [("gapx", STATE), (None, STATE), (None, replace(STATE, rule=rule))]:
         caplog.clear()
-        judged(target, state=state)
+        judged(target, method, state=state)
         assert "are guesses" in caplog.text
 
 
 @pytest.mark.parametrize(
     ("far", "options", "warns"),
-    [(True, {}, True), (True, {"method": "blend"}, True), (True, {"share": 0.5}, False), (False, {}, False)],
+    [(True, {}, True), (True, {"method": "gapx"}, True), (True, {"share": 0.5}, False), (False, {}, False)],
 )
 def test_it_says_when_it_is_guessing(far, options, warns, caplog):
     judged(drawn(100, far=far), **options)

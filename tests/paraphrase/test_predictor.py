@@ -52,6 +52,23 @@ def test_the_predictor_gives_the_runs_scores_with_no_needless_pass(run, passes, 
         assert [each.branch for each in judged] == ["gap" if v >= 0.9 else "classifier" for v in table["unfamiliarity"]]
 
 
+def test_the_default_is_the_blend_and_for_a_few_pairs_the_classifier(run, passes, capsys):
+    table, predictor = tiny.scores(run, "statements"), Predictor.load(run)
+    pairs = pairs_of(table)
+    [single] = predictor.predict(pairs[:1])
+    assert passes == {"Joint": 1, "CrossEncoder": 1}
+    expected = table["classifier"][0], table["unfamiliarity"][0]
+    assert (single.score, single.unfamiliarity) == pytest.approx(expected, abs=1e-3)
+    for size, method in [(19, "classifier"), (len(pairs), "blend")]:
+        pd.DataFrame(pairs[:size], columns=["text1", "text2"]).to_csv("new.csv", index=False)
+        assert main(["paraphrase", "score", str(run), "new.csv"]) == 0
+        printed = capsys.readouterr()
+        assert method in printed.err.partition("Scored")[2].splitlines()[0]
+        from_file = [json.loads(line)["score"] for line in printed.out.splitlines()]
+        from_python = [each.score for each in predictor.predict(iter(pairs[:size]))]
+        assert from_file + from_python == pytest.approx(2 * table[method][:size], abs=1e-3)
+
+
 def test_a_saved_predictor_loads_offline_in_a_new_process(run, tmp_path):
     predictor, pairs = Predictor.load(run), SAMPLE.test.pairs[:20]
     predictor.save("here")
@@ -119,7 +136,7 @@ def test_the_python_on_the_docs_page_runs(run, capsys):
     shutil.copytree(run / "predictor", "runs/paraphrase-custom/seed-0/predictor")
     exec((tiny.ROOT / "docs/paraphrase.md").read_text().split("```python")[1].partition("```")[0], {})
     prediction, score, _, branch = capsys.readouterr().out.split()
-    assert (int(prediction), branch) in {(float(score) > 0, "gap"), (float(score) > 0, "classifier")}
+    assert (int(prediction), branch) == (float(score) > 0, "classifier")
 
 
 def test_a_share_in_a_file_in_python_and_in_a_stored_rule(run, capsys, passes):
