@@ -1,4 +1,4 @@
-# The reduced CPU suite, on the development parts.
+# The reduced CPU suite, on the development benchmarks. They hold no test text of any other benchmark.
 run_dir: runs/cpu-dev
 configs: [small]
 seeds: [0]

@@ -1,4 +1,4 @@
-# The reduced CPU suite, on the parts that judge a detector. Choose one on cpu-dev, and never on these.
+# The reduced CPU suite, on the benchmarks that judge a detector. Choose one on cpu-dev, and never on these.
 run_dir: runs/cpu
 configs: [small]
 set:

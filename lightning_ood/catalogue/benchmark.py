@@ -7,6 +7,7 @@ from typing import Any
 
 from lightning_ood.catalogue.dataset import DataSet
 from lightning_ood.catalogue.loading import Need, labelled, read_all
+from lightning_ood.corpus.examples import Example
 from lightning_ood.corpus.splits import Corpus, Split
 
 
@@ -58,7 +59,10 @@ class Listed(Benchmark):
         return [Need(each, [split for owner, split in used if owner is each]) for each in data_sets.values()]
 
     def load(self) -> Corpus:
-        rows, departures = read_all(self.needs, f"The benchmark {self.name!r}")
+        return self.corpus_of(*read_all(self.needs, f"The benchmark {self.name!r}"))
+
+    def corpus_of(self, rows: dict[str, dict[str, list[Example]]], departures: list[str]) -> Corpus:
+        """Make the corpus from the rows of `needs`, by data set and split."""
         own = rows[self.data_set.name]
         classes = list(self.data_set.classes) or sorted({row.class_name for row in own["train"] if row.class_name})
         ood = {

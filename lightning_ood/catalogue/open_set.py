@@ -18,7 +18,7 @@ from lightning_ood.texts import copy_key
 _OUT_OF_SCOPE = ("NO_NODES_DETECTED", "oos")
 _MOST_TRAIN, _MOST_TEST, _MOST_OUT_OF_SCOPE = 2000, 1000, 500
 # Two of CLINC's ten domains, as its domains.json lists them.
-_BANKING = (
+BANKING = (
     "account_blocked balance bill_balance bill_due freeze_account interest_rate min_payment order_checks pay_bill "
     "pin_change report_fraud routing spending_history transactions transfer"
 )
@@ -89,7 +89,7 @@ OPEN_SET = {
         OpenSetTask("banking77", sets.BANKING77, known=50, shots=30),
         OpenSetTask("banking77_5shot", sets.BANKING77, known=50, shots=5),
         OpenSetTask("trec_fine", sets.TREC_FINE, known=35),
-        OpenSetTask("clinc_banking", CLINC, known=10, shots=40, domain=_BANKING.split()),
+        OpenSetTask("clinc_banking", CLINC, known=10, shots=40, domain=BANKING.split()),
         OpenSetTask("curekart", sets.CUREKART, held_out=True),
         OpenSetTask("askubuntu", sets.ASKUBUNTU, held_out=True),
         OpenSetTask("hwu64", sets.HWU64, known=48, shots=40, held_out=True),

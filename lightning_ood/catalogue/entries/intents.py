@@ -19,6 +19,7 @@ def _rostd_parts(train: str | File, validation: str | File, test: str | File) ->
         "validation": Part(validation, read, without("outOfDomain")),
         "test": Part(test, read, without("outOfDomain")),
         "ood": Part(test, read, only("outOfDomain")),
+        "ood_validation": Part(validation, read, only("outOfDomain")),
     }
 
 
