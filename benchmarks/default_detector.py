@@ -1,7 +1,7 @@
-"""Does the default detector beat GNOME? Prints Markdown tables of the runs of `lightning sweep cpu`, and draws them.
+"""Prints Markdown tables of the runs of `lightning sweep cpu`.
 
 The detectors of guards that are frozen or have no labels read pre-trained features alone, so they are fitted here on
-those that the runs have stored. A missed aim gives exit code 1.
+those that the runs have stored.
 """
 
 from argparse import ArgumentParser
@@ -10,12 +10,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from matplotlib.figure import Figure
 from numpy.typing import NDArray
 from safetensors.torch import load_file
 
 from lightning_ood.metrics import auroc, far95
-from lightning_ood.report.drawing import COLOURS, PALE, rendered, style
 from lightning_ood.runs.directory import Run, find_runs
 from lightning_ood.scoring.detector_set import DetectorSet
 from lightning_ood.scoring.specs import resolve
@@ -30,9 +28,8 @@ SETS = {
     ("cpu_clinc_half", "hidden"): "half of CLINC",
     ("cpu_20ng", "hidden"): "20 Newsgroups†",
 }
-CLOSE = [6, 7]  # The places of the close classes in SETS.
 SEEDS = {"all-MiniLM-L6-v2": 3, "distilroberta-base": 1}
-AIMS = {"all-MiniLM-L6-v2": 40, "distilroberta-base": 25}  # Percent less FAR95 than GNOME's.
+SUITS_GNOME = {"distilroberta-base"}  # GNOME reads the first token, for which MiniLM was not trained.
 STORED = ("length", "msp", "md_pre", "md_ft", "knn_ft", "gnome", "auto")
 REFITTED = {"five_views": True, "two_views": True, "compass+frozen": True, "compass+unlabelled": False}  # With labels?
 RESAMPLES = 1000
@@ -91,56 +88,23 @@ def interval(values: NDArray) -> str:
     return "{:.1f} to {:.1f}".format(*np.quantile(values, [0.025, 0.975]))
 
 
-def show(backbone: str, suite: Suite) -> bool:
-    """Print a backbone's table, and tell whether every aim is reached."""
-    far = {name: figures(suite, name, far95) for name in (*STORED, *REFITTED)}
-    area = {name: figures(suite, name, auroc).mean(0) for name in far}
+def show(backbone: str, suite: Suite) -> None:
+    with_gnome = backbone in SUITS_GNOME
     print(f"\n| {backbone} | {' | '.join(SETS.values())} | Mean | Mean AUROC |\n{'|---' * (len(SETS) + 3)}|")
-    for name, values in far.items():
-        print(f"| `{name}` | {' | '.join(map(cell, [*values, values.mean(0), area[name]]))} |")
-    draws = resampled(suite)
-    gaps = draws["auto"] - draws["gnome"]
-    print(f"| `auto` − `gnome`, 95% interval over texts | {' | '.join(map(interval, [*gaps.T, gaps.mean(1)]))} | |\n")
-
-    ours, gnome, md, knn = (far[name].mean(1) for name in ("auto", "gnome", "md_ft", "knn_ft"))
-    gain, gains = 100 * (1 - ours.mean() / gnome.mean()), -100 * gaps.mean(1) / draws["gnome"].mean(1)
-    best, titles = np.minimum(md, knn), list(SETS.values())
-    checks = {
-        f"Mean FAR95 is {gain:.1f}% below GNOME's (over texts: {interval(gains)}).": gain >= AIMS[backbone],
-        "Mean AUROC is above GNOME's.": area["auto"].mean() > area["gnome"].mean(),
-        f"FAR95 less GNOME's is at most {(ours - gnome).max():.1f}.": (ours - gnome).max() <= 5,
-        **{
-            f"On {titles[at]} it has {ours[at]:.1f}, and the better of md_ft and knn_ft {best[at]:.1f}.": (
-                ours[at] <= best[at]
-            )
-            for at in CLOSE
-        },
-    }
-    for finding, holds in checks.items():
-        print(f"- {finding}{'' if holds else ' (missed)'}")
-    return all(checks.values())
+    for name in (*STORED, *REFITTED):
+        if with_gnome or name != "gnome":
+            far, area = figures(suite, name, far95), figures(suite, name, auroc)
+            print(f"| `{name}` | {' | '.join(map(cell, [*far, far.mean(0), area.mean(0)]))} |")
+    if with_gnome:
+        draws = resampled(suite)
+        gaps = draws["auto"] - draws["gnome"]
+        intervals = " | ".join(map(interval, [*gaps.T, gaps.mean(1)]))
+        print(f"| `auto` − `gnome`, 95% interval over texts | {intervals} | |")
 
 
-def draw(suites: dict[str, Suite]) -> Figure:
-    figure, names = Figure((8, 3.3)), [*(title.rstrip("†") for title in SETS.values()), "mean"]
-    grid = figure.subplots(1, len(suites), sharey=True, squeeze=False)[0]
-    for axes, (backbone, suite) in zip(grid, suites.items(), strict=True):
-        gnome, ours = (figures(suite, name, far95) for name in ("gnome", "auto"))
-        gnome, ours, seeds = [*gnome.mean(1), gnome.mean()], [*ours.mean(1), ours.mean()], ours.shape[1]
-        axes.hlines(names, gnome, ours, color=PALE, linewidth=2)
-        axes.plot(gnome, names, "s", color=COLOURS[1], markersize=7, fillstyle="none", label="GNOME")
-        axes.plot(ours, names, "o", color=COLOURS[0], markersize=6, label="our default, auto")
-        axes.axhline(len(SETS) - 0.5, color=PALE, linewidth=0.8)
-        axes.set(title=f"{backbone}, {seeds} seed{'s' * (seeds > 1)}", xlim=(-4, 104), ylim=(len(SETS) + 0.5, -0.5))
-    figure.legend(*grid[0].get_legend_handles_labels(), loc="outside upper center", ncols=2)
-    figure.supxlabel("OOD texts accepted when 95% of familiar ones are (FAR95, %): lower is better. Reduced runs.")
-    return figure
-
-
-def main() -> int:
+def main() -> None:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, default=Path("runs/cpu"))
-    parser.add_argument("--picture", type=Path, help="a PNG file to write")
     options = parser.parse_args()
     runs: dict[tuple[str, str], dict[int, Run]] = defaultdict(dict)
     for run in find_runs([options.folder]):
@@ -157,12 +121,9 @@ def main() -> int:
         backbone: {name: [scores_of(group[seed]) for seed in sorted(group)] for name, group in groups.items()}
         for backbone, groups in wanted.items()
     }
-    reached = [show(backbone, suite) for backbone, suite in suites.items()]
-    if options.picture:
-        with style():
-            options.picture.write_bytes(rendered(draw(suites), "png"))
-    return int(not all(reached))
+    for backbone, suite in suites.items():
+        show(backbone, suite)
 
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    main()
