@@ -52,7 +52,7 @@ def is_installed(package: str) -> bool:
 def _spec_of(module: str) -> ModuleSpec | None:
     """Find a module without running it, or any package above it."""
     if spec := getattr(sys.modules.get(module), "__spec__", None):
-        return spec  # type: ignore[no-any-return]
+        return spec
     if file := getattr(sys.modules.get(module), "__file__", None):  # A script.
         spec = ModuleSpec(module, None, origin=file)
         spec.has_location = True
@@ -128,7 +128,7 @@ def _is_inert(statement: ast.stmt) -> bool:
 
 def _mentions(node: ast.AST) -> Iterator[Names]:
     """Yield the dotted names that `node` mentions, each at its full length."""
-    attributes = []
+    attributes: list[str] = []
     while isinstance(node, ast.Attribute):
         attributes.insert(0, node.attr)
         node = node.value

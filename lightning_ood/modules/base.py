@@ -9,6 +9,7 @@ from typing import Any, ClassVar, cast
 
 import torch
 from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning.utilities import AttributeDict
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -114,10 +115,10 @@ class BaseModule(LightningModule, ABC):
         """Return the texts or pairs of a batch that comes from a user's own loader."""
 
     @property
-    def hparams_initial(self) -> dict[str, Any]:
+    def hparams_initial(self) -> AttributeDict:
         """What Lightning sends to the loggers. The classes' names are the user's data, so it has only their number."""
         given = super().hparams_initial
-        return {key: len(value) if key == "classes" else value for key, value in given.items()}
+        return AttributeDict({key: len(value) if key == "classes" else value for key, value in given.items()})
 
     def default_epochs(self, rows: int) -> int | None:
         """Return how long to train on so many rows, if the module has a rule for that."""

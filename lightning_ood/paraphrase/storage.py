@@ -1,5 +1,6 @@
 """A predictor's files. Later releases must read the format in `docs/paraphrase.md`."""
 
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -58,7 +59,7 @@ def save_predictor(state: PredictorState, folder: Path) -> None:
     saved.write(folder, "predictor", fill)
 
 
-def read_predictor(path: Path) -> PredictorState:
+def read_predictor(path: str | os.PathLike[str]) -> PredictorState:
     def build(manifest: dict[str, Any], parts: Path) -> PredictorState:
         models = {}
         for role, kind in _CLASSES.items():
