@@ -14,6 +14,7 @@ from lightning_ood.encoders.passes import Values
 from lightning_ood.encoders.placement import Placement
 from lightning_ood.encoders.pooling import HEAD_POOLING
 from lightning_ood.files import cache_dir, digest, replacing
+from lightning_ood.identity import code_digest
 from lightning_ood.tensors import product_precision
 
 FORMAT = 1
@@ -53,7 +54,8 @@ class CachedEncoder:
 
     def _pooled(self, texts: Sequence[str], outputs: Collection[str], placement: Placement, label: str) -> Values:
         precision = [placement.precision, product_precision(placement.device), str(self.encoder.model.dtype)]
-        key = digest([FORMAT, self.encoder.fingerprint, self.encoder.max_length, precision, list(texts)])
+        own_code = code_digest(type(self.encoder)).values()  # Of a user's subclass.
+        key = digest([FORMAT, self.encoder.fingerprint, self.encoder.max_length, precision, list(texts), *own_code])
         paths = {name: cache_dir() / "features" / f"{key}.{name}.safetensors" for name in outputs}
         found = {name: values for name, path in paths.items() if (values := read_features(path)) is not None}
         # All processes must join the same pass, even if only one of them missed the cache.

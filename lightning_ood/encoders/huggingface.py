@@ -5,6 +5,7 @@ import logging
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, cast
 
@@ -330,12 +331,16 @@ class HuggingFaceEncoder(Pretrained, ExportableEncoder):
         with torch.no_grad(), placement.autocast() if is_plain else evaluating(self, placement):
             values = run_pass(self._never_empty(tokens), compute, placement, token_budget(placement), label)
         if EMPTY in outputs:  # Invisible characters, which a tokenizer drops, are as empty as spaces.
-            special = self.lengths([""])[0] if self.prompt else self.tokenizer.num_special_tokens_to_add()
-            values[EMPTY] = torch.tensor([[len(row) <= special] for row in tokens]).float()
+            values[EMPTY] = torch.tensor([[row == self._tokens_of_no_text] for row in tokens]).float()
         if TRUNCATED in outputs:
             cut = [[self._is_truncated(text, row)] for text, row in zip(texts, tokens, strict=True)]
             values[TRUNCATED] = torch.tensor(cut).float()
         return values
+
+    @cached_property
+    def _tokens_of_no_text(self) -> list[int]:
+        """Their number would not tell: a short text can join the prompt's last token, which is often a space."""
+        return super().tokenize([""])[0]
 
     def encode(self, texts: Sequence[str]) -> Values:
         return self.values(texts, self.views, Placement(self.model.device))

@@ -44,6 +44,8 @@ class SentenceEncoder(HuggingFaceEncoder):
         self.backbone = backbone
         if published:
             self._follow(published.recipe(), published.layers.state_dict())
+            if self.lengths([""])[0] >= self.max_length:
+                raise UserError(f"The prompt of {backbone} leaves no room for text. Raise max_length.")
             published.check(lambda texts: self.encode(texts)[SENTENCE], self.max_length)
         elif recipe:
             self._follow(*upgraded(recipe, load_file(Path(backbone) / _LAYERS), self.causal))

@@ -12,6 +12,7 @@ from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf
 from huggingface_hub.errors import HfHubHTTPError
 
 from lightning_ood.errors import UserError
+from lightning_ood.hub_access import hub_answers
 
 NAMED_ENCODERS = {
     "fast": "sentence-transformers/all-MiniLM-L6-v2",
@@ -19,7 +20,6 @@ NAMED_ENCODERS = {
     "multilingual": "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
 }
 _CONFIG = "config.json"
-_REFUSALS = (401, 403, 404, 410)  # Any other failure says nothing about the model.
 
 log = logging.getLogger(__name__)
 
@@ -88,20 +88,18 @@ def find_model(backbone: str) -> Source:
     on_hub = Source(NAMED_ENCODERS.get(name, name), revision or None)
     if not (cached := _cached_folder(on_hub.name, on_hub.revision)):
         return on_hub
-    if constants.HF_HUB_OFFLINE:
-        return Source(str(cached), from_cache=True)
-    try:
-        _ask_for(on_hub, _CONFIG)
-    except Exception as error:  # The client passes on the errors of its HTTP library as they are.
-        if isinstance(error, HfHubHTTPError) and (status := error.response.status_code) in _REFUSALS:
+    if not constants.HF_HUB_OFFLINE:
+        try:
+            if hub_answers(lambda: _ask_for(on_hub, _CONFIG)):
+                return on_hub
+        except HfHubHTTPError as error:
             raise UserError(
-                f"Cannot load the model {backbone!r}: the Hugging Face Hub no longer gives it (HTTP {status}), so the "
-                "cached copy may be out of date.\nCheck its name and revision, and log in again with `hf auth login` "
-                "or HF_TOKEN. To use the cached copy as it is, set HF_HUB_OFFLINE=1."
+                f"Cannot load the model {backbone!r}: the Hugging Face Hub no longer gives it (HTTP "
+                f"{error.response.status_code}), so the cached copy may be out of date.\nCheck its name and revision, "
+                "and log in again with `hf auth login` or HF_TOKEN. To use the cached copy, set HF_HUB_OFFLINE=1."
             ) from error
         _say_once(f"The Hugging Face Hub cannot be reached. Using {on_hub.name}@{cached.name} from the cache.")
-        return Source(str(cached), from_cache=True)
-    return on_hub
+    return Source(str(cached), from_cache=True)
 
 
 def is_written_as_path(name: str) -> bool:

@@ -176,3 +176,11 @@ def test_an_encoder_that_would_not_come_back_is_not_saved(encoder, message, tmp_
 def test_settings_may_have_numbers_as_keys(tmp_path):
     Guard.fit(TEXTS, backbone=Answering(settings={"words": dict(enumerate("abcdefghijkl"))})).save(tmp_path)
     assert Guard.load(tmp_path, allow_user_classes=True).calibration_size == 100
+
+
+def test_a_guard_is_refused_once_its_encoders_code_gives_other_features(guard, tmp_path, monkeypatch):
+    guard.save(tmp_path)
+    encode = Trigrams.encode
+    monkeypatch.setattr(Trigrams, "encode", lambda self, texts: encode(self, [text[::-1] for text in texts]))
+    with pytest.raises(UserError, match=r"gives other scores than when it was saved.*Trigrams"):
+        Guard.load(tmp_path, allow_user_classes=True)

@@ -24,6 +24,7 @@ from transformers import AutoModel, AutoTokenizer
 from lightning_ood import Guard
 from lightning_ood.cli import main
 from lightning_ood.encoders import HuggingFaceEncoder
+from lightning_ood.encoders.base import EMPTY
 from lightning_ood.encoders.cache import CachedEncoder
 from lightning_ood.encoders.placement import Placement
 from lightning_ood.encoders.sentence import SentenceEncoder
@@ -136,6 +137,14 @@ def test_files_of_older_versions(backbone, tmp_path):
     assert upper == lower == encoder.standalone_tokenizer().encode("MY ORDER").ids
 
 
+def test_a_text_that_joins_the_prompts_last_token_is_not_empty(backbone, tmp_path):
+    model = publish(backbone(), tmp_path, Pooling(16), prompts={"a": "my"}, default_prompt_name="a")
+    found = SentenceEncoder(model).values(["order", " ", ""], [EMPTY], Placement(CPU))
+    assert found[EMPTY].flatten().tolist() == [0, 1, 1]
+    with pytest.raises(UserError, match="leaves no room for text"):
+        SentenceEncoder(model, max_length=3)
+
+
 def name_own_code(folder):
     (folder / "own.py").write_text("raise SystemExit('It ran.')")
     first, second, third = json.loads((folder / "modules.json").read_text())
@@ -198,6 +207,19 @@ def test_cached_features_are_those_of_the_same_recipe_and_weights(backbone, tmp_
     ]
     torch.testing.assert_close(found[1], found[0][:, :5])
     torch.testing.assert_close(found[2], SentenceEncoder(backbone("bert", seed=1)).encode(SAMPLE)["sentence"])
+
+
+class Doubled(SentenceEncoder):
+    def values(self, *args):
+        return {name: 2 * rows for name, rows in super().values(*args).items()}
+
+
+def test_a_subclass_has_cached_features_of_its_own(backbone):
+    plain, doubled = (
+        CachedEncoder(kind(backbone())).values(SAMPLE, ["sentence"], Placement(CPU))["sentence"]
+        for kind in (SentenceEncoder, Doubled)
+    )
+    torch.testing.assert_close(doubled, 2 * plain)
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants, snapshot_download
+from huggingface_hub.hf_api import api
 from sentence_transformers.sentence_transformer.modules import Pooling
 
 from lightning_ood import Guard
@@ -41,6 +42,9 @@ def hub(backbone, tmp_path, monkeypatch):
     for method in ("do_GET", "do_HEAD"):
         monkeypatch.setattr(stand_in_hub.Handler, method, answer)
     with stand_in_hub.stand_in(tmp_path / "cache") as state.repositories:
+        # The libraries keep clients that remember the first address.
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None)
+        monkeypatch.setattr(api, "endpoint", constants.ENDPOINT)
         state.repositories[NAME] = stand_in_hub.new_repository(True, files_of(backbone()))
         yield state
 
