@@ -16,6 +16,7 @@ from lightning_ood.corpus.out_of_scope import named_labels, out_of_scope_labels
 from lightning_ood.errors import UserError
 from lightning_ood.guard import Guard
 from lightning_ood.guard.settings import DEFAULT_DETECTOR
+from lightning_ood.tables.faults import RowFaults
 from lightning_ood.texts import as_column, is_missing
 
 __all__ = ["GuardClassifier"]
@@ -92,7 +93,9 @@ class GuardClassifier(ClassifierMixin, BaseEstimator):
         if y is None:
             raise UserError("GuardClassifier requires y to be passed, but the target y is None. Or use Guard.fit.")
         labels = column_or_1d(y, warn=True)
-        names = {str(checked_label(label, f"y[{row}]")) for row, label in enumerate(labels)}
+        faults = RowFaults()
+        names = {str(faults.check(checked_label, label, f"y[{row}]")) for row, label in enumerate(labels)}
+        faults.report()
         check_classification_targets(labels)
         options = self.get_params(deep=False)
         del options["alpha"], options["rejected_label"], options["reject"]

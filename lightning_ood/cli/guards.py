@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from lightning_ood.cli.options import (
     DEVICE_HELP,
     OUTPUT_HELP,
+    Once,
     add_overwrite_option,
     add_reading_options,
     exiting_on_sigterm,
@@ -185,7 +186,9 @@ def export(args: list[str]) -> int:
     parser = guard_parser("export", about, reads_file=False)
     parser.add_argument("--output", type=Path, metavar="OUT", help="a folder (default: RUN/onnx, or GUARD-onnx)")
     parser.add_argument("--int8", action="store_true", help="quantise the encoders, and calibrate again")
-    parser.add_argument("--calibration", metavar="FILE", help="fresh familiar texts (default: the run's own)")
+    parser.add_argument(
+        "--calibration", action=Once, metavar="FILE", help="fresh familiar texts (default: the run's own)"
+    )
     add_overwrite_option(parser)
     _add_calibration_options(parser)
     add_reading_options(parser)

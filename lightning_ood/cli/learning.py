@@ -15,7 +15,7 @@ from lightning_ood.cli.guards import (
     load_guard,
     load_parent,
 )
-from lightning_ood.cli.options import add_overwrite_option, exiting_on_sigterm, read_options
+from lightning_ood.cli.options import Once, add_overwrite_option, exiting_on_sigterm, read_options
 from lightning_ood.corpus.examples import Example
 from lightning_ood.corpus.out_of_scope import label_names
 from lightning_ood.errors import UserError
@@ -69,7 +69,7 @@ def _assess_options(args: list[str]) -> Namespace:
     tuning.add_argument("--output", type=Path, metavar="OUT", help="a folder for a new guard with that threshold")
     gate = parser.add_argument_group("comparing")
     about = "the guard that RUN is to replace: exits with 1 if RUN breaks more texts than it mends"
-    gate.add_argument("--against", type=location, metavar="OTHER", help=about)
+    gate.add_argument("--against", action=Once, type=location, metavar="OTHER", help=about)
     about = "also exit with 1 if RUN breaks more than this share of the texts, such as 0.02"
     gate.add_argument("--max_broken", type=float, metavar="SHARE", help=about)
     options = parser.parse_args(args)

@@ -2,19 +2,29 @@
 
 import signal
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import Action, ArgumentParser, Namespace
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from threading import current_thread, main_thread
 from typing import Any
 
+from lightning_ood.errors import UserError
 from lightning_ood.tables import FORMATS, ReadOptions
 
 OUTPUT_HELP = ".jsonl, .json, .csv, .tsv, .parquet or .xlsx (default: print)"
 OVERWRITE_HELP = "replace an output even if it is not an earlier version of the same"
 DEVICE_HELP = "cpu, cuda:1, ... (default: an accelerator, if there is one)"
 REPEATABLE: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+
+
+class Once(Action):
+    """For an option that names one input. argparse would keep the last of several, and silently drop the others."""
+
+    def __call__(self, parser: ArgumentParser, namespace: Namespace, value: Any, flag: str | None = None) -> None:
+        if getattr(namespace, self.dest) is not None:
+            raise UserError(f"{flag} takes one value, and is given twice. Give it once.")
+        setattr(namespace, self.dest, value)
 
 
 def new_parser(command: str, description: str, **settings: Any) -> ArgumentParser:

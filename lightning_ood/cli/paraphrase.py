@@ -9,6 +9,7 @@ from lightning_ood.cli.options import (
     OUTPUT_HELP,
     REPEATABLE,
     Once,
+    add_overwrite_option,
     add_reading_options,
     exiting_on_sigterm,
     new_parser,
@@ -16,6 +17,7 @@ from lightning_ood.cli.options import (
     read_options,
 )
 from lightning_ood.errors import UserError
+from lightning_ood.outputs import claiming
 from lightning_ood.paraphrase.corpus import PairReader, second_column
 from lightning_ood.paraphrase.labels import pair_label
 from lightning_ood.runs import saved
@@ -71,6 +73,7 @@ def _predictor_parser(command: str, description: str, columns: list[str]) -> Arg
     parser.add_argument("file", metavar="FILE", help="a file of pairs, or - for standard input")
     parser.add_argument("--share", type=float, metavar="S", help="the expected share of paraphrases, such as 0.3")
     parser.add_argument("--device", help=DEVICE_HELP)
+    add_overwrite_option(parser)
     add_reading_options(parser, columns)
     return parser
 
@@ -97,7 +100,8 @@ def score(args: list[str]) -> int:
 
         predictor = Predictor.load(folder, device=options.device)
         judge = Judge(predictor._state, options.method, options.c, options.share)
-        counts = score_table(predictor, judge, table, second, options.output)
+        with claiming([options.output], "paraphrase score", options.overwrite):
+            counts = score_table(predictor, judge, table, second, options.output)
     rows = counts.pop("rows", 0)
     how = f" with {judge.method}"
     how += f" and C = {judge.c:.3g}" if judge.method in ("gapx", "gap", "oodp") else ""
@@ -118,6 +122,8 @@ def calibrate(args: list[str]) -> int:
     folder, output = saved.find(options.run, "predictor"), options.output.expanduser()
     saved.check_outside(str(output), folder)
     saved.check_free(output, "predictor")
+    if not options.overwrite:
+        saved.check_related(output, folder, "predictor")
     with open_table(options.file, read_options(options, "text1")) as table:
         second = second_column(table, options.text2_column)
         is_labelled = options.label_column != "label" or table.has_column("label")

@@ -7,11 +7,12 @@ from typing import Any
 from pytorch_lightning.cli import LightningArgumentParser
 
 from lightning_ood.cli.lightning import CheckpointCommand, run_on_checkpoint
-from lightning_ood.cli.options import OUTPUT_HELP
+from lightning_ood.cli.options import OUTPUT_HELP, OVERWRITE_HELP
 from lightning_ood.corpus.examples import checked_text
 from lightning_ood.corpus.splits import Pairs, Split
 from lightning_ood.errors import UserError
 from lightning_ood.modules.base import placement_of
+from lightning_ood.outputs import claiming
 from lightning_ood.tables import ReadOptions, Table, annotating, open_table
 from lightning_ood.tables.faults import RowFaults
 
@@ -26,6 +27,7 @@ class _PredictCommand(CheckpointCommand):
         parser.add_argument("--input", type=str | None, help="A file of texts. Its other columns are kept.")
         parser.add_argument("--text_column", type=str, default="text", help="The column of --input that has the texts.")
         parser.add_argument("--output", type=str | None, help=OUTPUT_HELP)
+        parser.add_argument("--overwrite", action="store_true", help=OVERWRITE_HELP)
 
     def predict(self, ckpt_path: str, **arguments: Any) -> None:
         if self.pairs and self.options.input:
@@ -44,7 +46,8 @@ class _PredictCommand(CheckpointCommand):
         if self.trainer.is_global_zero:
             answers = dict(row for share in shares for batch in share for row in _rows(batch))
             fields = {name: type(value) for name, value in answers[0].items()}
-            with annotating(table, self.options.output, fields) as write:
+            output = self.options.output
+            with claiming([output], "predict", self.options.overwrite), annotating(table, output, fields) as write:
                 write(rows, [answers[row] for row in range(len(rows))])
 
 

@@ -7,6 +7,7 @@ from lightning_ood.cli.configs import find_config, read_yaml
 from lightning_ood.cli.options import (
     DEVICE_HELP,
     REPEATABLE,
+    Once,
     add_overwrite_option,
     add_reading_options,
     new_parser,
@@ -28,7 +29,9 @@ def evaluate(args: list[str]) -> int:
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a finished run's folder")
     parser.add_argument("--detectors", metavar="NAME", help="names, all_detectors, or .yaml files", **REPEATABLE)
     parser.add_argument("--ood", metavar="NAME=FILE", help="further OOD sets, from files of texts", **REPEATABLE)
-    parser.add_argument("--lm_run", type=Path, metavar="RUN", help="a run of --config gpt2, which adds `ppl`")
+    parser.add_argument(
+        "--lm_run", action=Once, type=Path, metavar="RUN", help="a run of --config gpt2, which adds `ppl`"
+    )
     parser.add_argument("--device", help=DEVICE_HELP)
     add_reading_options(parser)
     ensembles = parser.add_argument_group("ensembles")

@@ -8,6 +8,7 @@ from typing import Any
 
 from lightning_ood.cli.configs import find_suite, read_yaml, shipped_suites
 from lightning_ood.cli.options import new_parser
+from lightning_ood.cli.repeats import with_files_joined
 from lightning_ood.errors import UserError
 from lightning_ood.experiments.sweeps import steps
 from lightning_ood.experiments.sweeps.cluster import Request
@@ -87,7 +88,8 @@ def sweep(args: list[str]) -> int:
     options = _parse(args)
     path = find_suite(options.suite)
     suite = read_yaml(path)
-    settings = dict(entry.removeprefix("--").split("=", 1) for entry in options.set)
+    given_settings = with_files_joined([f"--{entry.removeprefix('--')}" for entry in options.set])
+    settings = dict(entry.removeprefix("--").split("=", 1) for entry in given_settings)
     experiments = experiments_of(suite, path, Changes(options.config, options.seeds, settings))
     root = Path(str(options.run_dir or suite.get("run_dir") or Path("runs", path.stem))).expanduser()
     if root.is_file():

@@ -21,6 +21,7 @@ _OWN = {
     "serving",
     "requirements.txt",
     "Dockerfile",
+    ".dockerignore",
     "tokenizer.json",
     "pre_tokenizer.json",
     "__pycache__",

@@ -58,16 +58,14 @@ def recalibrate(
         read = {text: state.scorer.readings(text) for text in scores}
         requests = {text: Reader.key_of(readings) for text, readings in read.items()}
         kept = [(text, each) for text in scores for each in read[text].all if each in places]
-        rows = [places[each] for _, each in kept]
+        at = [places[each] for _, each in kept]
         splits["calibration"] = LabelledFeatures(
-            features={
-                view: torch.cat([batch[view] for _, batch in batches])[rows] for view in state.scorer.plan.views()
-            },
+            features={view: torch.cat([batch[view] for _, batch in batches])[at] for view in state.scorer.plan.views()},
             keys=keys_of([text for text, _ in kept]),
-            groups=torch.full([len(rows)], NO_GROUP),
+            groups=torch.full([len(at)], NO_GROUP),
             requests=torch.tensor([requests[text] for text, _ in kept]),
             scores=torch.cat([state.scorer.judge(batch)[0] for _, batch in batches if any(map(len, batch.values()))])[
-                rows
+                at
             ].float(),
             is_sentence=torch.tensor([each not in read[text].whole for text, each in kept]),
         )

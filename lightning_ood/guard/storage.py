@@ -7,6 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors.numpy import save_file as save_arrays
 from safetensors.torch import load, load_file, save_file
@@ -25,7 +26,7 @@ from lightning_ood.guard.plan import Plan
 from lightning_ood.guard.requests import Reader
 from lightning_ood.guard.scorer import Scorer
 from lightning_ood.heads import LinearHead
-from lightning_ood.identity import describe_class, find_class
+from lightning_ood.identity import as_recorded, describe_class, find_class
 from lightning_ood.kernel import KernelHead
 from lightning_ood.runs import saved
 from lightning_ood.scoring.detector_set import DetectorSet
@@ -92,6 +93,7 @@ def _write_parts(state: GuardState, parts: Path) -> dict[str, Any]:
     if data.splits:
         _write_features(data.splits, parts / _FEATURES)
     return {
+        "trial_scores": _trial_scores(scorer) if _users_classes(plan.spec, described) else None,
         "classes": plan.classes,
         "out_of_scope": list(plan.out_of_scope),
         "fingerprint": state.fingerprint,
@@ -173,11 +175,8 @@ def _read_parts(manifest: Manifest, parts: Path, allow_user_classes: bool) -> Gu
     tensors = load((parts / _TENSORS).read_bytes())
     if manifest["format"] == 1:
         manifest, tensors = _from_format_1(manifest, tensors)
-    detector = manifest["detector"]
-    kinds = [*_detector_parts(detector["spec"]), *manifest["encoders"].values()]
-    if not allow_user_classes and (
-        foreign := sorted({kind["class_path"] for kind in kinds if "." in kind["class_path"]})
-    ):
+    foreign = _users_classes(manifest["detector"]["spec"], manifest["encoders"])
+    if foreign and not allow_user_classes:
         raise UserError(
             f"The guard in {parts.parent} would import and run {', '.join(foreign)}. If you trust it, allow that with "
             "--allow_user_classes, or Guard.load(..., allow_user_classes=True)."
@@ -199,6 +198,11 @@ def _read_parts(manifest: Manifest, parts: Path, allow_user_classes: bool) -> Gu
     if "texts" in tensors:
         kept = TrainingTexts(**json.loads((parts / _TEXTS).read_bytes()), features=tensors["texts"])
     scorer = Scorer(plan, sources, head, detector_set, Placement(precision=manifest["precision"]), kept)
+    if manifest.get("trial_scores") and not _gives_its_trial_scores(scorer, calibration, manifest["trial_scores"]):
+        raise UserError(
+            f"The guard in {parts.parent} gives other scores than when it was saved, so its threshold no longer holds. "
+            f"Put back the earlier code of {', '.join(foreign)} and of what it uses, or fit the guard again."
+        )
     data = GuardData(
         splits=_read_features(parts / _FEATURES),
         guarantee=manifest["guarantee"],
@@ -209,6 +213,22 @@ def _read_parts(manifest: Manifest, parts: Path, allow_user_classes: bool) -> Gu
         rows_not_kept=manifest.get("rows_not_kept", 0),
     )
     return GuardState(scorer, calibration, data)
+
+
+def _users_classes(detector: Spec, described_encoders: Manifest) -> list[str]:
+    kinds = [*_detector_parts(detector), *described_encoders.values()]
+    return sorted({kind["class_path"] for kind in kinds if "." in kind["class_path"]})
+
+
+def _trial_scores(scorer: Scorer) -> list[float | None]:
+    return [each.ood_score for each in scorer.score(_TRIAL_TEXTS)]
+
+
+def _gives_its_trial_scores(scorer: Scorer, calibration: Calibration, stored: list[float | None]) -> bool:
+    """A user's code is not saved with the guard, and may have been edited since."""
+    tolerance = 0.01 if scorer.placement.precision == "float32" else 0.2  # Rounding differs between processors.
+    now, then = np.array(_trial_scores(scorer), float), np.array(stored, float)
+    return np.allclose(now, then, rtol=tolerance, atol=tolerance * calibration.scores.std(), equal_nan=True)
 
 
 def _plan(manifest: Manifest) -> Plan:
@@ -274,7 +294,8 @@ def _detector_parts(spec: Spec) -> list[Spec]:
 
 
 def _warn_if_changed(kind: type, described: Manifest) -> None:
-    if describe_class(kind).get("source") != described.get("source"):
+    now = as_recorded(describe_class(kind), described)
+    if any(now.get(key) != described.get(key) for key in ("source", "code")):
         log.warning(
             "%s has changed since the guard was fitted. Recalibrate if it gives other scores.", described["class_path"]
         )

@@ -8,7 +8,7 @@ from unicodedata import normalize
 from lightning_ood.report.document import Cell, Picture, Report, Share, Table, cell_text
 from lightning_ood.report.drawing import rendered
 from lightning_ood.report.text import shown
-from lightning_ood.tables.delimited import inert
+from lightning_ood.tables.apostrophes import inert
 
 _LATEX = str.maketrans(
     {sign: f"\\{sign}" for sign in "&%$#_{}"}
@@ -33,7 +33,7 @@ _GLYPHS = "ÀÁÂÃÄÅÆÇÈÉÊËÌÍÎÏÑÒÓÔÕÖØÙÚÛÜÝßàáâãä�
 
 def exported_files(report: Report) -> dict[str, bytes]:
     """Return the content of each file, by its name."""
-    files = {}
+    files: dict[str, bytes] = {}
     for part in report.parts:
         if isinstance(part, Picture):
             files |= {f"{part.name}.{form}": rendered(part.figure, form) for form in ("pdf", "png")}

@@ -27,7 +27,7 @@ class ReportSettings:
 
     Args:
         enabled: Write `report.html`, and send its tables and pictures to wandb.
-        upload_texts: Let wandb's tables of mistakes hold the texts themselves.
+        upload_texts: Let wandb's tables and pictures hold texts, class names and the values of the report column.
     """
 
     enabled: bool = True

@@ -10,6 +10,7 @@ from filelock import FileLock, Timeout
 
 from lightning_ood.errors import UserError
 from lightning_ood.files import clear_temporaries
+from lightning_ood.identity import as_recorded
 from lightning_ood.runs.directory import Run
 
 
@@ -61,7 +62,7 @@ def folder_for(recipe: Mapping[str, Any], default: Path, named: str | None) -> R
     for number in count(1):
         run = Run(Path(named).expanduser() if named else _numbered(default, number))
         before = run.read_recipe() if run.started else {}
-        changes = recipe_changes(before, recipe)
+        changes = recipe_changes(before, as_recorded(recipe, before))
         if not changes or not run.existing_entries():
             break
         if named:

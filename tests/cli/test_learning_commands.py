@@ -137,6 +137,7 @@ def test_update_skips_rows_without_a_label_and_needs_no_file_to_remove_a_class(c
         ("assess guard traffic.csv --label_column intent", "--label_column"),
         ("assess guard traffic.csv --against nothing", "holds no guard"),
         ("update guard traffic.csv --output guard", "would change the guard that is read"),
+        ("assess guard traffic.csv --against guard --against other", "is given twice"),
         ("update guard --output new", "nothing to learn"),
         ("discover guard traffic.csv --output groups.pdf", "Cannot tell what format"),
     ],

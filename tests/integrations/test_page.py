@@ -21,6 +21,7 @@ texts, labels, requirement = TEXTS[:300], LABELS[:300], "lightning-ood"
 start_local_ray()
 with stand_in("hub-cache"):
 """
+SEES_A_GPU_THAT_FAILS = "import torch as t; t.accelerator.current_accelerator = lambda **_: 'cuda:99'"  # In a worker.
 AFTER = """
 ray.shutdown()
 verdicts = search.best_estimator_.guard_.predict(texts)
@@ -35,7 +36,6 @@ assert min(search.cv_results_["mean_test_score"]) > 0.1  # Chance. A failed fit 
 @pytest.fixture(autouse=True)
 def _on_this_machine_alone(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "sqlite:///mlflow.db")
 
 
@@ -44,6 +44,7 @@ def test_the_examples_give_the_verdicts_of_one_process(backbone):
         pytest.importorskip(library)
     page = "".join(blocks("docs/integrations.md", "python"))
     page = page.replace("GuardClassifier(", f"GuardClassifier(backbone={backbone()!r}, ")
+    page = page.replace("torch.set_num_threads(1)", f"torch.set_num_threads(1); {SEES_A_GPU_THAT_FAILS}")
     Path("page.py").write_text(BEFORE + indent(page, "    ") + AFTER)
     done = subprocess.run([sys.executable, "page.py"], capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr[-3000:]

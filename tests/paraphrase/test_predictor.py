@@ -183,3 +183,17 @@ def test_calibrating_on_partly_labelled_pairs(run, refused, capsys):
     ]:
         rows.to_csv("sample.csv")
         assert cause in refused(command)
+
+
+def test_the_commands_replace_only_their_own_earlier_outputs(run, refused):
+    pd.DataFrame(tiny.scores(run, "statements"))[["text1", "text2", "label"]].to_csv("sample.csv")
+    Path("mine.csv").write_text("my own work")
+    assert "mine.csv may be" in refused(["paraphrase", "score", run, "sample.csv", "--output=mine.csv"])
+    other = Predictor.load(run)
+    for model in other._state.models.values():
+        for weights in model.parameters():
+            weights.data += 1
+    other.save("other")
+    command = ["paraphrase", "calibrate", str(run), "sample.csv", "--output=other"]
+    assert "holds a predictor that is not related" in refused(command)
+    assert main([*command, "--overwrite"]) == 0 and main(command) == 0

@@ -113,7 +113,10 @@ def test_an_exports_image_holds_its_own_files_and_no_others(export, tmp_path):
     context = shutil.copytree(export, tmp_path / "context")
     for name in ("traffic.jsonl", "serving/traffic.jsonl", "nohup.out", ".env", "week.json", "notes.py"):
         (context / name).write_text("private")
-    assert files_in(copied_into_image(context, tmp_path / "image")) == files_in(export) - {"Dockerfile"}
+    assert files_in(copied_into_image(context, tmp_path / "image")) == files_in(export) - {
+        "Dockerfile",
+        ".dockerignore",
+    }
 
 
 def test_an_export_serves_itself_without_this_package_and_survives_being_overwritten(export, tmp_path):
