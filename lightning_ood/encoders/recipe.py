@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_ood.encoders.devices import on_device, without_autocast
+from lightning_ood.encoders.pooling import TOKEN_STATES
 
 Recipe = dict[str, Any]
 
@@ -96,22 +97,30 @@ def _layer(kind: str, **settings: Any) -> nn.Module:
 
 
 class Embedder(nn.Module):
-    """Follows a recipe. `weights` are those of its `layers`."""
+    """Follows a recipe. `weights` are those of its `layers`.
+
+    Attributes:
+        reads: The encoder's output that it takes. The usual pooling is one that the encoder has, without any padding.
+    """
 
     def __init__(self, recipe: Recipe, weights: dict[str, Tensor]) -> None:
         super().__init__()
         self.recipe = recipe
+        self.reads = "last_avg" if recipe["poolings"] == ["mean"] and not recipe["unpooled_tokens"] else TOKEN_STATES
         self.layers = nn.Sequential(*(_layer(**settings) for settings in recipe["layers"]))
         self.layers.load_state_dict(weights)
 
-    def forward(self, states: Tensor, lengths: Tensor) -> Tensor:
-        """Take the states (texts, tokens, width), padded on the right, and each text's number of tokens."""
+    def forward(self, output: Tensor, lengths: Tensor) -> Tensor:
+        """Take the output that it `reads`, and each text's number of tokens."""
+        with without_autocast(output.device):
+            pooled = self._pooled(output, lengths) if self.reads == TOKEN_STATES else output
+            return self.layers(pooled)[:, : self.recipe["dimensions"]]
+
+    def _pooled(self, states: Tensor, lengths: Tensor) -> Tensor:
         places = torch.arange(1, states.shape[1] + 1, device=states.device)[:, None]
         is_real = places <= on_device(lengths, states.device)[:, None, None]
         read = (is_real & (places > self.recipe["unpooled_tokens"])).float()
-        with without_autocast(states.device):
-            pooled = [POOLINGS[name](states, read, places) for name in self.recipe["poolings"]]
-            return self.layers(torch.cat(pooled, dim=1))[:, : self.recipe["dimensions"]]
+        return torch.cat([POOLINGS[name](states, read, places) for name in self.recipe["poolings"]], dim=1)
 
 
 def upgraded(recipe: Recipe, weights: dict[str, Tensor], causal: bool) -> tuple[Recipe, dict[str, Tensor]]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_ood.encoders.huggingface import HuggingFaceEncoder
 from lightning_ood.encoders.passes import Values
-from lightning_ood.encoders.pooling import MIDDLE, TOKEN_STATES
+from lightning_ood.encoders.pooling import MIDDLE
 from lightning_ood.encoders.pretrained import load_config, weights_digest
 from lightning_ood.encoders.published import load_published
 from lightning_ood.encoders.recipe import MEAN_ONLY, Embedder, Recipe, upgraded
@@ -90,9 +90,9 @@ class SentenceEncoder(HuggingFaceEncoder):
         return encoder
 
     def poolings(self, outputs: Collection[str]) -> set[str]:
-        return {TOKEN_STATES if name == SENTENCE else name for name in super().poolings(outputs)}
+        return {self.embedder.reads if name == SENTENCE else name for name in super().poolings(outputs)}
 
     def _chosen(self, values: Values, lengths: Tensor, outputs: Collection[str]) -> Values:
         if SENTENCE in outputs:
-            values[SENTENCE] = self.embedder(values[TOKEN_STATES], lengths)
+            values[SENTENCE] = self.embedder(values[self.embedder.reads], lengths)
         return super()._chosen(values, lengths, outputs)
