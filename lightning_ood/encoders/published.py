@@ -44,7 +44,7 @@ class PublishedModel:
         return int(self.model.max_seq_length)
 
     def recipe(self) -> Recipe:
-        modes = self.pooling.pooling_mode
+        modes: Any = self.pooling.pooling_mode
         modes = [modes] if isinstance(modes, str) else list(modes)
         if unknown := set(modes) - set(POOLINGS):
             raise _unsupported(self.backbone, f"has the pooling {min(unknown)}")
