@@ -21,7 +21,7 @@ from sklearn.metrics import matthews_corrcoef
 from benchmarks.open_set import methods
 from benchmarks.open_set.printing import print_table
 from lightning_ood.catalogue.open_set import OPEN_SET
-from lightning_ood.encoders.pretrained import NAMED_ENCODERS
+from lightning_ood.encoders.source import NAMED_ENCODERS
 from lightning_ood.metrics import auroc, far95, oscr
 
 HINT3 = ("sofmattress", "curekart")

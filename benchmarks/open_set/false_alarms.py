@@ -19,8 +19,8 @@ from benchmarks.open_set.remembering import Remembering
 from lightning_ood import Guard
 from lightning_ood.catalogue.entries.open_set import BANKING77
 from lightning_ood.catalogue.loading import Need, read_all
-from lightning_ood.encoders.pretrained import NAMED_ENCODERS
 from lightning_ood.encoders.sentence import SentenceEncoder
+from lightning_ood.encoders.source import NAMED_ENCODERS
 
 ALPHAS, CLASSES_BY_ROWS, FRESH = (0.05, 0.1), {60: 10, 300: 30, 3000: 77}, 500
 

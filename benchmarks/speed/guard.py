@@ -21,7 +21,7 @@ from lightning_ood.catalogue.entries.open_set import BANKING77
 from lightning_ood.catalogue.open_set import OpenSetTask
 from lightning_ood.cli import main
 from lightning_ood.encoders.loading import quietly
-from lightning_ood.encoders.pretrained import NAMED_ENCODERS
+from lightning_ood.encoders.source import NAMED_ENCODERS
 from lightning_ood.export.onnx_guard import OnnxGuard
 from lightning_ood.metrics import oscr
 

@@ -225,8 +225,7 @@ class OODResultsWriter(ResultsWriter):
         if not plan:
             return None
         encoders, views = module.encoders(trained), plan.views()
-        encoders["pre"].warn_of_unknown_words(corpus.train.texts)
         kept = {name: {view: found[view] for view in views} for name, found in features.items()}
-        data = guard_data(corpus, kept, keep_texts=plan.neighbour_view is not None)
+        data = guard_data(corpus, kept, encoders["pre"], keep_texts=plan.neighbour_view is not None)
         guard = build_guard(plan, encoders, data, placement, module.network.linear if plan.head_view else None)
         return guard, guard

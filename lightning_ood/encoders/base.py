@@ -69,6 +69,10 @@ class Encoder(ABC):
                     values[name][start : start + len(rows)] = rows
         return values
 
+    def unreadable_rows(self, texts: Sequence[str]) -> set[int]:
+        """Return the positions of the texts of which it knows no part."""
+        return set()
+
     def serve_on(self, device: torch.device) -> None:  # noqa: B027
         """Prepare to encode on `device` from now on."""
 

@@ -38,7 +38,6 @@ from lightning_ood.encoders.pooling import HEAD_POOLING, POOLINGS
 from lightning_ood.encoders.pretrained import Pretrained, load_config
 from lightning_ood.errors import UserError
 from lightning_ood.heads import CosineHead, LinearHead
-from lightning_ood.texts import rows_not_seen
 
 LENGTH = "log_length"  # An output beside the poolings: the log of the number of tokens that are read.
 PENULTIMATE = "penultimate"  # Another: what the layer that gives the logits reads.
@@ -234,16 +233,10 @@ class HuggingFaceEncoder(Pretrained, ExportableEncoder):
         ]
         return sum(size for is_unknown, size in sizes if is_unknown) / max(sum(size for _, size in sizes), 1)
 
-    def warn_of_unknown_words(self, training_texts: Sequence[str]) -> None:
-        """Texts of unknown words all look alike, so a few of them in training make all the others look familiar."""
-        special = set(self.tokenizer.all_special_ids)
-        distinct = [training_texts[row] for row in rows_not_seen(training_texts, set())]
-        if (count := sum(set(row) <= special for row in self.tokenize(distinct))) > 1:
-            log.warning(
-                "The tokenizer knows no part of %d training texts, such as lone emoji. The guard may therefore accept "
-                "any text in a script that it does not know. Remove those rows, or choose a multilingual backbone.",
-                count,
-            )
+    def unreadable_rows(self, texts: Sequence[str]) -> set[int]:
+        unknown = self.tokenizer.unk_token_id
+        nothing = {unknown, *self._tokens_of_no_text}
+        return {number for number, row in enumerate(self.tokenize(texts)) if unknown in row and set(row) <= nothing}
 
     def forward(self, tokens: Tokens, outputs: Collection[str]) -> Values:
         """Return each of `outputs` (`logits`, `PENULTIMATE`, `LENGTH` or a pooling) for one batch, with gradients."""

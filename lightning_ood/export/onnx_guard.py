@@ -81,7 +81,7 @@ class _Reader:
         self._kept = self._tokenizer(rules, self._length)
         self._one_more = self._tokenizer(rules, self._length + 1)
         self._prompt = settings.get("prompt", "")
-        self._special = len(self._kept.encode(self._prompt).ids)
+        self._ids_of_no_text = self._kept.encode(self._prompt).ids
         if self._kept.encode(self._prompt + SAMPLE).ids != settings["sample"]:
             raise ValueError(
                 f"This version of tokenizers reads {settings['file']} in another way. Install {settings['made_with']}."
@@ -98,7 +98,7 @@ class _Reader:
         part = self._prompt + (text[:limit] if self._side == "Right" else text[-limit:])
         ids = self._kept.encode(part).ids
         cut = len(text) > limit or len(ids) == self._length < len(self._one_more.encode(part).ids)
-        return ids if len(ids) > self._special else [], cut
+        return [] if ids == self._ids_of_no_text else ids, cut
 
     def inputs(self, rows: Sequence[list[int]]) -> dict[str, np.ndarray]:
         lengths = np.array([len(row) for row in rows])

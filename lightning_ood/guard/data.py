@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_ood.corpus.splits import Corpus, Split
+from lightning_ood.encoders.base import Encoder
 from lightning_ood.errors import UserError
 from lightning_ood.guard.calibration import Guarantee
 from lightning_ood.scoring.views import Features
@@ -122,7 +123,7 @@ class GuardData:
     rows_not_kept: int = 0
 
 
-def guard_data(corpus: Corpus, features: Mapping[str, Features], keep_texts: bool) -> GuardData:
+def guard_data(corpus: Corpus, features: Mapping[str, Features], encoder: Encoder, keep_texts: bool) -> GuardData:
     """Pair the splits of `corpus` with their features. Without a calibration split, validation stands in for it."""
     held_out = "calibration" if corpus.calibration else "validation"
     rows = calibration_rows(corpus.train, corpus.validation, corpus.calibration)
@@ -140,8 +141,30 @@ def guard_data(corpus: Corpus, features: Mapping[str, Features], keep_texts: boo
     if guarantee == "unverified" or origin.calibration_skewed:
         # Recalibrating on these same texts must not make the guarantee exact.
         seen += [splits["calibration"].keys, keys_of(corpus.test.texts)]
-    texts = corpus.train.take(rows_not_seen(corpus.train.texts, set())).texts if keep_texts else None
+    train = corpus.train
+    if unreadable := encoder.unreadable_rows(train.texts):
+        readable = _rows_without(unreadable, corpus)
+        train, splits["train"] = train.take(readable), splits["train"].take(torch.tensor(readable))
+    texts = train.take(rows_not_seen(train.texts, set())).texts if keep_texts else None
     return GuardData(splits, guarantee, torch.cat(seen).unique(), texts)
+
+
+def _rows_without(unreadable: set[int], corpus: Corpus) -> list[int]:
+    """Return the other training rows. Unreadable texts look alike, so a few would make any unknown script familiar."""
+    rows = [row for row in range(len(corpus.train)) if row not in unreadable]
+    lost = set(corpus.train.labels or ()) - set(corpus.train.take(rows).labels or ())
+    if lost or not rows:
+        which = f" of the class {corpus.classes[min(lost)]!r}" if lost else ""
+        raise UserError(
+            f"The tokenizer knows no part of any training text{which}. Choose a backbone that knows their script, such "
+            "as `multilingual`, or remove those rows."
+        )
+    log.warning(
+        "The tokenizer knows no part of %d training text(s), such as lone emoji. The guard does not take them for "
+        "familiar. To have them accepted, choose a backbone that knows them, such as `multilingual`.",
+        len(unreadable),
+    )
+    return rows
 
 
 def calibration_rows(train: Split, validation: Split, calibration: Split | None) -> list[int]:

@@ -20,6 +20,7 @@ from lightning_ood.encoders.cache import CachedEncoder
 from lightning_ood.encoders.huggingface import HuggingFaceEncoder
 from lightning_ood.encoders.passes import FeatureSource
 from lightning_ood.encoders.placement import Placement
+from lightning_ood.encoders.source import as_backbone
 from lightning_ood.errors import UserError
 from lightning_ood.guard.building import GuardState, build_guard
 from lightning_ood.guard.checks import warn_of_findings
@@ -58,7 +59,7 @@ class ModelSettings:
         """The pre-trained encoder, or its name."""
         if isinstance(self.backbone, Encoder):
             return self.backbone
-        return os.fspath(self.backbone or self.classifier or BACKBONE)
+        return as_backbone(self.backbone or self.classifier or BACKBONE)
 
     def fine_tune(
         self, corpus: Corpus, backbone: str, loss: Literal["ce", "prototype"], placement: Placement
@@ -135,7 +136,7 @@ def _fit_with_detector(
     """Fit a guard whose detector is apart from its classifier, if it has one."""
     source, max_length, given = model.source, model.max_length, None
     if model.classifier:
-        given = HuggingFaceEncoder.of_classifier(os.fspath(model.classifier), max_length)
+        given = HuggingFaceEncoder.of_classifier(as_backbone(model.classifier), max_length)
         corpus, max_length = with_classes(corpus, given.own_classes), given.max_length
     pretrained = source if isinstance(source, Encoder) else HuggingFaceEncoder(source, max_length=max_length)
     encoders = {"pre": pretrained, "ft": given or pretrained}
@@ -149,9 +150,8 @@ def _fit_with_detector(
 
     sources: dict[str, FeatureSource] = dict(encoders)
     if isinstance(pretrained, HuggingFaceEncoder):
-        pretrained.warn_of_unknown_words(corpus.train.texts)
         sources |= dict.fromkeys((key for key in encoders if encoders[key] is pretrained), CachedEncoder(pretrained))
     features = {
         name: encode(corpus.splits[name].texts, plan.views(), sources, placement, f"Encoding {name}") for name in SPLITS
     }
-    return build_guard(plan, encoders, guard_data(corpus, features, settings.store_texts), placement)
+    return build_guard(plan, encoders, guard_data(corpus, features, pretrained, settings.store_texts), placement)

@@ -44,4 +44,4 @@ def guard_of_module(
         name: encode(split.texts, plan.views(), encoders, placement, f"Encoding {name}")
         for name, split in splits.items()
     }
-    return build_guard(plan, encoders, guard_data(corpus, features, settings.store_texts), placement)
+    return build_guard(plan, encoders, guard_data(corpus, features, encoders["pre"], settings.store_texts), placement)

@@ -25,7 +25,7 @@ from lightning_ood.outputs import left_alone
 from lightning_ood.runs import hub
 from lightning_ood.runs.directory import Run
 
-FORMATS = {"guard": 2, "predictor": 2}
+FORMATS = {"guard": 3, "predictor": 2}
 _PARTS = re.compile(r"parts-[0-9a-f]{16}")  # A save deletes these, so no user must pick such a name.
 _CODE = (".py", ".bin")  # What transformers could run or unpickle.
 _IF_RUN_HAS_NONE = {

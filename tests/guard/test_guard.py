@@ -278,12 +278,15 @@ def test_a_given_classifier_reads_as_far_as_its_tokenizer_says(backbone, tmp_pat
     assert [each.prediction for each in verdicts] == [each["label"] for each in expected]
 
 
-def test_a_warning_of_unknown_words_in_training(backbone, caplog):
-    guard = Guard.fit(TEXTS, backbone=backbone())
-    guard.recalibrate(FRESH)
-    assert not [record for record in caplog.records if record.levelname == "WARNING"]
-    Guard.fit([*TEXTS, *"👍🙏😊🙂👌"], backbone=backbone())
+def test_unreadable_training_texts_make_no_unknown_script_familiar(backbone, caplog):
+    emoji = [*"👍🙏😊🙂👌🎉😀🔥💯✅🚚📦"]
+    guard = Guard.fit([*TEXTS, *emoji], backbone=backbone())
     assert "The tokenizer knows no part of" in caplog.text
+    assert not any(each.accepted for each in guard.predict(["🦄", "ሰላም"]))
+    with pytest.raises(UserError, match="any training text of the class 'thanks'"):
+        Guard.fit(
+            [*TEXTS, *emoji], LABELS + ["thanks"] * 12, backbone=backbone(), freeze_encoder=True, reject_style=True
+        )
 
 
 def test_a_copy_is_the_same_object(frozen_guard):
