@@ -21,7 +21,6 @@ from lightning_ood.cli.options import (
     print_counts,
     read_options,
 )
-from lightning_ood.corpus.examples import Example, read_examples
 from lightning_ood.corpus.out_of_scope import label_names
 from lightning_ood.errors import UserError
 from lightning_ood.export import destination
@@ -67,17 +66,14 @@ def _add_calibration_options(parser: ArgumentParser) -> None:
     parser.add_argument("--all_in_scope", action="store_true", help=about)
 
 
-def _calibration_rows(file: str, options: Namespace) -> list[Example]:
-    """The labels are optional, unless their column is named."""
-    with open_table(file, read_options(options)) as table:
-        has_labels = options.label_column != "label" or table.has_column("label")
-        return read_examples(table, table.column(options.label_column) if has_labels else None, needs_labels=False)
-
-
-def _recalibrated(guard: "Guard", rows: list[Example], options: Namespace) -> tuple["GuardState", list[str]]:
+def _recalibrated(guard: "Guard", file: str, options: Namespace) -> tuple["GuardState", list[str]]:
+    from lightning_ood.guard.files import calibration_rows
     from lightning_ood.guard.recalibration import recalibrate
 
-    return recalibrate(guard._state, rows, label_names(options.out_of_scope_label), options.all_in_scope)
+    named = label_names(options.out_of_scope_label)
+    with open_table(file, read_options(options)) as table:
+        rows = calibration_rows(table, options.label_column, [*guard._state.scorer.plan.out_of_scope, *named])
+    return recalibrate(guard._state, rows, named, options.all_in_scope)
 
 
 def load_guard(options: Namespace, path: Path | HubName | None = None) -> "Guard":
@@ -169,11 +165,10 @@ def recalibrate(args: list[str]) -> int:
     add_new_guard_options(parser)
     _add_calibration_options(parser)
     options = parser.parse_args(args)
-    rows, parent = _calibration_rows(options.file, options), load_parent(options)
+    state, _ = _recalibrated(load_parent(options), options.file, options)
 
     from lightning_ood.guard import Guard
 
-    state, _ = _recalibrated(parent, rows, options)
     state.calibration.warn()
     Guard(state).save(options.output)
     print(f"Written to {options.output}, with {state.calibration.summary()}")
@@ -201,17 +196,18 @@ def export(args: list[str]) -> int:
     destination.check_free(output, options.overwrite)
     if missing := [name for name in ("onnx", "onnxruntime", "onnxscript") if not find_spec(name)]:
         raise UserError(f"Exporting needs {', '.join(missing)}. Install them: pip install {' '.join(missing)}")
-    rows = _calibration_rows(options.calibration, options) if options.calibration else None
 
     from lightning_ood.export.calibrating import calibration_texts
     from lightning_ood.export.folder import write
     from lightning_ood.guard import Guard
 
     guard = Guard.load(folder, device="cpu", allow_user_classes=options.allow_user_classes)
-    if rows is None:
-        texts, guarantee = calibration_texts(guard._state, folder, options.int8)
+    texts: list[str] | None
+    if options.calibration:
+        recalibrated, texts = _recalibrated(guard, options.calibration, options)
+        guarantee = recalibrated.calibration.guarantee
     else:
-        texts, guarantee = _recalibrated(guard, rows, options)[1], "exact"
+        texts, guarantee = calibration_texts(guard._state, folder, options.int8)
     with destination.replacing_folder(output, options.overwrite) as new:
         calibration = write(guard._state, new, options.int8, texts, guarantee)
     calibration.warn()

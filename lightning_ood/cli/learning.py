@@ -17,7 +17,7 @@ from lightning_ood.cli.guards import (
 )
 from lightning_ood.cli.options import Once, add_overwrite_option, exiting_on_sigterm, read_options
 from lightning_ood.corpus.examples import Example
-from lightning_ood.corpus.out_of_scope import label_names
+from lightning_ood.corpus.out_of_scope import label_names, named_labels
 from lightning_ood.errors import UserError
 from lightning_ood.files import write_text
 from lightning_ood.outputs import claiming, left_alone
@@ -205,7 +205,7 @@ def update(args: list[str]) -> int:
     from lightning_ood.guard import Guard, updating
 
     remove = label_names(options.remove_classes, "--remove_classes")
-    state, changes = updating.update(parent, rows, remove, label_names(options.out_of_scope_label))
+    state, changes = updating.update(parent, rows, remove, named_labels(options.out_of_scope_label))
     Guard(state).save(options.output)
     print(*changes.lines(), f"Written to {options.output}, with {state.calibration.summary()}", sep="\n")
     return 0

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from lightning_ood.corpus.examples import Example, checked_label
 from lightning_ood.corpus.spellings import label_key
 from lightning_ood.errors import UserError, unknown
+from lightning_ood.texts import fault_of
 
 # What Rasa, Dialogflow, Lex, Watson, Haptik and the public data sets call the texts that have no class.
 _RESERVED = re.compile(
@@ -81,6 +82,8 @@ def rows_to_calibrate_on(rows: Sequence[Example], classes: Collection[str], outs
     labels = {row.class_name for row in rows if row.class_name is not None}
     strange = labels - set(classes) if classes else set(out_of_scope_labels(labels, outside or None))
     kept, (_, dropped) = set_apart(rows, strange)
+    if keys := {row.key for row in dropped if not fault_of(row.text)}:  # A log may have a text again, unlabelled.
+        kept = [row for row in kept if row.label is not None or fault_of(row.text) or row.key not in keys]
     if dropped and not kept:
         first = dropped[0]
         cause = unknown("label", str(first.label), sorted(classes)) if classes else f"{first.label!r} is out of scope."
@@ -90,6 +93,13 @@ def rows_to_calibrate_on(rows: Sequence[Example], classes: Collection[str], outs
         listed = ", ".join(f"{name!r:.40} ({count})" for name, count in counts)
         log.warning("%d row(s) do not calibrate, because their label is not in scope: %s.", len(dropped), listed)
     return kept
+
+
+def tell_of_unnamed(labels: Iterable[str], named: Collection[str]) -> None:
+    """Say which out-of-scope labels were recognised without being named, in case one is a real class."""
+    if found := [label for label in labels if not lies_under(label, named)]:
+        listed = ", ".join(f"{label!r:.40}" for label in found[:5])
+        log.warning("Rows labelled %s are taken as out of scope. For a real class, give out_of_scope_label=[].", listed)
 
 
 def warn_of_ambiguous(classes: Iterable[str | None]) -> None:

@@ -9,6 +9,8 @@ from unicodedata import normalize
 from lightning_ood.corpus.examples import Example
 from lightning_ood.corpus.splits import Label
 
+# Not between two digits, and not a minus sign, as in `score_-1`.
+_BETWEEN_WORDS = re.compile(r"(?<=[^\s_-])(?:[\s_]+|-)(?=[^\W\d_])|(?<=[^\s\d_-])(?:[\s_]+|-)(?=\d)")
 _LONGEST = 1000  # Normalising a longer label could take long.
 
 log = logging.getLogger(__name__)
@@ -23,7 +25,7 @@ def label_key(label: Label) -> str:
     if len(name := str(label)) > _LONGEST:
         return name
     name = normalize("NFKC", name).casefold()
-    name = re.sub(r"(?<=[^\W\d_])[\s_-]+(?=[^\W\d_])", "", name)
+    name = _BETWEEN_WORDS.sub("", name)
     return re.sub(r"^(-?\d+)\.0+$", r"\1", name)
 
 

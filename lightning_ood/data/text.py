@@ -9,8 +9,8 @@ from typing import Any
 
 from lightning_ood.catalogue import Benchmark, get_benchmark
 from lightning_ood.catalogue.open_intent import OpenIntent
-from lightning_ood.corpus.out_of_scope import named_labels
-from lightning_ood.corpus.own import CorpusFiles, examples_of, own_corpus
+from lightning_ood.corpus.out_of_scope import named_labels, out_of_scope_labels, set_apart
+from lightning_ood.corpus.own import OUT_OF_SCOPE, CorpusFiles, examples_of, own_corpus
 from lightning_ood.corpus.sampling import capped
 from lightning_ood.corpus.spellings import with_one_spelling
 from lightning_ood.corpus.splits import ID_SPLITS, Corpus, Label, Split, check_ood_name, checked_corpus
@@ -127,6 +127,8 @@ class ListData(CorpusData):
         ood: Out-of-distribution texts by name, for `OODTracker`.
         batch_size: The global batch, which is shared among the devices.
         sample_seed: Chooses the splits that are cut.
+        out_of_scope_label: A label, or a list, whose rows are no class but form the OOD set `out_of_scope`. Reserved
+            labels such as `oos` count too, unless you give an empty list.
     """
 
     def __init__(
@@ -140,6 +142,7 @@ class ListData(CorpusData):
         ood: Mapping[str, Iterable[str]] | None = None,
         batch_size: int = 16,
         sample_seed: int = 0,
+        out_of_scope_label: Label | Iterable[Label] | None = None,
     ) -> None:
         given, sets = examples_of(texts, labels, None, calibration), dict[str, Split]()
         for name, pair in {"validation": validation, "test": test}.items():
@@ -150,7 +153,15 @@ class ListData(CorpusData):
         for name, own in (ood or {}).items():
             check_ood_name(name, sets)
             sets[name] = Split([row.text for row in examples_of(own, None, None, None, prefix=f"{name} ")["train"]])
-        corpus = own_corpus(with_one_spelling(given), "`texts`", sample_seed)
+        given = with_one_spelling(given)
+        rows = [row for split in given.values() for row in split]
+        outside = out_of_scope_labels((row.class_name for row in rows), named_labels(out_of_scope_label))
+        if outside_rows := set_apart(rows, outside)[1].rows:
+            sets.setdefault(OUT_OF_SCOPE, Split([row.text for row in outside_rows]))
+        given = {name: set_apart(split, outside)[0] for name, split in given.items()}
+        if emptied := [name for name, split in given.items() if not split]:
+            raise UserError(f"Every {emptied[0]} row is out of scope. Add rows of the classes, or give these as `ood`.")
+        corpus = own_corpus(given, "`texts`", sample_seed)
         super().__init__(partial(replace, corpus, ood=sets), batch_size)
 
 

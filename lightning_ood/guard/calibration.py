@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from numbers import Real
 from typing import Literal
 
@@ -23,7 +23,10 @@ CAVEATS: dict[Guarantee, str] = {
         "its calibration texts also served for training or validation, share a group with other texts, or lack the "
         "classes that have only one text"
     ),
-    "unverified": "the given classifier may have been trained on its calibration texts",
+    "unverified": (
+        "its calibration texts have no labels and may be partly out of scope, or a given classifier may have been "
+        "trained on them"
+    ),
 }
 
 log = logging.getLogger(__name__)
@@ -122,10 +125,11 @@ class Calibration:
         ranks = self.rejected_ranks(alpha)
         return betabinom.sf(np.asarray(rejected) - 1, texts, ranks, len(self) + 1 - ranks)
 
-    def check_familiar(self, scores: ArrayLike, remedy: str) -> None:
-        """Refuse unlabelled calibration texts of which far more are rejected than familiar texts would be.
+    def guarantee_from(self, scores: Sequence[float], remedy: str) -> Guarantee:
+        """Return how far new calibration texts can be trusted, given the `scores` of those that have no label.
 
-        Out-of-scope texts among them would raise the threshold until most of their like pass.
+        Out-of-scope texts among them would raise the threshold until most of their like pass. So they are refused if
+        far more are rejected than familiar texts would be, and are `unverified` if they are less familiar as a whole.
         """
         alpha = self.at_least(DEFAULT_ALPHA)
         rejected = self.p_values(scores) <= alpha
@@ -136,6 +140,7 @@ class Calibration:
                 f"about {alpha:.0%} of familiar ones. If some are out of scope, a guard that is calibrated on them "
                 f"accepts most such texts. {remedy}"
             )
+        return "unverified" if scores and self.drift(scores, alpha=0.01, min_effect=0.1).alarm else "exact"
 
     def summary(self) -> str:
         low, high = self.interval(alpha := self.checked(None))
@@ -147,7 +152,9 @@ class Calibration:
     def warn(self, of_guarantee: bool = True) -> None:
         if of_guarantee and (caveat := CAVEATS[self.guarantee]):
             log.warning(
-                "The guard's false-alarm rate is %s: %s. Recalibrate it on fresh texts.", self.guarantee, caveat
+                "The guard's false-alarm rate is %s: %s. Recalibrate it on fresh, labelled texts.",
+                self.guarantee,
+                caveat,
             )
         if len(self) < (needed := rows_needed(DEFAULT_ALPHA)):
             log.warning(

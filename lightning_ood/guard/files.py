@@ -1,12 +1,16 @@
 """A guard applied to a file of any size."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 
+from lightning_ood.corpus.examples import Example, cell_text, checked_text, read_examples
+from lightning_ood.corpus.out_of_scope import out_of_scope_labels
+from lightning_ood.errors import UserError
 from lightning_ood.guard.guard import Guard
 from lightning_ood.guard.verdicts import Verdict
 from lightning_ood.tables import Row, Table
+from lightning_ood.tables.faults import RowFaults
 from lightning_ood.tables.output import annotate, reporting_faults
 from lightning_ood.tables.table import no_texts
 
@@ -34,6 +38,24 @@ def score_table(
     for verdict in annotate(table, table, output, fields, answer):
         counts.update({"rows": 1, verdict.reason or "accepted": 1, "truncated": verdict.truncated})
     return counts
+
+
+def calibration_rows(table: Table, label_column: str, out_of_scope: Collection[str]) -> list[Example]:
+    """Read texts that need no labels. Refuse them if a column that is not read as labels marks some as out of scope."""
+    if label_column != "label" or table.has_column("label"):
+        return read_examples(table, table.column(label_column), needs_labels=False)
+    faults = RowFaults()
+    rows = [(table.where(row.number), row) for row in table.filled_rows(faults)]
+    examples = [Example(where, faults.check(checked_text, row.text, where)) for where, row in rows]
+    faults.report()
+    for column in (column for column in table.columns if column != table.text_column):
+        cells = {cell_text(row.values.get(column)) for _, row in rows}
+        if found := cells.intersection(out_of_scope_labels(cells, out_of_scope or None)):
+            raise UserError(
+                f"{table.source}: the column {column!r} marks rows as {found.pop()!r}, and those must not calibrate. "
+                "Name it with --label_column, or delete it if it holds no labels."
+            )
+    return examples
 
 
 def texts_of(table: Table) -> Iterator[str | None]:

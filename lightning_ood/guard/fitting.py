@@ -10,7 +10,13 @@ from typing import Literal
 import torch
 
 from lightning_ood.corpus.examples import Example, with_classes
-from lightning_ood.corpus.out_of_scope import OutOfScope, out_of_scope_labels, set_apart, warn_of_ambiguous
+from lightning_ood.corpus.out_of_scope import (
+    OutOfScope,
+    out_of_scope_labels,
+    set_apart,
+    tell_of_unnamed,
+    warn_of_ambiguous,
+)
 from lightning_ood.corpus.own import own_corpus, warn_of_small_classes
 from lightning_ood.corpus.sampling import in_fixed_order
 from lightning_ood.corpus.spellings import with_one_spelling
@@ -84,6 +90,7 @@ def fit_guard(
     inside, outside = set_apart(given["train"], outside_labels)
     classes = {row.class_name for row in inside} - {None}
     warn_of_ambiguous(classes)
+    tell_of_unnamed(outside.labels, named_out_of_scope or ())
     with placement.isolated_random_state(), torch.inference_mode(False), torch.enable_grad():
         torch.manual_seed(model.seed)
         if settings.uses_kernel(len(classes), bool(model.classifier), outside.labels):

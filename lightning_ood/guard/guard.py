@@ -300,13 +300,13 @@ class Guard:
                 earlier label.
             remove_classes: Classes to forget, with all their rows.
             out_of_scope_label: A label, or several, beside those that the guard was fitted with. If it is a class so
-                far, that class's rows become out-of-scope examples.
+                far, that class's rows become out-of-scope examples. An empty list makes every new label a class.
         """
         given = [
             list(as_column([] if each is None else each, name)) for name, each in [("texts", texts), ("labels", labels)]
         ]
         rows, remove = _labelled(*given) if any(given) else [], label_names(remove_classes, "remove_classes")
-        state, changes = update(self._state, rows, remove, label_names(out_of_scope_label))
+        state, changes = update(self._state, rows, remove, named_labels(out_of_scope_label))
         log.info("%s", " ".join(changes.lines()))
         return type(self)(state, self._device)
 

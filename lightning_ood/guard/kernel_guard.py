@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -123,12 +123,15 @@ def fit_kernel_guard(
     texts = [row.text for row, _ in entries["train"]]
     kept = [texts[row] for row in rows_not_seen(texts, set())] if settings.store_texts else None
     state = build_guard(plan, encoders, GuardData(splits, guarantee, seen, kept), placement)
-    if calibration is not None:
-        _check_unlabelled_calibration(state, keys_of([row.text for row in calibration if row.label is None]))
+    unlabelled = keys_of([row.text for row in calibration or () if row.label is None])
+    if len(unlabelled) and _trust_in_calibration(state, unlabelled) == "unverified":
+        doubted = Calibration(state.calibration.scores, "unverified")
+        doubted.warn()
+        return GuardState(state.scorer, doubted, replace(state.data, guarantee="unverified"))
     return state
 
 
-def _check_unlabelled_calibration(state: GuardState, unlabelled: Tensor) -> None:
+def _trust_in_calibration(state: GuardState, unlabelled: Tensor) -> Guarantee:
     """Compare the user's calibration texts that have no label with the training texts, each left out in turn."""
     head, splits = state.scorer.head, state.data.splits
     assert isinstance(head, KernelHead)
@@ -141,7 +144,7 @@ def _check_unlabelled_calibration(state: GuardState, unlabelled: Tensor) -> None
         "and then use `recalibrate`, which takes labels and `all_in_scope`."
     )
     scores = given.columns["scores"][torch.isin(given.keys, unlabelled)]
-    Calibration(own.columns["scores"].numpy(), "approximate").check_familiar(scores.numpy(), remedy)
+    return Calibration(own.columns["scores"].numpy(), "approximate").guarantee_from(scores.tolist(), remedy)
 
 
 def _divide(

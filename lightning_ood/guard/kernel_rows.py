@@ -26,16 +26,17 @@ def positions_of(plan: Plan) -> dict[str, int]:
 
 
 def in_guards_terms(
-    rows: Sequence[Example], plan: Plan, named: Collection[str] = ()
+    rows: Sequence[Example], plan: Plan, named: Collection[str] | None = None
 ) -> tuple[list[Example], list[str]]:
     """Return the rows with their labels as the guard spells them, and all the labels that mean out of scope.
 
     So `Track order` is the guard's `track_order`. And 7.0 or "7" is its 7, and TRUE its True, as a table may give them.
 
     Args:
-        named: Out-of-scope labels beside the guard's own. Only these can turn one of its classes into one.
+        named: Out-of-scope labels beside the guard's own. Only these can turn one of its classes into one. An empty
+            list says that every new label is a class.
     """
-    classes = plan.classes or []
+    classes, all_are_classes, named = plan.classes or [], named is not None and not named, named or []
     known = [*classes, *plan.out_of_scope, *named]
     by_number, names = {_number_in(str(label)): label for label in reversed(known)}, set(map(str, known))
 
@@ -46,7 +47,7 @@ def in_guards_terms(
 
     rows = with_one_spelling({"rows": [row._replace(label=translated(row.label)) for row in rows]}, known)["rows"]
     class_names = set(map(str, classes))
-    new_labels = {row.class_name for row in rows} - class_names
+    new_labels = set() if all_are_classes else {row.class_name for row in rows} - class_names
     outside = out_of_scope_labels(new_labels, [*plan.out_of_scope, *named] or None)
     return rows, sorted({*outside, *(name for name in class_names if lies_under(name, named))})
 

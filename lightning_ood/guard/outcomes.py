@@ -69,7 +69,7 @@ def outcomes_of(
             classes=[*(plan.classes or []), *(other.classes or [])],
             out_of_scope=[*plan.out_of_scope, *other.out_of_scope],
         )
-    rows, named = in_guards_terms(rows, both, out_of_scope)
+    rows, named = in_guards_terms(rows, both, out_of_scope or None)
     classes = {str(label) for label in both.classes or []}
     expected = {*classes, *named}
     strange = Counter(str(row.label) for row in rows if classes and row.class_name not in expected)

@@ -36,7 +36,7 @@ def recalibrate(
         all_in_scope: Whether the user vouches for the rows that have no label.
     """
     plan = state.scorer.plan
-    rows, outside = in_guards_terms(rows, plan, out_of_scope)
+    rows, outside = in_guards_terms(rows, plan, out_of_scope or None)
     classes = set(map(str, plan.classes or [])) - set(outside)
     given = rows_to_calibrate_on(rows, classes, outside)
     valid = [str(row.text) for row in given if not fault_of(row.text)]
@@ -49,9 +49,8 @@ def recalibrate(
         raise UserError(f"There is nothing to calibrate on: all {len(given)} rows are {_LEFT_OUT}. Give fresh texts.")
     if len(scores) < len(given):
         log.warning("%d of %d rows are left out: they are %s.", len(given) - len(scores), len(given), _LEFT_OUT)
-    if not all_in_scope:
-        labelled = {row.text for row in given if row.class_name in classes}
-        state.calibration.check_familiar([scores[text] for text in scores if text not in labelled], _VOUCH)
+    vouched_for = {row.text for row in given if all_in_scope or row.class_name in classes}
+    guarantee = state.calibration.guarantee_from([scores[text] for text in scores if text not in vouched_for], _VOUCH)
     splits = dict(state.data.splits)
     if splits:
         places = {reading: row for row, reading in enumerate(each for readings, _ in batches for each in readings)}
@@ -69,5 +68,6 @@ def recalibrate(
             ].float(),
             is_sentence=torch.tensor([each not in read[text].whole for text, each in kept]),
         )
-    data = replace(state.data, splits=splits, guarantee="exact", ancestors=state.lineage)
-    return GuardState(state.scorer, state.calibration.with_scores(list(scores.values()), "exact"), data), list(scores)
+    data = replace(state.data, splits=splits, guarantee=guarantee, ancestors=state.lineage)
+    calibration = state.calibration.with_scores(list(scores.values()), guarantee)
+    return GuardState(state.scorer, calibration, data), list(scores)

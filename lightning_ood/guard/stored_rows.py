@@ -94,23 +94,29 @@ def joined(splits: Splits, new: Splits, plan: Plan, added: list[str]) -> Splits:
 def _rows_that_outnumber_the_rest(splits: Splits, new: LabelledFeatures) -> LabelledFeatures:
     """Return the rows that updates have added and that do not calibrate, once they outnumber the other familiar texts.
 
-    A guard that began with a few rows would otherwise stay calibrated on those. One class cannot outnumber the others
-    alone, since its rows may be a tight group.
+    A guard that began with a few rows would otherwise stay calibrated on those. No class counts with more texts than
+    an average class has, since its rows may be a tight group.
 
     Args:
         new: The rows of this update, with all their readings. Of earlier rows, only the whole texts are known.
     """
-    train = splits["train"].columns
-    familiar = (train["labels"] != OUT_OF_SCOPE) & (train["groups"] != NAMES)
-    calibrates = torch.isin(train["requests"], splits["validation"].columns["requests"])
-    waiting = splits["train"].take(familiar & ~calibrates & (train["emphasis"] > 0))
-    by_class = Counter(by_request(waiting, "labels").values())
-    others = len(train["requests"][familiar].unique()) - by_class.total()
-    several_classes = len(train["labels"][familiar].unique()) > 1
-    if sum(min(count, others) if several_classes else count for count in by_class.values()) <= others:
-        return new.take(slice(0))
-    requests, new_requests = waiting.columns["requests"], new.columns["requests"]
-    return waiting.take(~torch.isin(requests, new_requests)) + new.take(torch.isin(new_requests, requests))
+    train = splits["train"]
+    familiar = replace(train, features={}).take((train.columns["labels"] != OUT_OF_SCOPE) & (train.groups != NAMES))
+    label_of, emphasis_of = by_request(familiar, "labels"), by_request(familiar, "emphasis")
+    calibrating = by_request(splits["validation"], "labels")
+    waiting = [request for request in sorted(label_of) if emphasis_of[request] and request not in calibrating]
+    sizes, most, chosen = Counter(calibrating.values()), len(label_of) / max(1, len(set(label_of.values()))), []
+    for request in waiting:  # They are hashes, so their order is random.
+        if sizes[label_of[request]] < most:
+            sizes[label_of[request]] += 1
+            chosen.append(request)
+    requests = torch.tensor(chosen if len(chosen) > len(label_of) - len(waiting) else [], dtype=torch.long)
+    earlier = requests[~torch.isin(requests, new.columns["requests"])]
+    return _of_requests(train, earlier) + _of_requests(new, requests)
+
+
+def _of_requests(split: LabelledFeatures, requests: Tensor) -> LabelledFeatures:
+    return split.take(torch.isin(split.columns["requests"], requests))
 
 
 def by_request(split: LabelledFeatures, column: str) -> dict[int, int]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_ood import kernel
 from lightning_ood.corpus.examples import Example, classes_of
-from lightning_ood.corpus.out_of_scope import warn_of_ambiguous
+from lightning_ood.corpus.out_of_scope import tell_of_unnamed, warn_of_ambiguous
 from lightning_ood.corpus.sampling import in_fixed_order
 from lightning_ood.errors import UserError, unknown
 from lightning_ood.guard.building import GuardState, build_guard
@@ -68,7 +68,7 @@ class Changes:
 
 
 def update(
-    state: GuardState, given: Sequence[Example], remove: Collection[str], named: Collection[str]
+    state: GuardState, given: Sequence[Example], remove: Collection[str], named: Collection[str] | None
 ) -> tuple[GuardState, Changes]:
     """Return the guard that has learnt the `given` rows, lost the classes to `remove` and gained the `named` labels."""
     _check_can_learn(state)
@@ -85,7 +85,8 @@ def update(
     added, removed = sorted(after - before), sorted(before - after)
     of_new_classes = [row for row in rows if row.class_name in after - before]
     warn_of_ambiguous(added)
-    _warn_of_typos([*added, *sorted(set(named) - positions_of(old).keys())], old)
+    tell_of_unnamed(plan.out_of_scope, [*old.out_of_scope, *(named or ())])
+    _warn_of_typos([*added, *sorted(set(named or ()) - positions_of(old).keys())], old)
     sizes = Counter(row.class_name for row in of_new_classes)
     if few := [name for name in added if sizes[name] < FEWEST_TO_CALIBRATE]:
         log.warning(
@@ -109,7 +110,7 @@ def update(
     assert updated.data.left_out
     still_wrong = set(failing.tolist())
     changes = Changes(
-        learnt=_kinds_of(rows, keys, state, plan),
+        learnt=_kinds_of(rows, keys, state, updated),
         added=added,
         removed=[name for name in removed if name not in plan.out_of_scope],
         now_out_of_scope=[name for name in removed if name in plan.out_of_scope],
@@ -259,12 +260,15 @@ def _seen(earlier: GuardData, splits: Splits, guarantee: Guarantee) -> Tensor:
     return torch.cat([kept, keys([splits["train"]]) if guarantee == "exact" else now]).unique()
 
 
-def _kinds_of(rows: list[Example], requests: list[int], state: GuardState, plan: Plan) -> Counter[str]:
+def _kinds_of(rows: list[Example], requests: list[int], state: GuardState, updated: GuardState) -> Counter[str]:
+    plan, trains = updated.scorer.plan, by_request(updated.data.splits["train"], "labels")
     label_of, positions = by_request(state.data.splits["train"], "labels"), positions_of(state.scorer.plan)
     kinds = Counter[str]()
     for row, request in zip(rows, requests, strict=True):
         earlier = label_of.get(request)
-        if earlier is not None:
+        if request not in trains:
+            kinds["only for calibration"] += 1
+        elif earlier is not None:
             kinds["known already" if earlier == positions.get(row.class_name or "") else "with a corrected label"] += 1
         elif row.class_name in plan.out_of_scope:
             kinds["out of scope"] += 1

@@ -40,8 +40,8 @@ def keep_data_private(loggers: Iterable[Logger]) -> None:
 
 
 def without_class_names(departures: Iterable[str]) -> list[str]:
-    """Shorten the one departure that names classes."""
-    return [re.sub(rf"(?s)(?<= as {HOLDOUT}): .*", ": some classes", note) for note in departures]
+    """Shorten the departures that name labels."""
+    return [re.sub(rf"(?s)( as {HOLDOUT}:|, labelled) .*", r"\1 ...", note) for note in departures]
 
 
 @contextmanager

@@ -30,18 +30,17 @@ class HubName(str):
 
 
 def location(given: str | os.PathLike[str], revision: str | None = None) -> Path | HubName:
-    """Return what a user gave as a path, unless it says that it is on the Hub: by `hf://`, or by naming a revision.
+    """Return what a user gave as a path, unless `hf://`, a commit's whole hash or `revision` puts it on the Hub.
 
     `ORG/NAME` alone is a path. From the wrong folder, it would otherwise download a stranger's files.
 
-    >>> [isinstance(location(each), HubName) for each in ("hf://org/name", "org/name@v2", "org/name")]
-    [True, True, False]
+    >>> [isinstance(location(each), HubName) for each in ("hf://org/name", "org/name", "org/name@v2")]
+    [True, False, False]
     """
     if isinstance(given, str):
         name, _, own_revision = given.removeprefix(PREFIX).partition("@")
-        could_be_local = os.path.lexists(name.partition("/")[0]) and not revision
-        names_a_revision = bool(revision or own_revision) and REPOSITORY.fullmatch(name) and not could_be_local
-        if (given.startswith(PREFIX) or names_a_revision) and not (revision and own_revision):
+        is_pinned = REPOSITORY.fullmatch(name) and (revision or re.fullmatch("[0-9a-f]{40}", own_revision))
+        if (given.startswith(PREFIX) or is_pinned) and not (revision and own_revision):
             return HubName(f"{PREFIX}{name}@{revision or own_revision}".removesuffix("@"))
     if revision:
         raise UserError("`revision` goes with a plain hf://ORG/NAME on the Hub. Give one, or leave it out.")
@@ -51,7 +50,11 @@ def location(given: str | os.PathLike[str], revision: str | None = None) -> Path
 def hint(missing: Path) -> str:
     """Say how to name a repository, if the `missing` folder could be meant as one."""
     name = missing.as_posix()
-    return f" For one on the Hugging Face Hub, write {PREFIX}{name}." if REPOSITORY.fullmatch(name) else ""
+    return (
+        f" For one on the Hugging Face Hub, write {PREFIX}{name}."
+        if REPOSITORY.fullmatch(name.partition("@")[0])
+        else ""
+    )
 
 
 def download(name: HubName, kind: str) -> Path:

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from lightning_ood import Guard
-from lightning_ood.data import CustomData
+from lightning_ood.data import CustomData, ListData
 from lightning_ood.encoders.ngrams import CharacterNgrams
 from lightning_ood.errors import UserError
 from tests.tiny import LABELS, NEW_INTENTS, TEST, TEXTS, TRUTH
@@ -98,7 +98,20 @@ def test_an_empty_list_makes_every_label_a_class():
     labels = [*LABELS[:60], *["oos"] * 5, *["oos/soon"] * 5]
     guard = fit(TEXTS[:60] + SHUFFLED[:10], labels, out_of_scope_label=[])
     assert guard.classes == guard.update(SHUFFLED[10:11], ["oos"]).classes == sorted(set(labels))
+    assert "fallback" in guard.update(SHUFFLED[10:13], ["fallback"] * 3, out_of_scope_label=[]).classes
     assert guard.update(out_of_scope_label="oos").classes == sorted(set(LABELS[:60]))
+
+
+def test_a_label_that_was_not_named_is_mentioned(caplog):
+    fit(TEXTS[:60] + SHUFFLED[:6], LABELS[:60] + ["irrelevant", "x/y"] * 3, out_of_scope_label="x")
+    assert "Rows labelled 'irrelevant' are taken as out of scope" in caplog.text
+
+
+def test_lists_of_out_of_scope_rows_become_an_ood_set():
+    texts, labels = TEXTS[:100] + SHUFFLED[:10], LABELS[:100] + ["oos"] * 10
+    corpus = ListData(texts, labels).corpus
+    assert corpus.classes == sorted(set(LABELS)) and corpus.ood["out_of_scope"].texts == SHUFFLED[:10]
+    assert "oos" in ListData(texts, labels, out_of_scope_label=[]).classes
 
 
 def test_a_file_needs_no_naming_either(tmp_path):

@@ -21,7 +21,10 @@ def saved(quick_guard, tmp_path, monkeypatch):
 @pytest.mark.parametrize("label", ["fallback", "oos", "weather"])
 def test_rows_that_are_labelled_as_out_of_scope_are_left_out(quick_guard, saved, label):
     expected = quick_guard.recalibrate(TEST)
-    texts, labels = TEST + OUTSIDE, [None] * 50 + [each.upper() for each in TRUTH[50:]] + [label] * 60
+    texts, labels = (
+        TEST + OUTSIDE + OUTSIDE[:5],
+        [None] * 50 + [each.upper() for each in TRUTH[50:]] + [label] * 60 + [None] * 5,
+    )
     pd.DataFrame({"text": texts, "label": labels}).to_csv("traffic.csv")
     assert main(["recalibrate", "guard", "traffic.csv", "--output=new"]) == 0
     for guard in (Guard.load("new"), quick_guard.recalibrate(texts, labels)):
@@ -32,8 +35,18 @@ def test_rows_that_are_labelled_as_out_of_scope_are_left_out(quick_guard, saved,
 def test_unlabelled_traffic_with_out_of_scope_texts_is_refused(saved, refused, command):
     pd.DataFrame({"text": TEST + OUTSIDE}).to_csv("traffic.csv")
     assert "of the 260 unlabelled calibration texts" in refused([*command, "traffic.csv", "--output=new"])
+    pd.DataFrame({"text": TEST, "intent": ["fallback", *TRUTH[1:]]}).to_csv("marked.csv")
+    assert "the column 'intent' marks rows as 'fallback'" in refused([*command, "marked.csv", "--output=new"])
     pd.DataFrame({"text": OUTSIDE, "intent": "weather"}).to_csv("other.csv")
     assert "No other row is in scope" in refused([*command, "other.csv", "--label_column=intent", "--output=new"])
+
+
+def test_unlabelled_texts_that_are_somewhat_less_familiar_give_no_exact_guarantee(quick_guard, caplog):
+    doubtful = [text for text, each in zip(TEST, quick_guard.predict(TEST), strict=True) if 0.06 < each.p_value < 0.6]
+    fitted = Guard.fit(TEXTS, LABELS, backbone=CharacterNgrams(), calibration=doubtful)
+    assert fitted.guarantee == quick_guard.recalibrate(doubtful).guarantee == "unverified"
+    assert caplog.text.count("may be partly out of scope") == 2
+    assert quick_guard.recalibrate(doubtful, all_in_scope=True).guarantee == "exact"
 
 
 def test_fitting_refuses_such_calibration_texts_too():

@@ -33,10 +33,26 @@ def test_updating_and_assessing_take_the_guards_spelling(quick_guard):
     assert quick_guard.assess(TEST, respelt(TRUTH)) == quick_guard.assess(TEST, TRUTH)
 
 
-@pytest.mark.parametrize("labels", [["A", "A-", "A+"], ["1-2", "12", "1_2"], ["1", "-1", "01"], ["c", "c#", "c++"]])
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ["A", "A-", "A+"],
+        ["1-2", "12", "1_2"],
+        ["1", "-1", "01"],
+        ["c", "c#", "c++"],
+        ["score_1", "score_-1"],
+        ["A grade", "A- grade"],
+    ],
+)
 def test_labels_that_differ_in_more_than_spelling_stay_apart(labels):
     rows = [Example("", "", label) for label in labels]
     assert with_one_spelling({"train": rows}) == {"train": rows}
+
+
+@pytest.mark.parametrize("label", ["tier_1", "100_night_trial", "ऑर्डर_की_स्थिति"])
+def test_words_may_be_numbers_and_in_any_script(label):
+    [row] = with_one_spelling({"new": [Example("", "", label.replace("_", " ").upper())]}, known=[label])["new"]
+    assert row.label == label
 
 
 def test_classes_that_a_guard_already_tells_apart_stay_apart():

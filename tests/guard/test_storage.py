@@ -96,7 +96,7 @@ def test_damage_to_any_file_is_named(saved):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 3}, "has format 3, and this release reads up to 2. Upgrade"),
+        ({"format": 4}, "has format 4, and this release reads up to 3. Upgrade"),
         ({"format": "one"}, "damaged"),
         ({"classes": ["a"]}, "its model has 10 classes"),
         ({"sources": {}}, "damaged"),

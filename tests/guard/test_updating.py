@@ -93,6 +93,13 @@ def test_a_large_new_class_does_not_dominate_calibration():
     assert guard.update(NEW_INTENTS, ["new"] * len(NEW_INTENTS)).calibration_size == 100 + 100 // len(guard.classes)
 
 
+def test_nor_does_it_beside_other_new_rows():
+    guard = fit(TEXTS[:100], LABELS[:100])
+    templated = [f"please wrap {number} as a gift" for number in range(300)]
+    updated = guard.update([*templated, *TEXTS[100:110]], ["gift"] * 300 + LABELS[100:110])
+    assert updated.calibration_size == 110 and rejected(updated) < 0.1
+
+
 def test_removing_a_class_equals_never_having_had_it():
     removed, fresh = fit(TEXTS, LABELS, store_texts=True).update(remove_classes=[FIRST]), fit(*without(FIRST))
     assert removed.classes == fresh.classes and answers(removed, TEST) == answers(fresh, TEST)

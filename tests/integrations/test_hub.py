@@ -31,6 +31,7 @@ def test_a_guard_comes_back_with_its_verdicts_and_each_revision_stays(hub, kerne
     assert Guard.load("org/guard", revision="try/new").fingerprint == newer.fingerprint
     newer.push_to_hub("org/guard")
     assert [Guard.load(name).fingerprint for name in (first, "hf://org/guard")] == [newer.parent, newer.fingerprint]
+    assert Guard.load(first.removeprefix("hf://")).fingerprint == newer.parent
     assert hub["org/guard"].private
     assert len({name.partition("/")[0] for name in files_of(hub["org/guard"]) if "/" in name}) == 1
     assert ".lock" not in files_of(hub["org/guard"])
@@ -61,7 +62,7 @@ def test_nothing_goes_to_a_public_repository_or_over_a_model_unasked(hub, quick_
 
 def test_what_cannot_be_found_is_explained_and_a_download_works_offline(hub, quick_guard, monkeypatch):
     quick_guard.push_to_hub("org/guard")
-    for name in ("hf://org/gaurd", "org/guard@v9"):
+    for name in ("hf://org/gaurd", "hf://org/guard@v9"):
         with pytest.raises(UserError, match=f"Hub gave no guard named .*{name}"):
             Guard.load(name)
     with pytest.raises(UserError, match="`revision` goes with"):
@@ -83,6 +84,7 @@ def test_a_folder_that_is_missing_is_never_sought_on_the_hub(hub, quick_guard, r
     with pytest.raises(UserError, match=r"no such folder in .* write hf://guards/support\."):
         Guard.load("guards/support")
     assert "no such folder" in refused(["score", "guards/support", "-"])
+    assert "write hf://guards/support@main." in refused(["score", "guards/support@main", "-"])
     assert not Path("hub-cache").exists()
 
 

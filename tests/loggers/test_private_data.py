@@ -58,11 +58,12 @@ def write_data(header, rows):
         csv.writer(file).writerows([header, *rows])
 
 
-def write_messages():
+def write_messages(with_out_of_scope=False):
     rows = zip(tiny.TEXTS[:200], tiny.LABELS, strict=False)
     rows = [[f"{WORD} {text}", f"{WORD}_{label}", f"{WORD}{len(text) % 3}", WORD + text] for text, label in rows]
     copies = [[rows[0][0], label, *rows[0][2:]] for label in sorted({row[1] for row in rows})[:2] * 2]
-    write_data(["text", "label", f"{WORD}_shop", "customer"], rows + copies)
+    outside = [[f"{WORD} {text}", f"out_of_scope/{WORD}", f"{WORD}0", WORD + text] for text in tiny.NEW_INTENTS[:20]]
+    write_data(["text", "label", f"{WORD}_shop", "customer"], rows + copies + outside * with_out_of_scope)
 
 
 def files_with_the_word(folder, runs=1):
@@ -77,7 +78,7 @@ def custom(backbone, *more):
 
 
 def test_texts_classes_and_columns_stay_out_of_a_custom_run(command, backbone, drawn, capsys):
-    write_messages()
+    write_messages(with_out_of_scope=True)
     columns = [f"--data.report_column={WORD}_shop", "--data.group_column=customer"]
     hidden = f"--data.holdout_classes={WORD}_{tiny.CORPUS.classes[-1]}"
     assert command(*custom(backbone, *columns, hidden, "--model.freeze_encoder=true", "--ood.detectors=md_pre")) == 0
