@@ -99,11 +99,15 @@ class GuardClassifier(ClassifierMixin, BaseEstimator):
         check_classification_targets(labels)
         options = self.get_params(deep=False)
         del options["alpha"], options["rejected_label"], options["reject"]
+        if not self.reject and self.out_of_scope_label is None:
+            options["out_of_scope_label"] = []  # A label that is never predicted must not be chosen for the user.
+        if self.reject and labels.dtype == bool and self.rejected_label is None and self.out_of_scope_label is None:
+            raise UserError("Any number would pass for True or False. Give a rejected_label, or set reject=False.")
         guard = Guard.fit(_texts(X), labels, groups=groups, **options)
         guard.predict([], self.alpha)  # Refuses a faulty alpha now.
         self.classes_ = np.unique(guard.classes or [] if self.classifier else labels)
         self.guard_ = guard
-        outside = out_of_scope_labels(names, named := named_labels(self.out_of_scope_label))
+        outside = out_of_scope_labels(names, named := named_labels(options["out_of_scope_label"]))
         self._outside = [label for label in self.classes_ if str(label).strip() in outside]
         self.rejected_label_ = rejected = self._label_of_a_rejection()
         if named and not self._outside:

@@ -87,7 +87,10 @@ def rows_to_calibrate_on(rows: Sequence[Example], classes: Collection[str], outs
     if dropped and not kept:
         first = dropped[0]
         cause = unknown("label", str(first.label), sorted(classes)) if classes else f"{first.label!r} is out of scope."
-        raise UserError(f"{first.where}: {cause} No other row is in scope either, so there is nothing to calibrate on.")
+        raise UserError(
+            f"{first.where}: {cause} No other row is in scope either, so there is nothing to calibrate on. If the "
+            "labels mean something else, leave them out."
+        )
     if dropped:
         counts = Counter(row.class_name for row in dropped).most_common(5)
         listed = ", ".join(f"{name!r:.40} ({count})" for name, count in counts)

@@ -53,7 +53,11 @@ def check_free(folder: Path, overwrite: bool) -> None:
         raise UserError(f"{file} is a file, so it was left alone. Name a folder as --output.")
     names = {entry.name for entry in folder.iterdir()} if folder.is_dir() else set()
     if names and not _NEEDED <= names <= _OWN:
-        raise UserError(f"{folder} holds more than an earlier export, so it was left alone. Name a new --output.")
+        other = min(names - _OWN or names)
+        raise UserError(
+            f"{folder} holds more than an earlier export, such as {other}, so it was left alone. Move that away, or "
+            "name a new --output."
+        )
     if names and not overwrite:
         _check_unchanged(folder)
 

@@ -77,7 +77,29 @@ def build_guard(
         fitted_head, detectors, scores = _fit_detector(plan, data, ModelSupplies(encoders, placement), head)
     texts = TrainingTexts.of(data, plan)
     scorer = Scorer(plan, used, fitted_head, detectors, Placement(precision=placement.precision), texts)
+    doubted = _calibration_is_doubted(scorer, data)
+    data = replace(data, guarantee="unverified" if doubted else data.guarantee, unchecked=None)
     return GuardState(scorer, Calibration(scores.numpy(), data.guarantee), data)
+
+
+def _calibration_is_doubted(scorer: Scorer, data: GuardData) -> bool:
+    """Compare the user's unlabelled calibration texts with the validation texts. Refuse them if they are far off."""
+    if data.unchecked is None or not len(data.unchecked):
+        return False
+
+    def keys_and_scores(split: LabelledFeatures) -> tuple[Tensor, Tensor]:
+        if not isinstance(scorer.head, KernelHead):
+            return split.keys, scorer.judge(split.features)[0]
+        rows = deciding_rows(split.columns["scores"], split, scorer.head)
+        return split.keys[rows], split.columns["scores"][rows]
+
+    (_, familiar), (keys, scores) = (keys_and_scores(data.splits[name]) for name in ("validation", "calibration"))
+    remedy = (
+        "Give a calibration file with labels, so that rows out of scope can be left out. Or fit without these texts, "
+        "and then use `recalibrate`, which takes labels and `all_in_scope`."
+    )
+    unchecked = scores[torch.isin(keys, data.unchecked)].tolist()
+    return Calibration(familiar.numpy(), "approximate").guarantee_from(unchecked, remedy) == "unverified"
 
 
 def kernel_fit(plan: Plan, data: GuardData) -> KernelFit:

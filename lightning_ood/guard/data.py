@@ -112,6 +112,7 @@ class GuardData:
         left_out: None unless the guard has a kernel head.
         ancestors: The fingerprints of the guards that this one was made from, step by step. The last is its parent.
         rows_not_kept: How many training rows an earlier release dropped from `train`. It kept at most 30,000.
+        unchecked: Until the guard is built, the keys of the user's calibration texts that no label shows to be in scope.
     """
 
     splits: Mapping[str, LabelledFeatures]
@@ -121,6 +122,7 @@ class GuardData:
     left_out: LeftOut | None = None
     ancestors: tuple[str, ...] = ()
     rows_not_kept: int = 0
+    unchecked: Tensor | None = None
 
 
 def guard_data(corpus: Corpus, features: Mapping[str, Features], encoder: Encoder, keep_texts: bool) -> GuardData:
@@ -146,7 +148,10 @@ def guard_data(corpus: Corpus, features: Mapping[str, Features], encoder: Encode
         readable = _rows_without(unreadable, corpus)
         train, splits["train"] = train.take(readable), splits["train"].take(torch.tensor(readable))
     texts = train.take(rows_not_seen(train.texts, set())).texts if keep_texts else None
-    return GuardData(splits, guarantee, torch.cat(seen).unique(), texts)
+    # A given classifier may have been trained on the validation texts, which then show nothing about familiar ones.
+    given = () if origin.classifier_given else origin.given_rows.get("calibration", ())
+    unchecked = keys_of([row.text for row in given if row.class_name not in corpus.classes])
+    return GuardData(splits, guarantee, torch.cat(seen).unique(), texts, unchecked=unchecked)
 
 
 def _rows_without(unreadable: set[int], corpus: Corpus) -> list[int]:

@@ -135,7 +135,7 @@ class Guard:
         given = examples_of(texts, labels, groups, calibration)
         guard = cls(fit_guard(given, named_labels(out_of_scope_label), settings, model, placement), device)
         guard._scorer.serve_on(placement.device)
-        guard._calibration.warn(of_guarantee=exact or not guard._scorer.plan.kernel_views)
+        guard._calibration.warn(of_guarantee=exact or calibration is not None or not guard._scorer.plan.kernel_views)
         return guard
 
     @classmethod

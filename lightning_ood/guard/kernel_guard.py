@@ -3,10 +3,9 @@
 import logging
 from collections import Counter
 from collections.abc import Sequence, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from lightning_ood.corpus.examples import Example, classes_of
 from lightning_ood.corpus.out_of_scope import OutOfScope
@@ -20,15 +19,15 @@ from lightning_ood.encoders.ngrams import CharacterNgrams
 from lightning_ood.encoders.passes import FeatureSource
 from lightning_ood.encoders.placement import Placement
 from lightning_ood.errors import UserError
-from lightning_ood.guard.building import GuardState, build_guard, deciding_rows
-from lightning_ood.guard.calibration import Calibration, Guarantee
+from lightning_ood.guard.building import GuardState, build_guard
+from lightning_ood.guard.calibration import Guarantee
 from lightning_ood.guard.class_names import names_as_texts, names_fit_classes
 from lightning_ood.guard.data import NAMES, NO_GROUP, GuardData, LabelledFeatures, keys_of
 from lightning_ood.guard.kernel_rows import encoded, with_near_copies_grouped
 from lightning_ood.guard.plan import Plan, kernel_plan
 from lightning_ood.guard.requests import Reader
 from lightning_ood.guard.settings import GuardSettings
-from lightning_ood.kernel import MAX_LANDMARKS, OUT_OF_SCOPE, KernelHead
+from lightning_ood.kernel import MAX_LANDMARKS, OUT_OF_SCOPE
 from lightning_ood.scoring.views import encode
 from lightning_ood.texts import copy_key, rows_not_seen
 
@@ -122,29 +121,8 @@ def fit_kernel_guard(
     seen = torch.cat([keys_of([row.text for row in used + outside]), torch.tensor(requests)]).unique()
     texts = [row.text for row, _ in entries["train"]]
     kept = [texts[row] for row in rows_not_seen(texts, set())] if settings.store_texts else None
-    state = build_guard(plan, encoders, GuardData(splits, guarantee, seen, kept), placement)
     unlabelled = keys_of([row.text for row in calibration or () if row.label is None])
-    if len(unlabelled) and _trust_in_calibration(state, unlabelled) == "unverified":
-        doubted = Calibration(state.calibration.scores, "unverified")
-        doubted.warn()
-        return GuardState(state.scorer, doubted, replace(state.data, guarantee="unverified"))
-    return state
-
-
-def _trust_in_calibration(state: GuardState, unlabelled: Tensor) -> Guarantee:
-    """Compare the user's calibration texts that have no label with the training texts, each left out in turn."""
-    head, splits = state.scorer.head, state.data.splits
-    assert isinstance(head, KernelHead)
-    own, given = (
-        split.take(deciding_rows(split.columns["scores"], split, head))
-        for split in (splits["validation"], splits["calibration"])
-    )
-    remedy = (
-        "Give a calibration file with labels, so that rows out of scope can be left out. Or fit without these texts, "
-        "and then use `recalibrate`, which takes labels and `all_in_scope`."
-    )
-    scores = given.columns["scores"][torch.isin(given.keys, unlabelled)]
-    return Calibration(own.columns["scores"].numpy(), "approximate").guarantee_from(scores.tolist(), remedy)
+    return build_guard(plan, encoders, GuardData(splits, guarantee, seen, kept, unchecked=unlabelled), placement)
 
 
 def _divide(

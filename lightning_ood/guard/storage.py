@@ -14,6 +14,7 @@ from safetensors.torch import load, load_file, save_file
 from torch import Tensor
 
 from lightning_ood import encoders, wording
+from lightning_ood.corpus.out_of_scope import out_of_scope_labels
 from lightning_ood.encoders.base import Encoder
 from lightning_ood.encoders.huggingface import HuggingFaceEncoder
 from lightning_ood.encoders.placement import Placement
@@ -183,6 +184,12 @@ def _read_parts(manifest: Manifest, parts: Path, allow_user_classes: bool) -> Gu
         )
     detector_set, calibration = _detector(manifest, tensors)
     plan = _plan(manifest)
+    if manifest["format"] < 3 and (reserved := out_of_scope_labels(map(str, plan.classes or []), None)):
+        log.warning(
+            "An earlier release made a class of %r, so this guard accepts such texts. To have them rejected, name it "
+            "as the out_of_scope_label in `update`, or fit again.",
+            reserved[0],
+        )
     bases = {name: described["base_of"] for name, described in manifest["encoders"].items() if "base_of" in described}
     loaded: dict[str, Any] = {
         name: _read_encoder(described, parts / name)

@@ -76,7 +76,7 @@ def check_related(folder: Path, source: Path, kind: str, known_as: Iterable[str]
         known_as: The fingerprint of `source`, since format 1 did not store it.
     """
     if (folder / f"{kind}.json").exists() and _family(folder, kind).isdisjoint({*_family(source, kind), *known_as}):
-        raise left_alone(folder, f"holds a {kind} that is not related to the one in {source}")
+        raise left_alone(folder, f"holds a {kind} that is not known to be related to the one in {source}")
 
 
 def _family(folder: Path, kind: str) -> set[str]:

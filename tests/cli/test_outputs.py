@@ -60,7 +60,7 @@ def test_another_commands_output_is_not_replaced_and_a_failure_claims_nothing(re
 def test_an_unrelated_guard_is_not_replaced(quick_guard, refused, line):
     Guard.fit(tiny.TEXTS[:50], tiny.LABELS[:50], backbone=CharacterNgrams()).save("other")
     args, before = [*line.format("guard").split(), "--output=other"], tiny.snapshot(".")
-    assert "other holds a guard that is not related" in refused(args) and tiny.snapshot(".") == before
+    assert "other holds a guard that is not known to be related" in refused(args) and tiny.snapshot(".") == before
     assert main([*args, "--overwrite"]) == 0 and Guard.load("other").parent == quick_guard.fingerprint
 
 

@@ -49,9 +49,10 @@ def test_unlabelled_texts_that_are_somewhat_less_familiar_give_no_exact_guarante
     assert quick_guard.recalibrate(doubtful, all_in_scope=True).guarantee == "exact"
 
 
-def test_fitting_refuses_such_calibration_texts_too():
+@pytest.mark.parametrize("reject_style", [False, True])
+def test_fitting_refuses_such_calibration_texts_too(reject_style):
     with pytest.raises(UserError, match="of the 260 unlabelled calibration texts"):
-        Guard.fit(TEXTS, LABELS, backbone=CharacterNgrams(), calibration=TEST + OUTSIDE)
+        Guard.fit(TEXTS, LABELS, backbone=CharacterNgrams(), calibration=TEST + OUTSIDE, reject_style=reject_style)
 
 
 def test_texts_that_the_user_vouches_for_calibrate_however_unfamiliar(quick_guard):

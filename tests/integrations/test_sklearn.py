@@ -120,7 +120,6 @@ def test_out_of_scope_rows_are_no_class_and_count_in_the_score():
         (["a", "b", "nlu_fallback"], {}, "nlu_fallback"),
         (["a", "out_of_scope"], {"out_of_scope_label": []}, "out_of_scope_"),
         ([-1, 1], {}, -2),
-        ([False, True], {}, -1),
     ],
 )
 def test_the_label_of_a_rejection_is_never_that_of_a_class(classes, more, rejected):
@@ -128,6 +127,15 @@ def test_the_label_of_a_rejection_is_never_that_of_a_class(classes, more, reject
     fitted = estimator(**more).fit(TEXTS[:90], labels)
     assert fitted.predict(["zzzz qqqq"]).tolist() == [rejected] and rejected not in fitted.guard_.classes
     assert fitted.score([*TEXTS[:90], "zzzz qqqq"], [*labels, rejected]) == 1
+
+
+def test_booleans_need_a_choice_and_without_rejecting_every_label_is_a_class():
+    is_first = [label == LABELS[0] for label in LABELS[:90]]
+    with pytest.raises(UserError, match="Give a rejected_label"):
+        estimator().fit(TEXTS[:90], is_first)
+    assert estimator(rejected_label=False).fit(TEXTS[:90], is_first).predict(["zzzz qqqq"]).tolist() == [False]
+    labels = ["relevant" if each else "irrelevant" for each in is_first]
+    assert estimator(reject=False).fit(TEXTS[:90], labels).score(TEXTS[:90], labels) == 1
 
 
 def test_a_pipeline_takes_a_column_of_a_frame():

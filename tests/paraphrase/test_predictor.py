@@ -195,5 +195,5 @@ def test_the_commands_replace_only_their_own_earlier_outputs(run, refused):
             weights.data += 1
     other.save("other")
     command = ["paraphrase", "calibrate", str(run), "sample.csv", "--output=other"]
-    assert "holds a predictor that is not related" in refused(command)
+    assert "holds a predictor that is not known to be related" in refused(command)
     assert main([*command, "--overwrite"]) == 0 and main(command) == 0
