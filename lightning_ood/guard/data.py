@@ -112,7 +112,7 @@ class GuardData:
         left_out: None unless the guard has a kernel head.
         ancestors: The fingerprints of the guards that this one was made from, step by step. The last is its parent.
         rows_not_kept: How many training rows an earlier release dropped from `train`. It kept at most 30,000.
-        unchecked: Until the guard is built, the keys of the user's calibration texts that no label shows to be in scope.
+        unchecked: Until the guard is built, the keys of the given calibration texts that have no label of a class.
     """
 
     splits: Mapping[str, LabelledFeatures]
