@@ -10,7 +10,7 @@ from lightning_ood.outputs import claiming
 from lightning_ood.paraphrase import report as pairs
 from lightning_ood.report import many, single
 from lightning_ood.report.document import Report
-from lightning_ood.report.export import exported_files
+from lightning_ood.report.export import content_of, exported_files
 from lightning_ood.report.page import write_page
 from lightning_ood.report.record import FinishedRun
 from lightning_ood.runs.directory import Run
@@ -25,14 +25,14 @@ def write_report(
     report = _report_on(records)
     report.omissions += [f"{run.path} is left out: it has not finished." for run in runs if run not in finished]
     report.omissions += omissions
-    exported = {folder / name: content for name, content in exported_files(report).items()} if folder else {}
+    exported = {folder / name: (part, form) for name, part, form in exported_files(report)} if folder else {}
     is_a_runs_own = any(output.resolve() == run.report.resolve() for run in runs)
     with claiming([*exported, None if is_a_runs_own else output], "report", overwrite):
         with _writing(output, "--output"):
             write_page(report, output)
         with _writing(folder, "--export"):
-            for path, content in exported.items():
-                write_bytes(path, content)
+            for path, (part, form) in exported.items():
+                write_bytes(path, content_of(part, form))
     return report
 
 

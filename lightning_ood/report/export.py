@@ -31,17 +31,21 @@ _LATEX = str.maketrans(
 _GLYPHS = "ÀÁÂÃÄÅÆÇÈÉÊËÌÍÎÏÑÒÓÔÕÖØÙÚÛÜÝßàáâãäåæçèéêëìíîïñòóôõöøùúûüýÿĆćČčĞğİıŁłŃńŒœŘřŚśŞşŠšŹźŻżŽž¡¿£€§°×–—‘’“”…"
 
 
-def exported_files(report: Report) -> dict[str, bytes]:
-    """Return the content of each file, by its name."""
-    files: dict[str, bytes] = {}
-    for part in report.parts:
-        if isinstance(part, Picture):
-            files |= {f"{part.name}.{form}": rendered(part.figure, form) for form in ("pdf", "png")}
-        else:
-            files[f"{part.name}.md"] = markdown(part).encode()
-            files[f"{part.name}.tex"] = latex(part).encode()
-            files[f"{part.name}.csv"] = comma_separated(part).encode("utf-8-sig")  # Excel needs the mark.
-    return files
+def exported_files(report: Report) -> list[tuple[str, Table | Picture, str]]:
+    """Return each file's name, with the part and the form that `content_of` takes."""
+    return [
+        (f"{part.name}.{form}", part, form)
+        for part in report.parts
+        for form in (("pdf", "png") if isinstance(part, Picture) else ("md", "tex", "csv"))
+    ]
+
+
+def content_of(part: Table | Picture, form: str) -> bytes:
+    if isinstance(part, Picture):
+        return rendered(part.figure, form)
+    if form == "csv":
+        return comma_separated(part).encode("utf-8-sig")  # Excel needs the mark.
+    return (markdown(part) if form == "md" else latex(part)).encode()
 
 
 def markdown(table: Table) -> str:
