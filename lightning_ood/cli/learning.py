@@ -205,7 +205,8 @@ def update(args: list[str]) -> int:
     from lightning_ood.guard import Guard, updating
 
     remove = label_names(options.remove_classes, "--remove_classes")
-    state, changes = updating.update(parent, rows, remove, named_labels(options.out_of_scope_label))
+    named = [] if options.out_of_scope_label == ["[]"] else named_labels(options.out_of_scope_label)  # As in `fit`.
+    state, changes = updating.update(parent, rows, remove, named)
     Guard(state).save(options.output)
     print(*changes.lines(), f"Written to {options.output}, with {state.calibration.summary()}", sep="\n")
     return 0

@@ -102,7 +102,9 @@ def tell_of_unnamed(labels: Iterable[str], named: Collection[str]) -> None:
     """Say which out-of-scope labels were recognised without being named, in case one is a real class."""
     if found := [label for label in labels if not lies_under(label, named)]:
         listed = ", ".join(f"{label!r:.40}" for label in found[:5])
-        log.warning("Rows labelled %s are taken as out of scope. For a real class, give out_of_scope_label=[].", listed)
+        log.warning(
+            "Rows labelled %s are taken as out of scope. For a real class, set out_of_scope_label to [].", listed
+        )
 
 
 def warn_of_ambiguous(classes: Iterable[str | None]) -> None:

@@ -117,6 +117,13 @@ def test_a_file_that_holds_two_sheets_is_refused(refused):
     assert "line 4: line 2 has the same group number" in refused(["update", "guard", "two.csv", "--output=new"])
 
 
+def test_update_can_be_told_that_a_reserved_label_is_a_class():
+    write("stock.csv", ["text", "label"], [[text, "oos"] for text in VIOLIN[:3]])
+    for name, options in {"rejecting": [], "learning": ["--out_of_scope_label=[]"]}.items():
+        assert main(["update", "guard", "stock.csv", f"--output={name}", *options]) == 0
+    assert ["oos" in Guard.load(name).classes for name in ("rejecting", "learning")] == [False, True]
+
+
 def test_update_skips_rows_without_a_label_and_needs_no_file_to_remove_a_class(caplog):
     write("some.csv", ["text", "intent"], [[TEST[0], TRUTH[0]], [TEST[1], ""], ["a joke", "chat"]])
     assert (
