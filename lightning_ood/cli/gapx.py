@@ -5,13 +5,13 @@ import shlex
 import yaml
 from pytorch_lightning import Trainer
 
+from lightning_ood.callbacks.transfer import TransferTracker
 from lightning_ood.cli import configs
 from lightning_ood.cli.lightning import TRAINER_DEFAULTS, HelpFormatter, PairParser, add_run_options, trainer_settings
+from lightning_ood.data.pairs import PairData
 from lightning_ood.errors import UserError
 from lightning_ood.libraries import quieten_libraries
-from lightning_ood.paraphrase.callbacks import TransferTracker
-from lightning_ood.paraphrase.data import PairData
-from lightning_ood.paraphrase.modules import Generator, PairClassifier
+from lightning_ood.modules.pairs import Generator, PairClassifier
 from lightning_ood.paraphrase.rca import RcaSettings, measure_rca
 from lightning_ood.paraphrase.training import PairJob, fit_gapx
 from lightning_ood.report.page import ReportSettings

@@ -7,13 +7,13 @@ import yaml
 
 from lightning_ood.callbacks import OODTracker
 from lightning_ood.callbacks.probing import ProbeSettings
+from lightning_ood.callbacks.transfer import TransferTracker
 from lightning_ood.catalogue import get_benchmark
 from lightning_ood.cli import gapx
 from lightning_ood.cli.fit import checked_arguments, is_gapx
 from lightning_ood.cli.lightning import Command, FitCommand, resolve_configs
 from lightning_ood.experiments.ood_training import OODTraining
 from lightning_ood.libraries import quiet_lightning
-from lightning_ood.paraphrase.callbacks import TransferTracker
 from lightning_ood.paraphrase.training import gapx_recipe
 from lightning_ood.training.hardware import explaining_lightning_errors
 

@@ -19,8 +19,10 @@ from lightning_ood import modules
 from lightning_ood.callbacks import OODTracker
 from lightning_ood.callbacks.probing import ProbeSettings
 from lightning_ood.callbacks.tracking import DEFAULT_DETECTORS
+from lightning_ood.callbacks.transfer import TransferTracker
 from lightning_ood.cli.configs import PAIRS, named_run, peek, read_yaml, run_name, with_config_paths
 from lightning_ood.cli.repeats import with_files_joined
+from lightning_ood.data.pairs import PairData
 from lightning_ood.data.text import TextData
 from lightning_ood.encoders.pretrained import load_config
 from lightning_ood.errors import UserError
@@ -29,9 +31,7 @@ from lightning_ood.guard.settings import GuardSettings
 from lightning_ood.libraries import IgnoresCheckpointSettings, quieten_libraries
 from lightning_ood.modules import Classifier
 from lightning_ood.modules.base import TextModule, read_matching_checkpoint
-from lightning_ood.paraphrase.callbacks import TransferTracker
-from lightning_ood.paraphrase.data import PairData
-from lightning_ood.paraphrase.modules import PairModule
+from lightning_ood.modules.pairs import PairModule
 from lightning_ood.paraphrase.training import PairTraining
 from lightning_ood.report.page import ReportSettings
 from lightning_ood.runs.directory import Run

@@ -16,10 +16,10 @@ from lightning_ood.cli.options import (
     print_counts,
     read_options,
 )
+from lightning_ood.corpus.pair_labels import pair_label
+from lightning_ood.corpus.pairs import PairReader, second_column
 from lightning_ood.errors import UserError
 from lightning_ood.outputs import claiming
-from lightning_ood.paraphrase.corpus import PairReader, second_column
-from lightning_ood.paraphrase.labels import pair_label
 from lightning_ood.runs import saved
 from lightning_ood.runs.directory import Run, find_runs
 from lightning_ood.runs.hub import location

@@ -1,4 +1,4 @@
-"""GAPX (Zhou et al., 2022), which tells whether two sentences mean the same: its models, data, training and reports."""
+"""GAPX (Zhou et al., 2022), which tells whether two sentences mean the same: its formulas, runs and predictor."""
 
 from typing import TYPE_CHECKING
 
@@ -9,4 +9,5 @@ if TYPE_CHECKING:
     from lightning_ood.paraphrase.predictor import Predictor
 
 __all__ = ["Judgement", "Predictor"]
+# A sweep needs only the formulas, and torch is slow to import.
 __getattr__ = lazy_names(__name__, dict.fromkeys(__all__, "lightning_ood.paraphrase.predictor"))

@@ -8,6 +8,8 @@ import torch
 
 from lightning_ood import modules
 from lightning_ood.catalogue.registry import load_pairs
+from lightning_ood.catalogue.targets import target_files
+from lightning_ood.corpus.pairs import PairReader, overlaps
 from lightning_ood.corpus.sampling import cap
 from lightning_ood.corpus.splits import Pairs
 from lightning_ood.encoders.devices import find_device
@@ -15,11 +17,10 @@ from lightning_ood.encoders.placement import Placement
 from lightning_ood.errors import UserError
 from lightning_ood.libraries import quieten_libraries
 from lightning_ood.modules.base import read_checkpoint
-from lightning_ood.paraphrase.callbacks import metrics_of, score_pairs
-from lightning_ood.paraphrase.corpus import PairReader, overlaps, target_files
+from lightning_ood.modules.pairs import PairModule
 from lightning_ood.paraphrase.formulas import Calibration, checked_c, choose_c
-from lightning_ood.paraphrase.modules import PairModule
 from lightning_ood.paraphrase.report import report_on
+from lightning_ood.paraphrase.results import metrics_of, score_pairs
 from lightning_ood.paraphrase.storage import read_predictor
 from lightning_ood.paraphrase.training import record_target, with_blend, with_methods
 from lightning_ood.report.page import rewrite_results

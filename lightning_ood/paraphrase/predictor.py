@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from lightning_ood.chunks import chunks_with_progress
+from lightning_ood.corpus.pair_labels import pair_label
 from lightning_ood.encoders.devices import FREE_THE_GPU, find_device, if_out_of_memory
 from lightning_ood.encoders.placement import Placement
 from lightning_ood.errors import UserError
@@ -18,7 +19,6 @@ from lightning_ood.forking import without_forks
 from lightning_ood.paraphrase.deciding import BLEND, FEWEST_PAIRS, checked_share
 from lightning_ood.paraphrase.formulas import ROLES, needed_by
 from lightning_ood.paraphrase.judging import Judge, Judgement, Measured, joined, rule_for
-from lightning_ood.paraphrase.labels import pair_label
 from lightning_ood.paraphrase.storage import PredictorState, read_predictor, save_predictor
 from lightning_ood.runs.hub import location
 from lightning_ood.texts import Pair, as_column, fault_of, is_frame

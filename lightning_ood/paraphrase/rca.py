@@ -19,8 +19,8 @@ from lightning_ood.errors import UserError
 from lightning_ood.files import digest, write_text
 from lightning_ood.libraries import quiet_lightning
 from lightning_ood.loggers.metrics_file import MetricsFile
-from lightning_ood.paraphrase.callbacks import corpus_results, finish_run
-from lightning_ood.paraphrase.modules import PairModule, pair_metrics
+from lightning_ood.modules.pairs import PairModule, pair_metrics
+from lightning_ood.paraphrase.results import corpus_results, finish_run
 from lightning_ood.paraphrase.training import PairJob
 from lightning_ood.progress import progress
 from lightning_ood.training.hardware import explaining_fit_failures, make_trainer

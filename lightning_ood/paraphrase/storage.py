@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
+from lightning_ood.encoders.pairs import Conditional, CrossEncoder, Joint, PretrainedPairModel
 from lightning_ood.errors import UserError
 from lightning_ood.paraphrase.deciding import Rule, Source
 from lightning_ood.paraphrase.formulas import Calibration
-from lightning_ood.paraphrase.models import Conditional, CrossEncoder, Joint, PretrainedPairModel
 from lightning_ood.runs import saved
 from lightning_ood.runs.directory import Run
 

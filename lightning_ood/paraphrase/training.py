@@ -12,17 +12,18 @@ import yaml
 from pytorch_lightning import Callback, seed_everything
 
 from lightning_ood.callbacks.results import ResultsWriter
+from lightning_ood.callbacks.transfer import TransferTracker
+from lightning_ood.data.pairs import PairData
 from lightning_ood.files import digest, write_text
 from lightning_ood.libraries import quiet_lightning
 from lightning_ood.loggers.metrics_file import MetricsFile
 from lightning_ood.loggers.wandb_runs import chosen_loggers, wandb_running
 from lightning_ood.modules.base import read_matching_checkpoint
-from lightning_ood.paraphrase.callbacks import PairResultsWriter, TransferTracker, corpus_results, finish_run
-from lightning_ood.paraphrase.data import PairData
+from lightning_ood.modules.pairs import Generator, PairClassifier, PairModule, pair_metrics
 from lightning_ood.paraphrase.deciding import BLEND, Source
 from lightning_ood.paraphrase.formulas import METHODS, ROLES, SWITCH, Calibration, calibrate, checked_c, choose_c
-from lightning_ood.paraphrase.modules import Generator, PairClassifier, PairModule, pair_metrics
 from lightning_ood.paraphrase.report import transfer_text
+from lightning_ood.paraphrase.results import PairResultsWriter, corpus_results, finish_run
 from lightning_ood.paraphrase.storage import PredictorState, save_predictor
 from lightning_ood.report.page import ReportSettings
 from lightning_ood.report.record import FinishedRun

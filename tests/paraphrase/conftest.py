@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 
 from lightning_ood.cli import main
-from lightning_ood.paraphrase.models import PairModel
+from lightning_ood.encoders.pairs import PairModel
 
 
 @pytest.fixture(scope="session")

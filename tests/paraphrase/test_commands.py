@@ -16,9 +16,9 @@ from sklearn.metrics import accuracy_score, f1_score, roc_auc_score
 from lightning_ood.cli import main
 from lightning_ood.cli.configs import shipped_configs
 from lightning_ood.data import PairData
+from lightning_ood.modules.pairs import PairModule
 from lightning_ood.paraphrase import Predictor, rca
 from lightning_ood.paraphrase.formulas import METHODS, ROLES, calibrate, choose_c
-from lightning_ood.paraphrase.modules import PairModule
 from lightning_ood.runs.directory import Run
 from tests import tiny
 from tests.pages import Page

@@ -6,11 +6,10 @@ import pytest
 import torch
 from transformers import AutoModel, AutoModelForSeq2SeqLM, AutoTokenizer
 
+from lightning_ood.encoders.pairs import Conditional, CountsCosine, CrossEncoder, Joint, Recurrent
 from lightning_ood.encoders.placement import Placement
 from lightning_ood.errors import UserError
 from lightning_ood.modules import Generator
-from lightning_ood.paraphrase import models
-from lightning_ood.paraphrase.models import Conditional, CountsCosine, CrossEncoder, Joint, Recurrent
 from tests.tiny import TEXTS
 
 PAIRS = [*zip(TEXTS[:60], TEXTS[100:160], strict=True), ("order", "order <pad> </s> my " * 9), (TEXTS[0], TEXTS[0])]
@@ -28,7 +27,7 @@ def their_loss(folder, source, *target, length):
 
 
 def test_losses_equal_those_of_single_unpadded_pairs(backbone, monkeypatch):
-    monkeypatch.setattr(models, "_LOGITS", 7 * 404)  # Chunks that end in the middle of a sentence.
+    monkeypatch.setattr("lightning_ood.encoders.pairs._LOGITS", 7 * 404)  # Chunks that end in the middle of a sentence.
     folder = backbone("bart")
     both_orders, joined = (each.values(PAIRS, Placement()) for each in (Conditional(folder, 16), Joint(folder, 32)))
     for row in (0, 1, 2, 60, 61):

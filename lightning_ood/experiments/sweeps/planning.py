@@ -14,12 +14,12 @@ from transformers import AutoModel
 from lightning_ood.catalogue import get_benchmark
 from lightning_ood.catalogue.loading import Need
 from lightning_ood.catalogue.registry import BENCHMARKS, PAIR_SETS
+from lightning_ood.catalogue.targets import targets_for
 from lightning_ood.encoders.pretrained import load_config
 from lightning_ood.errors import UserError
 from lightning_ood.experiments.sweeps.jobs import Job
 from lightning_ood.files import digest
 from lightning_ood.identity import as_recorded
-from lightning_ood.paraphrase.corpus import targets_for
 from lightning_ood.progress import progress
 from lightning_ood.runs.claims import recipe_changes
 from lightning_ood.runs.directory import Run

@@ -7,13 +7,14 @@ from functools import cached_property
 from typing import Self
 
 from lightning_ood.catalogue.registry import PAIR_SETS, load_pairs
+from lightning_ood.catalogue.targets import targets_for
 from lightning_ood.corpus.examples import pairs_of
+from lightning_ood.corpus.pairs import PairCorpus, PairReader, prepared
 from lightning_ood.corpus.sampling import cut
 from lightning_ood.corpus.splits import Pairs
 from lightning_ood.data.base import BaseData
+from lightning_ood.encoders.pairs import words
 from lightning_ood.errors import UserError
-from lightning_ood.paraphrase.corpus import PairCorpus, PairReader, prepared, targets_for
-from lightning_ood.paraphrase.models import words
 from lightning_ood.tables import ReadOptions
 from lightning_ood.tables.hub import source_names
 
@@ -40,8 +41,6 @@ class PairData(BaseData):
         caps: The most pairs to keep of each named split, such as `{train: 4000}`. `targets` stands for every target.
         sample_seed: Chooses the splits and what caps keep. It is apart from the run's seed.
     """
-
-    __module__ = "lightning_ood.data"  # Its public name, which configs and checkpoints store.
 
     def __init__(
         self,

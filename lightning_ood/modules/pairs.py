@@ -5,19 +5,14 @@ from typing import Any, ClassVar, Literal, cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from lightning_ood.data.base import BaseData, Batch
+from lightning_ood.data.pairs import PairData
 from lightning_ood.encoders.devices import on_device
-from lightning_ood.encoders.passes import Tokens
-from lightning_ood.encoders.placement import Placement
-from lightning_ood.errors import UserError, unknown
-from lightning_ood.metrics.functional import auroc, classification_metrics
-from lightning_ood.modules.base import BaseModule
-from lightning_ood.paraphrase.data import PairData
-from lightning_ood.paraphrase.formulas import Numbers
-from lightning_ood.paraphrase.models import (
+from lightning_ood.encoders.pairs import (
     Conditional,
     CountsCosine,
     CrossEncoder,
@@ -27,12 +22,17 @@ from lightning_ood.paraphrase.models import (
     Seq2Seq,
     unpacked,
 )
+from lightning_ood.encoders.passes import Tokens
+from lightning_ood.encoders.placement import Placement
+from lightning_ood.errors import UserError, unknown
+from lightning_ood.metrics.functional import auroc, classification_metrics
+from lightning_ood.modules.base import BaseModule
 from lightning_ood.texts import Pair
 
 PAPER: dict[str, tuple[Any, ...]] = {"batch_size": (32,), "gradient_clip_val": (None,)}
 
 
-def pair_metrics(scores: Numbers, labels: Sequence[int]) -> dict[str, float]:
+def pair_metrics(scores: NDArray[np.float64], labels: Sequence[int]) -> dict[str, float]:
     """Return accuracy and macro F1 of `scores > 0`, and AUROC if both classes occur."""
     if not np.isfinite(scores).all():
         raise UserError("The model's values are not numbers, so its training has diverged. Give a lower `lr`.")
@@ -109,7 +109,6 @@ class Generator(PairModule):
         both_orders: Also learn the first sentence from the second. Scoring always takes both.
     """
 
-    __module__ = "lightning_ood.modules"  # Its public name, which configs and checkpoints store.
     published: ClassVar = PAPER | {
         "backbone": ("bart-base",),
         "lr": (2e-5,),
@@ -167,7 +166,6 @@ class PairClassifier(PairModule):
         max_length: Tokens kept of a joined pair, special ones included.
     """
 
-    __module__ = "lightning_ood.modules"  # Its public name, which configs and checkpoints store.
     variant = "classifier"
     published: ClassVar = PAPER | {
         "backbone": ("roberta-base", "bert-base-uncased", "bart-base"),
@@ -204,7 +202,6 @@ class BagOfWords(_WordBaseline):
         width: The width of the dense layer.
     """
 
-    __module__ = "lightning_ood.modules"  # Its public name, which configs and checkpoints store.
     variant = "bow"
 
     def __init__(self, vocabulary: list[str], lr: float = 1e-3, max_length: int = 200, width: int = 100) -> None:
@@ -224,7 +221,6 @@ class BiLSTM(_WordBaseline):
         width: Units in each direction.
     """
 
-    __module__ = "lightning_ood.modules"  # Its public name, which configs and checkpoints store.
     variant = "bilstm"
 
     def __init__(

@@ -1,4 +1,4 @@
-"""The callbacks that score a model of sentence pairs, while it trains and when it has finished."""
+"""Scores a trained model of sentence pairs, and writes its run's results."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -9,52 +9,21 @@ import torch
 from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.loggers import Logger
 
-from lightning_ood.callbacks.periodic import PeriodicEvaluation
 from lightning_ood.callbacks.results import ResultsWriter
-from lightning_ood.corpus.sampling import stratified_sample
+from lightning_ood.corpus.pairs import PairCorpus
 from lightning_ood.corpus.splits import Pairs
+from lightning_ood.data.pairs import PairData
+from lightning_ood.encoders.pairs import PairModel
 from lightning_ood.encoders.placement import Placement
 from lightning_ood.errors import UserError
 from lightning_ood.loggers.wandb_media import upload
 from lightning_ood.modules.base import placement_of
-from lightning_ood.paraphrase.corpus import PairCorpus
-from lightning_ood.paraphrase.data import PairData
-from lightning_ood.paraphrase.models import PairModel
-from lightning_ood.paraphrase.modules import PairModule
+from lightning_ood.modules.pairs import PairModule
 from lightning_ood.paraphrase.report import report_on, transfer_text
 from lightning_ood.report.page import ReportSettings, write_own_report
 from lightning_ood.report.record import FinishedRun
 from lightning_ood.runs.directory import Run, split_digest
 from lightning_ood.scoring.evaluation import log_keys
-
-
-class TransferTracker(PeriodicEvaluation):
-    """Logs `track/<target>/<model>/<metric>` on a fixed, stratified sample. It has no effect on training.
-
-    Args:
-        size: Pairs of each target. 0 turns tracking off.
-        every_n_steps: Also track after every so many optimiser steps.
-    """
-
-    __module__ = "lightning_ood.callbacks"  # Its public name, which configs and checkpoints store.
-
-    def __init__(self, size: int = 200, every_n_steps: int | None = None) -> None:
-        super().__init__(every_n_steps)
-        if size < 0 or (every_n_steps is not None and every_n_steps < 1):
-            raise UserError("track.size must be at least 0, and track.every_n_steps at least 1 or null.")
-        self.size = size
-        self._sample: dict[str, Pairs] = {}
-
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        targets = cast(PairData, trainer.datamodule).corpus.targets  # type: ignore[attr-defined]
-        self._sample = {name: stratified_sample(pairs, self.size) for name, pairs in targets.items() if self.size}
-
-    def measure(self, module: PairModule, placement: Placement, step: int) -> dict[str, float]:
-        metrics = {}
-        for name, sample in self._sample.items():
-            values = module.network.values(sample.pairs, placement, f"Tracking {name}")
-            metrics[name] = {module.variant: module.summarise(values, torch.tensor(sample.labels))}
-        return log_keys("track", metrics)
 
 
 def score_pairs(name: str, split: Pairs, models: Mapping[str, PairModel], placement: Placement) -> dict[str, Any]:

@@ -1,16 +1,14 @@
 """Labelled sentence pairs: reading a user's files, and keeping the training source apart from the test targets."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from lightning_ood.catalogue.registry import PAIR_SETS
 from lightning_ood.corpus.examples import Example, pairs_of, read_examples
+from lightning_ood.corpus.pair_labels import PAIR_LABELS
 from lightning_ood.corpus.sampling import cap_splits
-from lightning_ood.corpus.splits import Pairs, check_name
+from lightning_ood.corpus.splits import Pairs
 from lightning_ood.errors import UserError
-from lightning_ood.paraphrase.labels import PAIR_LABELS
 from lightning_ood.tables import ReadOptions
 from lightning_ood.tables.hub import open_source
 from lightning_ood.tables.table import Table
@@ -123,34 +121,6 @@ def _with_binary_label(example: Example) -> Example:
         remedy = "Write 1, true or yes for a paraphrase, else 0, false or no."
         raise UserError(f"{example.where}: the label is {example.label!r:.60}. {remedy}")
     return example._replace(label=label)
-
-
-def targets_for(source: str, given: Sequence[str] | str | None) -> dict[str, str | None]:
-    """Parse `data.targets`, a list or a string with commas. None means the usual targets of `source`."""
-    if isinstance(given, str):
-        given = [entry.strip() for entry in given.split(",") if entry.strip()]
-    usual = PAIR_SETS[source].targets if source in PAIR_SETS else []
-    return target_files(usual if given is None else given)
-
-
-def target_files(entries: Sequence[str]) -> dict[str, str | None]:
-    """Map each target's name to its file, or to None if it is in the catalogue. A bare file is named by its stem.
-
-    >>> target_files(["paws", "mine=a.csv", "data/tickets.xlsx"])
-    {'paws': None, 'mine': 'a.csv', 'tickets': 'data/tickets.xlsx'}
-    """
-    targets: dict[str, str | None] = {}
-    for entry in dict.fromkeys(entries):
-        name, _, file = entry.partition("=")
-        if not file and Path(entry).suffix:
-            name, file = Path(entry).stem, entry
-        try:
-            reserved = ["train", "validation", "calibration", "test", "targets", *(PAIR_SETS if file else ())]
-            check_name("a target", name, [*reserved, *targets])
-        except UserError as error:
-            raise UserError(f"{error} Give the file a name of your own, as in mine=FILE.") from None
-        targets[name] = file or None
-    return targets
 
 
 def second_column(table: Table, name: str) -> str:
