@@ -1,4 +1,7 @@
-"""The detectors that have a name, written just as a user would write them in YAML."""
+"""The detectors that have a name, written just as a user would write them in YAML.
+
+Never change what a name means: stored results use it.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,8 +15,8 @@ _GNOME = {"fuse": ["md_pre", "md_ft"]}
 _BOTH = ["pre.last_cls", "ft.last_cls"]
 _OTHER_POOLINGS = ("last_avg", "first_last_avg", "avg_avg")
 
-# Most names are rows of the GNOME paper's tables. Never change what a name means: stored results use it.
-PRESETS: dict[str, dict[str, Any]] = {
+# The rows of the GNOME paper's tables. Reports print its figures beside these names, so no config may redefine one.
+PAPER_PRESETS: dict[str, dict[str, Any]] = {
     "msp": {"class_path": "MSP", "view": "ft.logits"},
     "scaling": {"class_path": "MSP", "init_args": {"temperature": 1000}, "view": "ft.logits"},
     "energy": {"class_path": "Energy", "view": "ft.logits"},
@@ -35,17 +38,14 @@ PRESETS: dict[str, dict[str, Any]] = {
     "md_average": _md(_BOTH, combine="average"),
     **{f"md_pre+{pooling}": _md(f"pre.{pooling}") for pooling in _OTHER_POOLINGS},
     **{f"gnome+{pooling}": {"fuse": [f"md_pre+{pooling}", "md_ft"]} for pooling in _OTHER_POOLINGS},
+}
+
+_PARTS: dict[str, dict[str, Any]] = {
     **{
         f"md_{source}+unit_avg_avg": _md(f"{source}.avg_avg", init_args={"unit_length": True})
         for source in ("pre", "ft")
     },
     "knn_pre+last_avg": {"class_path": "KNN", "view": "pre.last_avg"},
-    "length": _md("pre.log_length"),
-    "two_views": {"fuse": ["md_pre+unit_avg_avg", "knn_pre+last_avg"]},
-    "five_views": {"fuse": ["md_pre", "md_pre+unit_avg_avg", "md_ft+unit_avg_avg", "knn_ft", "knn_pre+last_avg"]},
-}
-
-_PARTS: dict[str, dict[str, Any]] = {
     "ratio_pre+avg_avg": {"class_path": "MahalanobisRatio", "view": "pre.avg_avg"},
     "ratio_pre+last_avg": {"class_path": "MahalanobisRatio", "view": "pre.last_avg"},
     "ratio_ft+avg_avg": {"class_path": "MahalanobisRatio", "view": "ft.avg_avg"},
@@ -63,8 +63,13 @@ _PARTS: dict[str, dict[str, Any]] = {
 }
 
 
+def _mean(*names: str) -> dict[str, Any]:
+    """The parts are written out, since a config may give their names to detectors of its own."""
+    return {"fuse": [(PAPER_PRESETS | _PARTS)[name] for name in names]}
+
+
 def _weighted(weights: dict[str, int]) -> dict[str, Any]:
-    return {"fuse": [(PRESETS | _PARTS)[name] for name in weights], "weights": list(weights.values())}
+    return _mean(*weights) | {"weights": list(weights.values())}
 
 
 _ON_LOGITS = {"max_logit": "MaxLogit", "entropy": "Entropy", "kl_matching": "KLMatching", "gen": "GEN"}
@@ -79,10 +84,13 @@ _BEYOND_GNOME: dict[str, dict[str, Any]] = {
     "likelihood_ratio+per_token": {"class_path": "LikelihoodRatio", "view": ["lm.loss", "base_lm.loss"]},
 }
 
-# A user's config may give one of these names to a detector of its own, which then takes precedence.
-OVERRIDABLE_PRESETS = {
+PRESETS = {
+    **PAPER_PRESETS,
     **_PARTS,
     **_BEYOND_GNOME,
+    "length": _md("pre.log_length"),
+    "two_views": _mean("md_pre+unit_avg_avg", "knn_pre+last_avg"),
+    "five_views": _mean("md_pre", "md_pre+unit_avg_avg", "md_ft+unit_avg_avg", "knn_ft", "knn_pre+last_avg"),
     "compass": _weighted(
         {
             "wknn_ft+last_avg": 4,
@@ -97,7 +105,6 @@ OVERRIDABLE_PRESETS = {
     ),
     "compass+unlabelled": _weighted({"nn_pre+last_avg": 2, "md_pre+unit_avg_avg": 1}),
 }
-PRESETS |= OVERRIDABLE_PRESETS
 AUTO_CHOICES = ("compass", "compass+frozen", "compass+unlabelled")
 
 

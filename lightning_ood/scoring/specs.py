@@ -15,7 +15,7 @@ from lightning_ood.detectors import Detector, Fusion
 from lightning_ood.errors import UserError, unknown
 from lightning_ood.identity import as_recorded, describe_class, find_class, is_plain
 from lightning_ood.runs.claims import differences
-from lightning_ood.scoring.presets import AUTO_CHOICES, OVERRIDABLE_PRESETS, PRESETS
+from lightning_ood.scoring.presets import AUTO_CHOICES, PAPER_PRESETS, PRESETS
 from lightning_ood.scoring.views import View
 
 Spec = dict[str, Any]
@@ -41,11 +41,13 @@ def resolve(
 ) -> dict[str, Spec]:
     """Return the full spec of each entry, by name. An entry is a name, or a spec with a `name`.
 
-    Entries may refer to presets, to `known` detectors and to earlier entries, but not give their names new meanings.
+    Entries may refer to presets, to `known` detectors and to earlier entries. An entry's own settings replace a
+    preset of its name, but never one of the paper's, a `known` detector or an earlier entry.
     They may read the views of a Hugging Face model, and those in `views`.
     """
-    scope: dict[str, Spec] = {**PRESETS, **(known or {})}
-    resolved = {}
+    known = known or {}
+    scope: dict[str, Spec] = {**PRESETS, **known}
+    resolved: dict[str, Spec] = {}
     for entry in entries:
         if isinstance(entry, Mapping):
             name = entry.get("name")
@@ -63,7 +65,7 @@ def resolve(
             raise (
                 error if written is name and name not in scope else UserError(f"Detector {name!r}: {error}")
             ) from None
-        taken = name in scope and scope[name] is not OVERRIDABLE_PRESETS.get(name)
+        taken = name in PAPER_PRESETS or name in known or name in resolved
         earlier = _as_stored(_complete(name, scope), scope[name]) if taken else spec
         if changes := differences(earlier, spec):
             raise UserError(
@@ -102,10 +104,9 @@ def name_of(part: Spec, known: Mapping[str, Spec]) -> str:
     >>> name_of(resolve(["gnome"])["gnome"]["fuse"][1], {})
     'md_ft'
     """
-    named = {**resolve(name for name in PRESETS if name not in OVERRIDABLE_PRESETS), **known}
-    named |= resolve(name for name in OVERRIDABLE_PRESETS if name not in known)
+    named = resolve(PRESETS) | dict(known)
     made = "+".join([part["class_path"].rpartition(".")[2].lower(), *part["view"]])
-    return next((name for name, spec in named.items() if spec == part), made)
+    return next((name for name in [*PAPER_PRESETS, *known, *PRESETS] if named[name] == part), made)
 
 
 def build(spec: Spec) -> Detector:

@@ -5,7 +5,9 @@ from scipy.stats import zscore
 
 from lightning_ood.detectors import KNN, Mahalanobis
 from lightning_ood.errors import UserError
+from lightning_ood.report import published
 from lightning_ood.scoring.detector_set import DetectorSet
+from lightning_ood.scoring.presets import PAPER_PRESETS, PRESETS
 from lightning_ood.scoring.specs import resolve
 from lightning_ood.scoring.views import View
 
@@ -58,6 +60,24 @@ def test_gnome_is_the_fusion_that_a_user_could_write():
 
 
 KNN_SPEC = {"name": "mine", "class_path": "KNN", "view": "ft.last_cls"}
+
+
+def test_own_settings_win_over_a_preset_and_change_no_other_preset():
+    shipped, own = resolve(PRESETS), resolve([KNN_SPEC])["mine"]
+    for name in PRESETS.keys() - PAPER_PRESETS.keys():
+        fusions = [other for other in PRESETS if other != name and "fuse" in PRESETS[other]]
+        found = resolve([KNN_SPEC | {"name": name}, *fusions])
+        assert found == {name: own} | {other: shipped[other] for other in fusions}
+        assert resolve([name], known={name: own}) == {name: own}  # As a stored run is extended.
+
+
+def test_a_preset_with_published_figures_cannot_be_redefined():
+    run = {"benchmark": "sst2", "backbone": "roberta-base", "variant": "ce"}
+    compared = [name for name in PRESETS if published.cells(run, name)]
+    assert {"msp", "gnome", "ppl"} <= set(compared) <= set(PAPER_PRESETS)
+    for name in PAPER_PRESETS:
+        with pytest.raises(UserError, match="already stands for other settings"):
+            resolve([KNN_SPEC | {"name": name, "init_args": {"k": 3}}])
 
 
 @pytest.mark.parametrize(
