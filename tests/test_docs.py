@@ -7,6 +7,7 @@ import subprocess
 import sys
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 
 import pandas as pd
 import pytest
@@ -105,15 +106,24 @@ def test_the_tutorial_on_traffic_prints_what_it_shows(capsys, clone, real_data):
     assert json.loads(Path("assessment.json").read_bytes())["precision"] > 0.8
 
 
-def test_the_page_on_learning_runs():
-    traffic, truth = tiny.TEXTS[300:], tiny.LABELS[300:]
-    names = {"texts": tiny.TEXTS[:250], "labels": tiny.LABELS[:250], "logged_texts": tiny.NEW_INTENTS}
-    names |= {"new_texts": tiny.NEW_INTENTS[:9], "new_labels": ["fallback"] * 9, "sample": traffic * 9}
+def test_the_page_on_learning_reaches_its_goal(monkeypatch):
+    monkeypatch.setattr(Guard, "fit", partial(Guard.fit, backbone=CharacterNgrams()))  # A tiny model labels too badly.
+    sample = [*tiny.TEST, *tiny.NEW_INTENTS[9:19]] * 5
+    truth = [*tiny.TRUTH, *["fallback"] * 10] * 5
+    names = {"texts": tiny.TEXTS, "labels": tiny.LABELS, "logged_texts": tiny.NEW_INTENTS}
+    names |= {"new_texts": tiny.NEW_INTENTS[:9], "new_labels": ["fallback"] * 9}
+    names |= {"sample": sample, "sample_labels": truth}
     [code] = blocks("docs/learning.md", "python")
-    names |= {"sample_labels": truth * 9, "quick": CharacterNgrams()}
-    code = code.replace("Guard.fit(texts, labels,", "Guard.fit(texts, labels, backbone=quick,")
-    exec(code.replace("precision=0.8", "precision=0.5"), names)
-    assert names["guard"].parent and names["assessment"].texts == 2700
+    exec(code, names)
+
+    def precision(alpha):
+        verdicts = zip(names["guard"].predict(sample, alpha=alpha), truth, strict=True)
+        return fmean(each.prediction == label for each, label in verdicts if each.accepted)
+
+    before, after = precision(0.05), precision(None)
+    assert names["assessment"].precision == pytest.approx(before)
+    assert before < 0.8 <= after < 0.9
+    assert names["guard"].parent and names["assessment"].texts == len(sample)
 
 
 @pytest.mark.slow

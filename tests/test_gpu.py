@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+from sklearn.metrics import roc_auc_score
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from lightning_ood import Guard
 from lightning_ood.cli import main
@@ -58,6 +60,30 @@ def need_bf16(device):
         pytest.skip("this card has no bfloat16")
 
 
+def with_weights_of(run, model):
+    """Give a plain transformers model, on the CPU, the run's best weights. They must differ from those it had."""
+    stored = tiny.weights(run, "best")
+    trained = {name: stored[f"network.model.{name}"].cpu() for name in model.state_dict()}
+    start = model.get_input_embeddings().weight.clone()
+    model.load_state_dict(trained)
+    assert not torch.equal(model.get_input_embeddings().weight, start)
+    return model.eval().requires_grad_(False)
+
+
+def plain_energies(run, backbone, texts):
+    model = AutoModelForSequenceClassification.from_pretrained(backbone, num_labels=len(tiny.CORPUS.classes))
+    model, tokenizer = with_weights_of(run, model), AutoTokenizer.from_pretrained(backbone)
+    rows = tokenizer(texts, truncation=True, max_length=64).input_ids
+    return [-model(torch.tensor([row])).logits.logsumexp(1).item() for row in rows]
+
+
+def plain_log_perplexities(run, backbone, texts):
+    model = with_weights_of(run, AutoModelForCausalLM.from_pretrained(backbone))
+    tokenizer = AutoTokenizer.from_pretrained(backbone)
+    rows = [torch.tensor([[*row, tokenizer.eos_token_id]]) for row in tokenizer(texts).input_ids]
+    return [model(row, labels=row).loss.item() for row in rows]
+
+
 def test_float32_agrees_with_the_cpu(fit, backbone, tmp_path, monkeypatch, there):
     def run(name, *more):
         monkeypatch.setenv("LIGHTNING_OOD_CACHE", str(tmp_path / f"{name}-cache"))
@@ -94,11 +120,20 @@ def test_bf16_training_learns(fit, tmp_path, device, there):
         ("bert", ["lp_ft", "recadam", "mc_dropout"]),
     ],
 )
-def test_other_models_and_methods_finish(fit, backbone, tmp_path, there, kind, overlays):
+def test_other_models_and_methods_score_as_plain_transformers_does(fit, backbone, tmp_path, there, kind, overlays):
     settings = [there, "--trainer.max_epochs=1", "--model.lr=1e-4", "--probe.size=60"]
+    if "recadam" in overlays:
+        settings.append("--model.recadam.midpoint=3")  # By default it would hold the encoder still for all 7 steps.
     results = fit(tmp_path, *settings, model=backbone(kind), overlays=overlays)
     assert results["steps"]["done"] == results["steps"]["planned"] > 0
-    assert all(0 <= row["auroc"] <= 1 for row in results["ood"]["new_intents"].values())
+    familiar, new = (tiny.scores(tmp_path, split) for split in ("test", "new_intents"))
+    detector, plain = ("ppl", plain_log_perplexities) if kind == "gpt2" else ("energy", plain_energies)
+    expected = plain(tmp_path, backbone(kind), familiar["text"] + new["text"])
+    assert familiar[detector] + new[detector] == pytest.approx(expected, abs=5e-3)
+    is_new = [False] * len(familiar["text"]) + [True] * len(new["text"])
+    for name in results["detectors"]:
+        expected = roc_auc_score(is_new, familiar[name] + new[name])
+        assert results["ood"]["new_intents"][name]["auroc"] == pytest.approx(expected)
 
 
 def test_adapters_on_16_bit_weights_and_a_detector_that_reads_the_head(fit, backbone, tmp_path, there):

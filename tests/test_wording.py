@@ -1,37 +1,39 @@
 """Finding the request in a message, and its character n-grams."""
 
+import json
 import random
+import zlib
 
 import numpy as np
 import pytest
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.metrics.pairwise import cosine_similarity
 
-from lightning_ood import wording
+from lightning_ood import Guard, wording
+from lightning_ood.errors import UserError
+from lightning_ood.export.onnx_guard import FORMAT, OnnxGuard
 from lightning_ood.wording import ngram_features, read
-from tests.tiny import TEXTS
+from tests.tiny import CORPUS, TEXTS
 
 REQUEST = "my parcel is late"
+WRAPPINGS = [
+    "{}...",
+    "{}!!!",
+    "  {} ?",
+    "Hi, {} Thanks!",
+    "hey there {}, thank you so much",
+    "Hello Anna Lee, {}. Many thanks in advance.",
+    "Good morning!\r\n\r\n{}.\r\n\r\nCheers",
+    "Dear Sir or Madam,\n\n{}.\n\nKind regards,\nA Customer\nOffice Manager, Example Ltd\nTel: 555 0100",
+    "{}\n--\nTrack your order online",
+    "{}\nThanks,\nKim\nHead of Payments, Example Ltd",
+    "{}\n\nSent from my phone",
+    "Guten Tag, {}. Vielen Dank",
+    "你好，{}。谢谢",
+]
 
 
-@pytest.mark.parametrize(
-    "wrapping",
-    [
-        "{}...",
-        "{}!!!",
-        "  {} ?",
-        "Hi, {} Thanks!",
-        "hey there {}, thank you so much",
-        "Hello Anna Lee, {}. Many thanks in advance.",
-        "Good morning!\r\n\r\n{}.\r\n\r\nCheers",
-        "Dear Sir or Madam,\n\n{}.\n\nKind regards,\nA Customer\nOffice Manager, Example Ltd\nTel: 555 0100",
-        "{}\n--\nTrack your order online",
-        "{}\nThanks,\nKim\nHead of Payments, Example Ltd",
-        "{}\n\nSent from my phone",
-        "Guten Tag, {}. Vielen Dank",
-        "你好，{}。谢谢",
-    ],
-)
+@pytest.mark.parametrize("wrapping", WRAPPINGS)
 def test_the_wrapping_comes_off(wrapping):
     assert read(wrapping.format(REQUEST), 500).all == [REQUEST]
 
@@ -114,8 +116,27 @@ def test_refusals_resemble_each_other_more_than_what_they_refuse():
     assert cosines[:3, :3].min() > 0.8 > 0.4 > cosines[:3, 3:].max()
 
 
-def test_the_exported_runner_knows_this_version():
-    from lightning_ood import wording
-    from lightning_ood.export import onnx_guard
+def test_what_is_read_changes_only_with_the_version():
+    """Saved guards depend on it. Each checksum is from the release that brought its version."""
+    messages = [*TEXTS, *CORPUS.ood["other_style"].texts, *(each.format(REQUEST) for each in WRAPPINGS)]
+    readings = [reading for text in messages for reading in read(text, 100).all]
+    ngrams = ngram_features(readings).round().astype("<i2")
+    checksum = zlib.crc32("\n".join(readings).encode() + ngrams.tobytes())
+    assert checksum == {1: 843807144}[wording.VERSION]
 
-    assert onnx_guard._WORDING == wording.VERSION
+
+@pytest.mark.parametrize(
+    ("version", "message"), [(wording.VERSION, "guard.onnx is missing"), (wording.VERSION + 1, "a later release")]
+)
+def test_the_exported_runner_goes_on_to_the_graph_unless_the_version_is_later(tmp_path, version, message):
+    (tmp_path / "export.json").write_text(json.dumps({"format": FORMAT, "wording": version}))
+    with pytest.raises((FileNotFoundError, ValueError), match=message):
+        OnnxGuard(tmp_path)
+
+
+def test_a_guard_that_was_saved_with_a_later_version_is_refused(quick_guard, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(wording, "VERSION", wording.VERSION + 1)
+        quick_guard.save(tmp_path)
+    with pytest.raises(UserError, match="only a later release knows"):
+        Guard.load(tmp_path)

@@ -2,6 +2,12 @@
 
 import numpy as np
 import pytest
+import torch
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from lightning_ood import Guard
 from lightning_ood.corpus.own import corpus_of
@@ -10,6 +16,7 @@ from lightning_ood.errors import UserError
 from lightning_ood.scoring.presets import PRESETS
 from lightning_ood.scoring.specs import name_of, resolve
 from tests import formulas
+from tests.plain import mean_states
 from tests.tiny import FRESH, LABELS, TEXTS
 
 DOCUMENTED = {
@@ -61,7 +68,40 @@ def test_scores_p_values_and_reasons_follow_the_documented_recipe(kind, request)
     assert [each.reason for each in verdicts] == reasons
     assert len(set(reasons)) > 2
     assert all(each.accepted is (each.reason is None) for each in verdicts)
-    assert {each.prediction for each in verdicts} <= set(guard.classes or [None])
+
+
+def check_labels(guard, probabilities, tolerance):
+    """Each prediction is the likeliest class, or as likely within the tolerance, and has that class's probability."""
+    verdicts = guard.predict(FRESH)
+    chosen = [row[guard.classes.index(each.prediction)] for each, row in zip(verdicts, probabilities, strict=True)]
+    assert chosen == pytest.approx(probabilities.max(1), abs=tolerance)
+    assert [each.confidence for each in verdicts] == pytest.approx(chosen, abs=tolerance)
+    assert len({each.prediction for each in verdicts}) > 1
+
+
+def test_a_fine_tuned_guards_labels_are_those_of_its_saved_classifier(tuned_guard, tmp_path):
+    tuned_guard.save(tmp_path)
+    [folder] = tmp_path.glob("parts-*/ft")
+    tokens = AutoTokenizer.from_pretrained(folder)(FRESH, padding=True, return_tensors="pt")
+    with torch.no_grad():
+        logits = AutoModelForSequenceClassification.from_pretrained(folder)(**tokens).logits
+    check_labels(tuned_guard, logits.softmax(1).numpy(), tolerance=1e-4)
+
+
+def test_a_frozen_guards_labels_are_those_of_a_logistic_regression(frozen_guard, backbone):
+    corpus = corpus_of(TEXTS, LABELS, None, None, seed=0)
+    train, validation = (mean_states(backbone(), split.texts) for split in (corpus.train, corpus.validation))
+    width = train.shape[1]  # The penalties are for rows of length one, and standardised rows have the length √width.
+    models = [
+        make_pipeline(StandardScaler(), LogisticRegression(C=inverse_penalty / width)).fit(train, corpus.train.labels)
+        for inverse_penalty in (1, 10, 100, 1000)
+    ]
+    best = min(models, key=lambda model: log_loss(corpus.validation.labels, model.predict_proba(validation)))
+    check_labels(frozen_guard, best.predict_proba(mean_states(backbone(), FRESH)), tolerance=5e-3)
+
+
+def test_a_guard_without_labels_predicts_none(unlabelled_guard):
+    assert {(each.prediction, each.confidence) for each in unlabelled_guard.predict(FRESH)} == {(None, None)}
 
 
 def test_one_class_gets_the_recipe_that_needs_no_classes(backbone):
