@@ -152,6 +152,7 @@ def _quotes_wrap_cells(file: Input, dialect: _Dialect) -> bool | None:
     """Tell whether quotes wrap cells, as in a spreadsheet's export, or belong to the texts, as in most published TSV.
 
     Any line may settle it, so this reads the file an extra time. None means that no line did.
+    Both kinds are common, and `csv.Sniffer`, pyarrow and CleverCSV each misread real files of the second.
     """
     escaped = re.compile(r'(?:^|\t)"[^"\t]*(?:""[^"\t]*)+"(?:\t|$)')
     body = islice(file.preview(), dialect.header.number, None)

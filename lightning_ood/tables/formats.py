@@ -103,14 +103,12 @@ def read_texts(path: str | os.PathLike[str], options: ReadOptions = _DEFAULTS) -
 def _format_of_content(file: Input, options: ReadOptions) -> str:
     """Tell a pipe's format from its content. A file must have a known suffix, except that fastText's have none."""
     if not file.pipe:
-        with file.open() as stream:
-            if migrating.is_fasttext(stream.read(1 << 16).decode(errors="replace").splitlines()):
-                return "fasttext"
+        if migrating.is_fasttext(file.first_bytes(1 << 16).decode(errors="replace").splitlines()):
+            return "fasttext"
         raise UserError(
             f"Cannot tell the format of {file.name} from its suffix. Name it with --format (txt is one text per "
             f"line), or save the file as one of: {', '.join(SUFFIXES)}."
         )
-    with file.open() as stream:
-        start = stream.read(4)
+    start = file.first_bytes(4)
     binary = next((name for name, format in FORMATS.items() if format.signature == start), None)
     return binary or ("json" if json_files.starts_as_json(file, options.text_column) else "txt")

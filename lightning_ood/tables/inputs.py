@@ -1,4 +1,4 @@
-"""The bytes and lines of a file or pipe. A file can be read many times, but only the start of a pipe can."""
+"""The bytes and lines of a file or pipe. A file can be read many times, but only the first lines of a pipe can."""
 
 import io
 import logging
@@ -7,8 +7,9 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -19,7 +20,7 @@ from lightning_ood.tables.table import no_texts
 
 SAMPLE_BYTES = 1 << 20  # The encoding is chosen from this much.
 HEAD_CHARACTERS = 1 << 20  # How far ahead one can look in a pipe.
-MAX_PIPED_LINE = 1 << 26
+MAX_PIPED_LINE = 1 << 26  # In characters. It also bounds a pipe that is read whole.
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # In order of preference: bytes are not valid UTF-8 by accident.
 _REMEDY = "Name its encoding with --encoding (such as cp1252, cp1251, shift_jis or utf-16-le), or save it as UTF-8."
 _LEFT_BY_WINDOWS = {"desktop.ini", "thumbs.db"}
@@ -27,20 +28,32 @@ _LEFT_BY_WINDOWS = {"desktop.ini", "thumbs.db"}
 log = logging.getLogger(__name__)
 
 
+class _Pipe(io.BufferedReader):
+    """A buffer in which `peek` shows the sample of a stream. The stream stays open, as it may be standard input."""
+
+    def __init__(self, stream: Any) -> None:
+        # A terminal reports its end of input only once, so `peek` must not use that up.
+        super().__init__(io.BytesIO(stream.read()) if stream.isatty() else stream, SAMPLE_BYTES)
+
+    def close(self) -> None:
+        pass
+
+
 @dataclass
 class Input:
-    """A file at `path`, or an open `pipe`. What is read ahead from a pipe is kept in `head`, to be read again."""
+    """A file at `path`, or an open `pipe`."""
 
     name: str
     path: Path
     given_encoding: str | None
-    pipe: Any = None
-    head: bytearray = field(default_factory=bytearray)
-    ended: bool = False
+    pipe: _Pipe | None = None
 
-    def open(self, last: bool = False) -> io.BufferedReader:
-        """Open the bytes from their start. A pipe cannot be opened again after the `last` time."""
-        return io.BufferedReader(_PipeReader(self, keep=not last)) if self.pipe else self.path.open("rb")
+    def first_bytes(self, count: int) -> bytes:
+        """Return up to `SAMPLE_BYTES` from the start. For a pipe, call this before any line is read."""
+        if self.pipe:
+            return self.pipe.peek()[:count]
+        with self.path.open("rb") as stream:
+            return stream.read(count)
 
     def stat(self) -> os.stat_result | None:
         with suppress(io.UnsupportedOperation):
@@ -58,8 +71,7 @@ class Input:
     def encoding(self) -> str:
         if self.given_encoding:
             return self.given_encoding
-        with self.open() as stream:
-            sample = stream.read(SAMPLE_BYTES)
+        sample = self.first_bytes(SAMPLE_BYTES)
         # A full sample may end up to three bytes into a character.
         samples = [sample[: len(sample) - cut] for cut in range(4 if len(sample) == SAMPLE_BYTES else 1)]
         found = {match.encoding for each in samples for match in from_bytes(each, cp_isolation=_ENCODINGS)}
@@ -71,21 +83,39 @@ class Input:
 
     def preview(self) -> Iterator[str]:
         """Yield lines without using them up: all of a file's, or the first of a pipe's."""
-        size = 0
-        for line in self.lines(last=False):
-            yield line
-            size += len(line)
-            if self.pipe and size >= HEAD_CHARACTERS:
-                return
+        return iter(self._head) if self.pipe else self._decoded()
 
     def preview_is_partial(self) -> bool:
-        return bool(self.pipe) and sum(map(len, self.preview())) >= HEAD_CHARACTERS
+        return bool(self.pipe) and sum(map(len, self._head)) >= HEAD_CHARACTERS
 
-    def lines(self, last: bool = True) -> Iterator[str]:
+    def lines(self) -> Iterator[str]:
         """Yield all lines, with every kind of line break as a line feed. This uses a pipe up."""
+        return chain(self._head, self._unread) if self.pipe else self._decoded()
+
+    def text(self) -> str:
+        """Return all lines as one string, for a format that is parsed whole. This uses a pipe up."""
+        if not self.pipe:
+            return "".join(self.lines())
+        text = "".join(_up_to(MAX_PIPED_LINE, self.lines()))
+        if len(text) >= MAX_PIPED_LINE:
+            raise UserError(
+                f"{self.name} must be read whole, and is too long for a pipe ({MAX_PIPED_LINE:,} characters at most). "
+                "Send CSV or JSON Lines, or save it as a file and name that."
+            )
+        return text
+
+    @cached_property
+    def _head(self) -> list[str]:
+        return list(_up_to(HEAD_CHARACTERS, self._unread))
+
+    @cached_property
+    def _unread(self) -> Iterator[str]:
+        return self._decoded()
+
+    def _decoded(self) -> Iterator[str]:
         number, limit, encoding = 0, MAX_PIPED_LINE if self.pipe else -1, self.encoding
         try:
-            with self.open(last) as data, io.TextIOWrapper(data, encoding) as stream:
+            with self.pipe or self.path.open("rb") as data, io.TextIOWrapper(data, encoding) as stream:
                 while line := stream.readline(limit):
                     number += 1
                     if len(line) == limit:
@@ -108,26 +138,13 @@ class Input:
             raise UserError(f"{self.name}, line {number + ahead + 1}: not {encoding} text. {_REMEDY}") from None
 
 
-class _PipeReader(io.RawIOBase):
-    """Reads the bytes that were kept from a pipe, and then the pipe itself."""
-
-    def __init__(self, file: Input, keep: bool) -> None:
-        self._file, self._keep, self._position = file, keep, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        file = self._file
-        data = file.head[self._position : self._position + len(buffer)]
-        if not data and not file.ended:
-            data = file.pipe.read1(len(buffer))
-            file.ended = not data  # A terminal would wait for more after its end of input.
-            if self._keep:
-                file.head += data
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
+def _up_to(characters: int, lines: Iterator[str]) -> Iterator[str]:
+    """Yield lines until they hold that many characters."""
+    for line in lines:
+        yield line
+        characters -= len(line)
+        if characters <= 0:
+            return
 
 
 @contextmanager
@@ -137,7 +154,7 @@ def open_input(name: str | os.PathLike[str], encoding: str | None) -> Iterator[I
     with ExitStack() as stack:
         try:
             if os.fspath(name) in ("-", "/dev/stdin"):
-                file = Input("standard input", path, encoding, sys.stdin.buffer if sys.stdin else io.BytesIO())
+                file = Input("standard input", path, encoding, _Pipe(sys.stdin.buffer if sys.stdin else io.BytesIO()))
             elif not path.exists():
                 raise no_such_file(path)
             elif path.is_dir():
@@ -146,11 +163,10 @@ def open_input(name: str | os.PathLike[str], encoding: str | None) -> Iterator[I
                     "for each class."
                 )
             else:
-                pipe = None if path.is_file() else stack.enter_context(path.open("rb"))
+                pipe = None if path.is_file() else _Pipe(stack.enter_context(path.open("rb")))
                 file = Input(str(path), path, encoding, pipe)
-            with file.open() as stream:
-                if not stream.read(1):
-                    raise no_texts(file.name)
+            if not file.first_bytes(1):
+                raise no_texts(file.name)
         except OSError as error:
             raise UserError(f"Cannot read {path}: {error.strerror}. Check its path and permissions.") from None
         yield file

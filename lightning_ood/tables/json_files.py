@@ -1,11 +1,11 @@
-"""Reads and writes JSON lists and JSON Lines. On reading, the content tells the two apart."""
+"""Reads and writes JSON lists and JSON Lines. The content tells the two apart, and a list is read whole."""
 
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import closing, suppress
-from itertools import chain, islice
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 from lightning_ood.errors import UserError
@@ -19,8 +19,15 @@ _SHAPES = (
     'From pandas, write it with to_json(path, orient="records").'
 )
 _MEND_LINE = "Each line must be one whole object. Correct this line or delete it."
-_LIST_END = {"[": re.compile(r"\s*\[\s*]"), ",": re.compile(r"\s*]")}  # Before the first item, and after any.
-_MARK = re.compile(r"\s*(\S?)\s*")
+_JSON_OPENING = re.compile(
+    r"""
+      \[ \s* "            # A list of strings.
+    | \[ \s* \{ \s* ["}]  # A list of objects.
+    | \[ \s* \] $         # An empty list.
+    | \{ \s*\n \s* "      # An indented object.
+    """,
+    re.VERBOSE,
+)
 
 
 class _RepeatedKeys(dict[str, Any]):
@@ -57,29 +64,29 @@ def read(file: Input, options: ReadOptions) -> Table:
     start = list(islice(filter(str.strip, file.preview()), 3))
     if start and start[0].strip() == "{":
         raise UserError(f"{file.name}, line 1: an object that runs over several lines. {_SHAPES}")
+    if _is_list(start):
+        items = _whole_list(file)
+        columns = _columns(_list_records(items, options), f"{file.name}, row", options)
+        return Table(file.name, "row", columns, _list_records(items, options), options)
     if len(start) == 1:
         _refuse_whole_table(_value_or_none(start[0]), file.name, options)
-    unit, parse = ("row", _list_records) if _is_list(start) else ("line", _line_records)
+    columns = _columns(_line_records(file.preview(), options), f"{file.name}, line", options)
+    return Table(file.name, "line", columns, _line_records(file.lines(), options), options)
 
-    def records(preview: bool) -> Records:
-        try:
-            yield from parse(file.preview() if preview else file.lines(), options.text_column)
-        except json.JSONDecodeError as error:
-            if not (preview and file.preview_is_partial()):  # A pipe's preview may end in the middle of the list.
-                raise UserError(f"{file.name}, line {error.lineno}: {broken_json(error)}. {_SHAPES}") from None
 
+def _columns(records: Records, place: str, options: ReadOptions) -> list[str]:
+    """Return the keys of the first records. `place` comes before a record's number in a message."""
     columns: dict[str, None] = {}
     first_fault = None
-    with closing(records(preview=True)) as first:
-        for number, values, fault in islice(first, COLUMN_ROWS):
-            first_fault = first_fault or (fault and f"{file.name}, {unit} {number}: {fault}")
-            if isinstance(values, dict):
-                columns |= dict.fromkeys(values)
+    for number, values, fault in islice(records, COLUMN_ROWS):
+        first_fault = first_fault or (fault and f"{place} {number}: {fault}")
+        if isinstance(values, dict):
+            columns |= dict.fromkeys(values)
     if first_fault and not columns and not options.lenient:
         raise UserError(first_fault)
     if options.lenient and not columns:
-        columns = {options.text_column: None}
-    return Table(file.name, unit, list(columns), records(preview=False), options)
+        return [options.text_column]
+    return list(columns)
 
 
 def _refuse_whole_table(value: Any, source: str, options: ReadOptions) -> None:
@@ -96,10 +103,8 @@ def _refuse_whole_table(value: Any, source: str, options: ReadOptions) -> None:
 def starts_as_json(file: Input, text_column: str) -> bool:
     """Tell JSON from lines that only begin like it: `[INFO] ready`, `"Hi" she said`, or a quoted CSV header."""
     lines = list(islice(filter(str.strip, file.preview()), COLUMN_ROWS))
-    opening = ["["] if lines and lines[0].strip() == "{" else []  # An indented object is parsed as a list's first item.
-    with suppress(json.JSONDecodeError):
-        if isinstance(next(_list_items(chain(opening, file.preview())), ""), dict | str):
-            return True
+    if _JSON_OPENING.match("".join(lines).strip()):
+        return True
     items = [_value_or_none(line) for line in lines]
     if items and all(isinstance(item, str) for item in items):
         return not same_name(items[0], text_column)
@@ -121,43 +126,22 @@ def _value_or_none(line: str) -> Any:
     return None
 
 
-def _list_items(lines: Iterator[str]) -> Iterator[Any]:
-    """Yield the items of a JSON list, holding little more of the text than the lines of the current item."""
-    text, position, lines_dropped, expected = "", 0, 0, "["
-    while True:
-        if expected in _LIST_END and (end := _LIST_END[expected].match(text, position)):
-            position, expected = end.end(), "nothing more"
-        try:
-            if not (mark := _MARK.match(text, position)) or mark[1] != expected:
-                cause = f"Expecting {expected!r}" if expected in _LIST_END else "Extra data"
-                raise json.JSONDecodeError(cause, text, mark.start(1) if mark else position)
-            item, position = DECODER.raw_decode(text, mark.end())
-        except json.JSONDecodeError as error:
-            # No token spans lines, so more lines can mend only an error at the very end. Doubling saves retries.
-            if error.pos == len(text) and (more := "".join(islice(lines, text.count("\n", position) + 1))):
-                done = text.rfind("\n", 0, position) + 1
-                lines_dropped += text.count("\n", 0, done)
-                text, position = text[done:] + more, position - done
-            elif error.pos == len(text) and expected not in _LIST_END:
-                return
-            else:
-                fault = json.JSONDecodeError(error.msg, text, min(error.pos, len(text.rstrip())))
-                fault.lineno += lines_dropped
-                raise fault from None
-        else:
-            expected = ","
-            yield item
+def _whole_list(file: Input) -> list[Any]:
+    try:
+        return DECODER.decode(file.text().rstrip())
+    except json.JSONDecodeError as error:
+        raise UserError(f"{file.name}, line {error.lineno}: {broken_json(error)}. {_SHAPES}") from None
 
 
-def _list_records(lines: Iterable[str], text_column: str) -> Iterator[Record]:
-    return (_record(number, item, text_column) for number, item in enumerate(_list_items(iter(lines)), 1))
+def _list_records(items: list[Any], options: ReadOptions) -> Records:
+    return (_record(number, item, options.text_column) for number, item in enumerate(items, 1))
 
 
-def _line_records(lines: Iterable[str], text_column: str) -> Iterator[Record]:
+def _line_records(lines: Iterable[str], options: ReadOptions) -> Records:
     for number, line in enumerate(lines, 1):
         if line.strip():
             try:
-                yield _record(number, DECODER.decode(line.strip()), text_column)
+                yield _record(number, DECODER.decode(line.strip()), options.text_column)
             except json.JSONDecodeError as error:
                 remedy = _MEND_LINE if line.lstrip().startswith("{") else _SHAPES
                 yield number, line.rstrip("\n"), f"{broken_json(error)}. {remedy}"

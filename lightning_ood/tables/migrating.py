@@ -66,7 +66,7 @@ def read_folder(folder: Path, files: list[Path], options: ReadOptions) -> Table:
         for number, path in enumerate(files, 1):
             place = path.relative_to(folder)
             try:
-                text = "".join(Input(str(path), path, options.encoding).lines()).removesuffix("\n")
+                text = Input(str(path), path, options.encoding).text().removesuffix("\n")
             except OSError as error:
                 raise cannot_read(error) from None
             yield number, {options.text_column: text, "label": place.parts[0], "file": place.as_posix()}, None

@@ -70,7 +70,7 @@ def _holds(path: Path, pattern: re.Pattern[str]) -> bool:
 def _items(file: Input) -> list[yaml.Node]:
     """Return the items under `nlu` that should be intents."""
     try:
-        roots = list(yaml.compose_all("".join(file.lines()), yaml.SafeLoader))
+        roots = list(yaml.compose_all(file.text(), yaml.SafeLoader))
     except (yaml.YAMLError, RecursionError) as error:
         line = f", line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
         raise UserError(f"{file.name}{line}: broken YAML ({getattr(error, 'problem', error)}). Correct it.") from None

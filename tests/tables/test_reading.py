@@ -278,11 +278,6 @@ def test_text_formats_stream(save, name, head, line):
     assert_3000_rows_stream(path)
 
 
-def test_a_json_list_streams(save):
-    path = save("a.json", json.dumps([{"text": "word " * 400}] * 3000, indent=1))
-    assert_3000_rows_stream(path)
-
-
 def test_parquet(tmp_path):
     path = tmp_path / "a.parquet"
     pq.write_table(pa.table({"Text": TEXTS * 100}), path, row_group_size=300)

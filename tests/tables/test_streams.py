@@ -68,6 +68,9 @@ def test_a_pipe_needs_no_format(pipe, name, encoding):
         ["[INFO] ready", "[1] next"],
         ["[1] first", "second"],
         ["[", "a bracket"],
+        ["[ ] buy milk", "[x] pay"],
+        ["[{name}] is here", "hi"],
+        ["{", "a brace"],
         ["{name} is here", "hi"],
         ['"Hi" she said', "Bye"],
         ['"Hi"', "Bye"],
@@ -106,6 +109,8 @@ def test_the_format_overrides_suffix_and_content(pipe, tmp_path):
         (b"PK\x03\x04\x14\0", None, "Cannot read an Excel workbook from a pipe"),
         (b"text\n", "parquet", "Cannot read Parquet from a pipe"),
         (b'{\n  "text": "a"\n}\n', None, "line 1: an object that runs over several lines"),
+        (b"[ ]\n", None, "standard input has no texts"),
+        (b'[{"text": "a"\n"n": 1}]', None, "standard input, line 2: broken JSON"),
         (b"body,n\na,1\n", "csv", "Choose from: body, n."),
     ],
 )
@@ -128,7 +133,6 @@ def test_a_line_that_never_ends(pipe, monkeypatch, encoding):
         ("text,n\n", "%s,1\n"),
         ("text\tn\n", "%s\t1\n"),
         ("", '{"text": "%s"}\n'),
-        ("[\n", '{\n"text": "%s"\n},\n'),
     ],
 )
 def test_an_endless_pipe_streams(pipe, monkeypatch, head, line):
@@ -143,6 +147,22 @@ def test_an_endless_pipe_streams(pipe, monkeypatch, head, line):
         assert tracemalloc.get_traced_memory()[1] < 1_500_000
     finally:
         tracemalloc.stop()
+
+
+def test_a_json_list_that_never_ends(pipe, monkeypatch):
+    monkeypatch.setattr(inputs, "MAX_PIPED_LINE", 1000)
+    with pytest.raises(UserError, match=r"standard input must be read whole, .* Send CSV or JSON Lines"):
+        read_texts(pipe(itertools.chain([b"[\n"], itertools.repeat(b'{"text": "some words"},\n' * 100))))
+
+
+def test_standard_input_stays_open(pipe):
+    assert read_texts(pipe("a\nb\n")) == ["a", "b"]
+    assert not sys.stdin.closed
+
+
+def test_a_terminal_is_not_read_past_its_end_of_input(pipe, monkeypatch):
+    monkeypatch.setattr(Trickle, "isatty", lambda self: True)
+    assert read_texts(pipe([b"a\n", b"b\n", b"", b"typed later\n"])) == ["a", "b"]
 
 
 def test_the_head_of_a_pipe_may_end_inside_a_cell(pipe, monkeypatch):
@@ -216,7 +236,8 @@ def test_a_bad_workbook_cell_stops_no_other(lenient):
         ("a.json", '["a",\n"b" "c"]', "line 2: broken JSON"),
         ("a.json", '[\n{\n"text":\n"a"},\n{\n"text"\n\n', "line 6: broken JSON .Expecting ':' delimiter: column 7"),
         ("a.json", '["a",\n"b"]\n\n["c"]', "line 4: broken JSON .Extra data"),
-        ("a.json", '["a",\n]', "line 2: broken JSON .Expecting value"),
+        # Python 3.13 points at the comma.
+        ("a.json", '["a",\n]', "line 2: broken JSON .Expecting value|line 1: broken JSON .Illegal trailing comma"),
         ("a.txt", "", "has no texts"),
     ],
 )
