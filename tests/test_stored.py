@@ -2,7 +2,7 @@
 
 Each `format-N.zip` holds a tiny `model`, a `finished` and a `stopped` run of it on the quickstart sample, a `frozen`
 guard, a run on `pairs`, and in `expected.json` what the release that wrote them answered. `store.py` makes and
-describes each `release-COMMIT.zip` and `guard-format-N.zip`.
+describes each other archive.
 """
 
 import json
@@ -17,6 +17,7 @@ from lightning_ood import Guard
 from lightning_ood.cli import main
 from lightning_ood.errors import UserError
 from lightning_ood.export.onnx_guard import OnnxGuard
+from lightning_ood.modules import Generator
 from lightning_ood.paraphrase import Predictor
 from tests import tiny
 
@@ -77,6 +78,16 @@ def test_a_calibrated_predictor_gives_the_same_judgements(archive, tmp_path, mon
         found = Predictor.load("predictor").predict(stored["pairs"], method=method)
         for key in ("score", "probability"):
             assert [getattr(each, key) for each in found] == pytest.approx([each[key] for each in judgements], abs=1e-2)
+
+
+@pytest.mark.parametrize("archive", sorted(tiny.ROOT.glob("tests/stored/pairs-*.zip")), ids=lambda path: path.stem)
+def test_stopped_runs_on_pairs_continue_to_the_results_that_the_release_got(archive, tmp_path, monkeypatch):
+    stored = unpacked(archive, tmp_path, monkeypatch)
+    for name, then in stored.items():
+        assert main(["fit", f"--config={name}/config.yaml", "--ckpt_path=last"]) == 0
+        assert tiny.results(name)["recipe"] == then["recipe"]
+        assert tiny.results(name)["test"] == pytest.approx(then["test"], abs=1e-3)
+    assert Generator.load_from_checkpoint("gapx/models/positive/checkpoints/best.ckpt").variant == "positive"
 
 
 def test_runs_are_extended_tested_and_reported_on(expected):
