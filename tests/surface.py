@@ -1,6 +1,6 @@
-"""The public surface of the package, as `docs/extending.md` lists it, in plain values.
+"""The names that the user docs show, in plain values.
 
-At a release, pin it in a checkout of that commit: `python -m tests.surface >tests/stored/release-COMMIT.json`.
+At a release, replace the pinned ones with its own: `python -m tests.surface >tests/stored/surface.json`.
 """
 
 import json
@@ -8,47 +8,28 @@ import re
 from argparse import ArgumentParser
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
-from importlib import import_module
-from inspect import Parameter, signature
+from inspect import Parameter, isfunction, signature
 from pkgutil import resolve_name
 from unittest.mock import patch
 
-from lightning_ood import detectors, metrics
+from lightning_ood import data
 from lightning_ood.catalogue.registry import BENCHMARKS
 from lightning_ood.cli import main
 from lightning_ood.cli.configs import shipped_configs, shipped_suites
+from lightning_ood.export.onnx_guard import OnnxGuard
 from lightning_ood.scoring.presets import PRESETS
+from scripts.api_reference import INTERNAL_ARGUMENTS, INTERNAL_CONSTRUCTORS, PUBLIC
+from tests.tiny import ROOT
 
-# Each name, with the methods and attributes that are public beside its constructor and its dataclass fields.
-NAMES = {
-    "Guard": "fit load save predict drift recalibrate false_alarm_interval classes calibration_size guarantee "
-    "embed assess tune update discover alpha fingerprint parent detector push_to_hub from_module",
-    "sklearn.GuardClassifier": "fit predict predict_proba ood_score score_samples",
-    "paraphrase.Predictor": "load save predict calibrate c",
-    "export.onnx_guard.OnnxGuard": "predict",
-    "catalogue.Benchmark": "load",
-    "losses.Loss": "forward name",
-    "modules.Classifier": "forward predict_step",
-    "data.BenchmarkData": "classes",
-    "data.CustomData": "classes",
-    "data.ListData": "classes",
-    "encoders.LoRA": "",
-    "data.PairData": "vocabulary",
-    **{f"detectors.{name}": "fit score learn compute" for name in detectors.__all__},
-    **{f"metrics.{name}": "update compute" if name[0].isupper() else "" for name in metrics.__all__},
-    **dict.fromkeys(
-        ["Verdict", "guard.Guard", "guard.Verdict", "guard.Drift", "guard.Neighbour", "guard.Candidate"], ""
-    ),
-    **dict.fromkeys(["guard.Assessment", "guard.Finding", "guard.Group"], ""),
-    **dict.fromkeys(["paraphrase.Judgement", "export.onnx_guard.Verdict", "errors.UserError", "optim.Recall"], ""),
-    **{f"catalogue.{name}": "" for name in ("Corpus", "Split", "get_benchmark")},
-    **{f"losses.{name}": "" for name in ("CrossEntropy", "SupervisedContrastive", "Margin", "KNNContrastive")},
-    **{f"callbacks.{name}": "" for name in ("OODTracker", "ProbeTracker", "TransferTracker")},
-    **{f"modules.{name}": "" for name in ("LanguageModel", "Generator", "PairClassifier", "BagOfWords", "BiLSTM")},
+# What the guides show beside the API reference. Programs import `OnnxGuard` from an export's folder.
+IN_THE_GUIDES = {
+    "onnx_guard.OnnxGuard": OnnxGuard.__init__,
+    "onnx_guard.OnnxGuard.predict": OnnxGuard.predict,
+    "lightning_ood.data.BenchmarkData.classes": data.BenchmarkData.classes,
+    "lightning_ood.data.CustomData.classes": data.CustomData.classes,
+    "lightning_ood.data.ListData.classes": data.ListData.classes,
+    "lightning_ood.data.PairData.vocabulary": data.PairData.vocabulary,
 }
-WITHOUT_CONSTRUCTOR = {"Guard", "guard.Guard", "paraphrase.Predictor", "errors.UserError", "losses.Loss"}
-WITHOUT_CONSTRUCTOR |= {"losses.CrossEntropy", "catalogue.Benchmark"}
-INTERNAL_FIELDS = {"origin", "tags"}
 COMMANDS = [
     *["fit", "score", "drift", "recalibrate", "export", "validate", "test", "evaluate", "report", "sweep", "datasets"],
     *["assess", "discover", "update", "serve", "predict"],
@@ -59,7 +40,7 @@ COMMANDS = [
 
 def arguments(function):
     """Later releases may add to the end of `positions`, add to `keywords`, and take from `required`."""
-    given = [each for each in signature(function).parameters.values() if each.name not in {"self", *INTERNAL_FIELDS}]
+    given = [each for each in signature(function).parameters.values() if each.name not in INTERNAL_ARGUMENTS]
     named = [each for each in given if each.kind not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)]
     return {
         "positions": [each.name for each in named if each.kind != Parameter.KEYWORD_ONLY],
@@ -68,19 +49,24 @@ def arguments(function):
     }
 
 
+def constructor_of(cls):
+    """None where the API reference shows no constructor."""
+    is_ours = getattr(cls.__init__, "__module__", "").startswith("lightning_ood")
+    return cls.__init__ if is_ours and cls.__name__ not in INTERNAL_CONSTRUCTORS else None
+
+
 def python_names():
-    found = {}
-    for name, members in NAMES.items():
-        module, _, last = f"lightning_ood.{name}".rpartition(".")
-        value = getattr(import_module(module), last)
-        function = value.__init__ if isinstance(value, type) else value
-        found[name] = None if name in WITHOUT_CONSTRUCTOR else arguments(function)
-        for member in members.split():
-            attribute = resolve_name(f"{module}:{last}.{member}")
-            found[f"{name}.{member}"] = arguments(attribute) if callable(attribute) else None
-        for field in fields(value) if is_dataclass(value) else ():
-            found |= {} if field.name in INTERNAL_FIELDS else {f"{name}.{field.name}": None}
-    return found
+    """Each name, with its arguments if it can be called."""
+    found = dict(IN_THE_GUIDES)
+    for module, entries in PUBLIC.items():
+        for name, *members in map(str.split, entries):
+            path = f"{module}.{name}"
+            value = resolve_name(f"{module}:{name}")
+            found[path] = value if isfunction(value) else constructor_of(value)
+            found |= {f"{path}.{member}": getattr(value, member) for member in members}
+            if is_dataclass(value):
+                found |= {f"{path}.{each.name}": None for each in fields(value) if each.name not in INTERNAL_ARGUMENTS}
+    return {name: arguments(value) if callable(value) else None for name, value in found.items()}
 
 
 def options(command):
@@ -96,6 +82,7 @@ def options(command):
 
 
 def surface():
+    """All that the package has today, whether or not the docs show it."""
     lists = {f"lightning {command}": options(command) for command in COMMANDS}
     shipped = {
         "configs": shipped_configs(),
@@ -106,6 +93,26 @@ def surface():
     return {"python": python_names(), "lists": lists | {kind: sorted(names) for kind, names in shipped.items()}}
 
 
+def code_in_the_docs():
+    pages = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    text = "\n".join(page.read_text(encoding="utf-8") for page in pages)
+    return "\n".join(re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL))
+
+
+def documented(found, code):
+    """Leave out the flags that `code` lacks. For `--data.caps`, the config key `caps` will do.
+
+    The shipped names all stay, since the docs show many by a pattern, such as `gnome+P`.
+    """
+    words = {word.lstrip("-") for word in re.findall(r"[\w+-]+", code)}
+
+    def is_shown(name):
+        return not name.startswith("-") or name.lstrip("-").rpartition(".")[2] in words
+
+    return found | {"lists": {kind: list(filter(is_shown, names)) for kind, names in found["lists"].items()}}
+
+
 if __name__ == "__main__":
-    parts = (",\n".join(f"  {json.dumps(k)}: {json.dumps(v)}" for k, v in part.items()) for part in surface().values())
+    pinned = documented(surface(), code_in_the_docs())
+    parts = (",\n".join(f"  {json.dumps(k)}: {json.dumps(v)}" for k, v in part.items()) for part in pinned.values())
     print('{{"python": {{\n{}\n}}, "lists": {{\n{}\n}}}}'.format(*parts))

@@ -21,7 +21,7 @@ from lightning_ood.scoring.presets import PRESETS
 from lightning_ood.scoring.specs import resolve
 from lightning_ood.serving.reloading import Current
 from scripts import api_reference
-from tests import surface, tiny
+from tests import tiny
 from tests.serving.clients import client_of
 from tests.serving.test_app import expected
 from tests.tiny import ROOT
@@ -162,12 +162,6 @@ def test_the_example_encoder_fits_saves_and_loads(clone, monkeypatch, refused):
 def test_the_api_reference_is_up_to_date():
     page = api_reference.PAGE.read_text(encoding="utf-8")
     assert page == api_reference.render(), "Run: python -m scripts.api_reference"
-
-
-def test_the_api_reference_has_every_public_name():
-    headings = re.findall(r"^### `(\w+)`", api_reference.render(), re.MULTILINE)
-    public = {name.rpartition(".")[2] for name in surface.NAMES if not name.startswith("export.")}
-    assert public | {"Encoder"} == set(headings)
 
 
 def test_the_detectors_on_their_page_exist():
