@@ -1,8 +1,7 @@
-"""Finding config files, by path or by the name of a shipped one."""
+"""Finding config files, by path or by the name of a shipped one, and the run that a command line names."""
 
 import re
-from argparse import ArgumentParser
-from collections.abc import Iterator
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -85,41 +84,39 @@ def find_config(name: str, prefix: str = "") -> Path:
     raise UserError(f"There is no file {name}. {unknown('shipped config', stem, shipped)}")
 
 
-def with_config_paths(args: list[str], prefix: str = "") -> tuple[list[str], list[Path]]:
-    """Return `args` with the value of each `--config` replaced by its path, and the list of those paths."""
-    found: list[Path] = []
-    rewritten = []
-    rest: Iterator[str] = iter(args)
-    for arg in rest:
-        flag, _, value = arg.partition("=")
-        if flag in ("--config", "-c") and (value := value or next(rest, "")):
-            found.append(find_config(value, prefix))
-            arg = f"--config={found[-1]}"
-        rewritten.append(arg)
-    return rewritten, found
-
-
-def peek(args: list[str], flag: str) -> str | None:
-    """Return the value of one option, before the full parser has run."""
+def early_options(args: list[str]) -> Namespace:
+    """Return the few options that decide which parser is built, and what it starts from. That parser checks them."""
     parser = ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument(flag, dest="value", nargs="?")
-    value: str | None = parser.parse_known_args(args)[0].value
-    return None if value == "null" else value
+    parser.add_argument("-c", "--config", nargs="?", action="append", default=[])
+    parser.add_argument("--model", "--model.class_path", "--model.help", nargs="?", action="append", default=[])
+    for flag in ("--run_dir", "--ckpt_path"):
+        parser.add_argument(flag, nargs="?", type=lambda value: None if value == "null" else value)
+    return parser.parse_known_args(args)[0]
+
+
+def config_paths(args: list[str], prefix: str = "") -> list[Path]:
+    """Return the file of each `--config`."""
+    return [find_config(name, prefix) for name in early_options(args).config if name]
+
+
+def with_config_paths(args: list[str], prefix: str = "") -> tuple[list[str], list[Path]]:
+    return args, config_paths(args, prefix)
 
 
 def named_run(args: list[str], configs: list[Path]) -> "Run | None":
     """Return the run that `--run_dir` names, or else the one that holds the checkpoint or the first config."""
     from lightning_ood.runs.directory import Run
 
-    if run_dir := peek(args, "--run_dir"):
-        return Run(Path(run_dir).expanduser())
-    holders = [*Path(peek(args, "--ckpt_path") or "").parents[1:2], *(path.parent for path in configs[:1])]
+    options = early_options(args)
+    if options.run_dir:
+        return Run(Path(options.run_dir).expanduser())
+    holders = [*Path(options.ckpt_path or "").parents[1:2], *(path.parent for path in configs[:1])]
     return next((run for run in map(Run, holders) if run.started), None)
 
 
 def with_continued_run(args: list[str], configs: list[Path]) -> list[str]:
     """If `--ckpt_path` is given, add the folder of the run to continue as `--run_dir`."""
-    continued = named_run(args, configs) if peek(args, "--ckpt_path") else None
+    continued = named_run(args, configs) if early_options(args).ckpt_path else None
     return [*args, f"--run_dir={continued.path}"] if continued else args
 
 

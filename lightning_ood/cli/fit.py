@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from lightning_ood.cli.configs import is_overlay, read_yaml, with_config_paths, with_continued_run, with_data_prefix
+from lightning_ood.cli.configs import config_paths, is_overlay, read_yaml, with_continued_run, with_data_prefix
 from lightning_ood.errors import UserError
 
 
@@ -25,7 +25,7 @@ def checked_arguments(args: list[str]) -> tuple[list[str], list[Path]]:
         example = args[0] if args else "quickstart"
         raise UserError(f"Name a config, as in `lightning fit --config {example}`. `lightning --help` lists them.")
     args = with_data_prefix(args)
-    _, configs = with_config_paths(args)
+    configs = config_paths(args)
     if configs and is_overlay(configs[0]):
         name = configs[0].stem
         raise UserError(f"{name} is an overlay. Put it after a benchmark's config: --config sst2 --config {name}.")

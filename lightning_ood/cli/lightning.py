@@ -10,7 +10,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, NoReturn, get_args
 
-from jsonargparse import DefaultHelpFormatter, Namespace
+from jsonargparse import ActionConfigFile, DefaultHelpFormatter, Namespace
 from pytorch_lightning import Trainer, seed_everything
 from pytorch_lightning.callbacks import Checkpoint, ProgressBar, TQDMProgressBar
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
@@ -20,7 +20,7 @@ from lightning_ood.callbacks import OODTracker
 from lightning_ood.callbacks.probing import ProbeSettings
 from lightning_ood.callbacks.tracking import DEFAULT_DETECTORS
 from lightning_ood.callbacks.transfer import TransferTracker
-from lightning_ood.cli.configs import PAIRS, named_run, peek, read_yaml, run_name, with_config_paths
+from lightning_ood.cli.configs import PAIRS, config_paths, early_options, find_config, named_run, read_yaml, run_name
 from lightning_ood.cli.repeats import with_files_joined
 from lightning_ood.data.pairs import PairData
 from lightning_ood.data.text import TextData
@@ -56,6 +56,8 @@ _OTHER_LIGHTNING = """\
 This command's Trainer is that of `pytorch_lightning`. In a class_path, and in your own class's imports, write
 pytorch_lightning for lightning.pytorch, and lightning_fabric for lightning.fabric. The classes are the same."""
 
+# They go before the user's arguments, so that a config need not name them.
+_USUAL_CLASSES = ["--model=lightning_ood.modules.Classifier", "--data=lightning_ood.data.BenchmarkData"]
 
 # `device_settings` says what no number of devices or nodes means.
 TRAINER_DEFAULTS = {"enable_model_summary": False, "num_sanity_val_steps": 0, "devices": None, "num_nodes": None}
@@ -94,12 +96,22 @@ class HelpFormatter(DefaultHelpFormatter, RawDescriptionHelpFormatter):
     """Keeps the line breaks of a command's description."""
 
 
+class _NamedConfig(ActionConfigFile):
+    """Lets `--config` take the name of a shipped config, as well as a path."""
+
+    def __call__(self, parser: Any, options: Any, name: Any, flag: str | None = None) -> None:
+        super().__call__(parser, options, str(find_config(name, parser.config_prefix)), flag)
+
+
 class Parser(LightningArgumentParser):
     hint = _WHERE_TO_LOOK
+    config_prefix = ""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         kwargs["allow_abbrev"] = False  # A later release's options could make an abbreviation ambiguous.
         super().__init__(*args, **kwargs)
+        for usual in ("config", ActionConfigFile):  # The two ways to declare `--config`.
+            self.register("action", usual, _NamedConfig)
 
     def parse_args(self, args: Any = None, *more: Any, **settings: Any) -> Namespace:  # type: ignore[override]
         return super().parse_args(args and with_files_joined(args), *more, **settings)
@@ -115,6 +127,7 @@ class Parser(LightningArgumentParser):
 
 class PairParser(Parser):
     hint = "The same command with --help lists the options for sentence pairs."
+    config_prefix = PAIRS
 
 
 class Command(IgnoresCheckpointSettings, LightningCLI):
@@ -137,7 +150,7 @@ class Command(IgnoresCheckpointSettings, LightningCLI):
                 trainer_defaults=TRAINER_DEFAULTS,
                 parser_class=PairParser if pairs else Parser,
                 parser_kwargs={"prog": "lightning", "formatter_class": HelpFormatter, command: help_page},
-                args=[command, *([] if pairs else _default_classes(args)), *args],
+                args=[command, *([] if pairs else _USUAL_CLASSES), *args],
             )
 
     def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
@@ -188,16 +201,6 @@ class Command(IgnoresCheckpointSettings, LightningCLI):
             load_config(backbone)  # An unknown model should not have to wait for the data to download.
 
 
-def _default_classes(args: list[str]) -> list[str]:
-    """Return arguments that go before the user's, so that a config need not name the usual model and data classes."""
-    configs = with_config_paths(args)[1]
-    names_data = any(arg.startswith("--data") for arg in args)
-    for path in configs:  # A pipe can be read only once, so it is taken to name data.
-        names_data |= not path.is_file() or any(str(key).partition(".")[0] == "data" for key in read_yaml(path))
-    model = "--model=lightning_ood.modules.Classifier"
-    return [model, "--data=lightning_ood.data.BenchmarkData"] if names_data else [model]
-
-
 def add_run_options(parser: LightningArgumentParser) -> None:
     parser.add_argument("--run_dir", type=str | None, help="The run's folder.")
     about = "How often last.ckpt is written within an epoch."
@@ -217,7 +220,7 @@ def trains_on_pairs(args: list[str], configs: list[Path]) -> bool:
     """Return whether the last model named is one for sentence pairs, whose runs have other options."""
     models = [read_yaml(path).get("model") for path in configs if path.is_file()]
     named = [model.get("class_path") if isinstance(model, dict) else model for model in models]
-    named += [peek(args, flag) for flag in ("--model", "--model.class_path", "--model.help")]
+    named += early_options(args).model
     name = str(next(filter(None, reversed(named)), ""))
     with suppress(ImportError, AttributeError, ValueError, TypeError):  # The parser will say what is wrong.
         return issubclass(getattr(modules, name, None) or resolve_name(name), PairModule)
@@ -268,10 +271,9 @@ Train one model of sentence pairs, and test it on each target. `lightning paraph
 
 
 def resolve_configs(args: list[str], configs: list[Path]) -> tuple[list[str], str | None, bool]:
-    """Return the arguments with the configs' paths, the run's name, and whether it trains on sentence pairs."""
+    """Return the arguments, the run's name, and whether it trains on sentence pairs."""
     pairs = trains_on_pairs(args, configs)
-    args, configs = with_config_paths(args, PAIRS * pairs)
-    return args, run_name(configs), pairs
+    return args, run_name(config_paths(args, PAIRS * pairs)), pairs
 
 
 class FitCommand(Command):
@@ -330,9 +332,9 @@ class CheckpointCommand(Command):
 def run_on_checkpoint(
     command: str, args: list[str], kind: type[Command] = CheckpointCommand, about: str = _ABOUT_CHECKPOINT
 ) -> int:
-    args, configs = with_config_paths(args)
+    configs = config_paths(args)
     if not any(arg in ("-h", "--help") or ".help" in arg for arg in args):
-        run, name = named_run(args, configs), peek(args, "--ckpt_path") or "best"
+        run, name = named_run(args, configs), early_options(args).ckpt_path or "best"
         if run is None and name in ("best", "last"):
             raise UserError(f"Name a trained run, as in: lightning {command} --run_dir runs/sst2/seed-0")
         checkpoint = run.checkpoint(name) if run and name in ("best", "last") else Path(name)

@@ -350,6 +350,19 @@ def test_a_config_need_not_name_the_data_class(line, tmp_path, capsys):
     assert "benchmark: clinc" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("option", [["-csst2"], ["-c", "sst2"], ["-c=sst2"], ["--config", "sst2"]], ids=" ".join)
+def test_a_shipped_config_is_found_however_the_option_is_spelt(option, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["fit", *option, "--print_config"])
+    assert "benchmark: sst2" in capsys.readouterr().out
+
+
+def test_settings_without_data_are_refused(refused):
+    message = refused(["fit", "--model.lr=1e-3"])
+    assert "required: benchmark" in message
+    assert "--config custom" in message
+
+
 def test_the_custom_config_has_the_defaults_of_guard_fit():
     config = yaml.safe_load((tiny.ROOT / "configs/custom.yaml").read_text())
     defaults = {name: each.default for name, each in inspect.signature(Guard.fit).parameters.items()}
