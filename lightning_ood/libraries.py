@@ -1,6 +1,7 @@
 """Adjustments to Lightning, jsonargparse and torch, with the uses of their internals that have no public form."""
 
 import logging
+import os
 import re
 import warnings
 from collections.abc import Iterator
@@ -46,11 +47,9 @@ class CallbackOfEitherLightning(Callback, _other_lightnings_callback()):  # type
 
 def quieten_libraries() -> None:
     """Silence the warnings and tips that do not apply to our commands, for the rest of the process."""
-    from jsonargparse._deprecated import JsonargparseDeprecationWarning  # `Guard.fit` works without this package.
-
     for message in _SILENCED:
         warnings.filterwarnings("ignore", message=message)
-    warnings.filterwarnings("ignore", category=JsonargparseDeprecationWarning)
+    os.environ.setdefault("JSONARGPARSE_DEPRECATION_WARNINGS", "off")  # They are about LightningCLI's own calls.
     for package in _LIGHTNING_PACKAGES:
         logging.getLogger(f"{package}.utilities.rank_zero").addFilter(_is_worth_showing)
 
