@@ -8,6 +8,7 @@ continued weights do not depend on the processor's random numbers.
 
 `python -m tests.store guard-format-N.zip` stores only the `default` guard of `Guard.fit`, with its export.
 `predictor-format-N.zip` gets a calibrated `predictor`, with the models of the one in `format-1.zip`.
+`pairs-COMMIT.zip` gets two runs on pairs that stopped within an epoch, and the results of the same runs unstopped.
 """
 
 import json
@@ -25,7 +26,7 @@ import torch
 from lightning_ood import Guard
 from lightning_ood.cli import main
 from lightning_ood.export.onnx_guard import OnnxGuard
-from lightning_ood.modules import Classifier
+from lightning_ood.modules import Classifier, PairClassifier
 from lightning_ood.paraphrase import Predictor
 from tests import tiny
 
@@ -61,9 +62,13 @@ def write():
     verdicts = {name: list(map(asdict, guard.predict(TEXTS))) for name, guard in guards.items()}
     Path("expected.json").write_text(json.dumps({"texts": TEXTS, **verdicts}))
     shutil.rmtree("finished/features")
-    for path in Path().glob("*/recipe.json"):
+    forget_this_folder()
+
+
+def forget_this_folder():
+    for path in Path().glob("**/recipe.json"):
         path.write_text(without_this_folder(path.read_text()))
-    for path in Path().glob("*/checkpoints/last.ckpt"):
+    for path in Path().glob("**/checkpoints/last.ckpt"):
         checkpoint = torch.load(path, weights_only=True)
         torch.save(checkpoint | {"callbacks": without_this_folder(checkpoint["callbacks"])}, path)
 
@@ -89,6 +94,25 @@ def write_predictor():
     Path("expected.json").write_text(json.dumps({"pairs": pairs, "judgements": judged}))
 
 
+def write_pair_runs():
+    for kind in ("roberta", "bart"):
+        tiny.save_model(kind, kind, dropout=0.0, seed=0)
+    commands = {
+        "single": "fit --config=pairs-roberta --data.benchmark=questions --model.backbone=roberta --model.lr=1e-3",
+        "gapx": "paraphrase fit --config=quickstart --generator.backbone=bart --classifier.backbone=roberta",
+    }
+    short = [*tiny.FEW_PAIRS, "--trainer.max_epochs=2", "--data.batch_size=10", "--checkpoint_minutes=0"]
+    expected = {}
+    for name, command in commands.items():
+        assert main([*command.split(), *short, "--run_dir=unstopped"]) == 0
+        expected[name] = {key: tiny.results("unstopped")[key] for key in ("recipe", "test")}
+        shutil.rmtree("unstopped")
+        with patch.object(PairClassifier, "on_train_batch_start", stop_at_step_6), suppress(InterruptedError):
+            main([*command.split(), *short, f"--run_dir={name}"])
+    Path("expected.json").write_text(json.dumps(expected))
+    forget_this_folder()
+
+
 def without_this_folder(value):
     """So that the archive opens anywhere, and says nothing of where it was made."""
     if isinstance(value, dict):
@@ -100,5 +124,6 @@ if __name__ == "__main__":
     archive = Path(sys.argv[1]).resolve()
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        {"guard": write_default_guard, "predictor": write_predictor}.get(archive.name.partition("-")[0], write)()
+        writers = {"guard": write_default_guard, "predictor": write_predictor, "pairs": write_pair_runs}
+        writers.get(archive.name.partition("-")[0], write)()
         shutil.make_archive(str(archive.with_suffix("")), "zip")

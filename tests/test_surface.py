@@ -23,7 +23,7 @@ def breaks(released, now):
 
 def test_what_was_released_is_still_there():
     released = json.loads((ROOT / "tests/stored/surface.json").read_text())
-    assert breaks(released, surface()) == ["lightning_ood.guard.Assessment requires unknown_labels"]
+    assert breaks(released, surface()) == []
 
 
 def test_the_api_reference_has_every_name_that_the_docs_import():

@@ -99,10 +99,6 @@ def config_paths(args: list[str], prefix: str = "") -> list[Path]:
     return [find_config(name, prefix) for name in early_options(args).config if name]
 
 
-def with_config_paths(args: list[str], prefix: str = "") -> tuple[list[str], list[Path]]:
-    return args, config_paths(args, prefix)
-
-
 def named_run(args: list[str], configs: list[Path]) -> "Run | None":
     """Return the run that `--run_dir` names, or else the one that holds the checkpoint or the first config."""
     from lightning_ood.runs.directory import Run

@@ -30,7 +30,8 @@ _COMMON = """
 def parse_job(command: str, args: list[str], about: str) -> PairJob:
     """Parse the arguments of `paraphrase fit` or `paraphrase rca`. Neither data nor models are loaded yet."""
     quieten_libraries()
-    args, paths = configs.with_config_paths(configs.with_data_prefix(args), configs.PAIRS)
+    args = configs.with_data_prefix(args)
+    paths = configs.config_paths(args, configs.PAIRS)
     if not args or (paths and configs.is_overlay(paths[0])):
         raise UserError(f"Start from a config, as in `lightning paraphrase {command} --config quickstart`.")
     args = configs.with_continued_run(args, paths)

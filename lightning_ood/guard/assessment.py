@@ -66,7 +66,7 @@ class Assessment:
     alpha: float
     texts: int
     out_of_scope: int
-    unknown_labels: dict[str, int]
+    unknown_labels: dict[str, int] = field(default_factory=dict)
     trained_on: int
     trained_accuracy: float | None
     by_class: Rows = field(repr=False)

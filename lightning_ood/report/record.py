@@ -17,7 +17,7 @@ from lightning_ood.guard.audit import metrics_by_set
 from lightning_ood.report.document import FromData, Share, from_data
 from lightning_ood.report.text import GUARD, detector_of, guard_row, texts_behind, with_guard
 from lightning_ood.runs.directory import Run
-from lightning_ood.scoring.presets import PRESETS
+from lightning_ood.scoring.presets import PAPER_PRESETS
 
 Values = NDArray[np.float64]
 Curve = dict[float, float]  # by epoch
@@ -43,7 +43,7 @@ class FinishedRun:
         """Tells apart the guards of runs that have one recipe, which leaves the guard out."""
         guard = self.results.get("guard") or {}
         return digest(
-            [self.guard_detector, None if guard.get("detector") in ("auto", *PRESETS) else guard.get("settings")]
+            [self.guard_detector, None if guard.get("detector") in ("auto", *PAPER_PRESETS) else guard.get("settings")]
         )
 
     @property
