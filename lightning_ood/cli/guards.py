@@ -67,12 +67,12 @@ def _add_calibration_options(parser: ArgumentParser) -> None:
 
 
 def _recalibrated(guard: "Guard", file: str, options: Namespace) -> tuple["GuardState", list[str]]:
-    from lightning_ood.guard.files import calibration_rows
+    from lightning_ood.guard.files import read_calibration
     from lightning_ood.guard.recalibration import recalibrate
 
     named = label_names(options.out_of_scope_label)
     with open_table(file, read_options(options)) as table:
-        rows = calibration_rows(table, options.label_column, [*guard._state.scorer.plan.out_of_scope, *named])
+        rows = read_calibration(table, options.label_column, [*guard._state.scorer.plan.out_of_scope, *named])
     return recalibrate(guard._state, rows, named, options.all_in_scope)
 
 

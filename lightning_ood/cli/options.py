@@ -13,7 +13,6 @@ from lightning_ood.errors import UserError
 from lightning_ood.tables import FORMATS, ReadOptions
 
 OUTPUT_HELP = ".jsonl, .json, .csv, .tsv, .parquet or .xlsx (default: print)"
-OVERWRITE_HELP = "replace an output even if it is not an earlier version of the same"
 DEVICE_HELP = "cpu, cuda:1, ... (default: an accelerator, if there is one)"
 REPEATABLE: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
 
@@ -42,7 +41,8 @@ def add_reading_options(parser: ArgumentParser, columns: Sequence[str] = ("text"
 
 
 def add_overwrite_option(parser: ArgumentParser) -> None:
-    parser.add_argument("--overwrite", action="store_true", help=OVERWRITE_HELP)
+    about = "replace an output even if it is not an earlier version of the same"
+    parser.add_argument("--overwrite", action="store_true", help=about)
 
 
 def read_options(options: Namespace, column: str = "text") -> ReadOptions:

@@ -7,7 +7,7 @@ from typing import Any
 from pytorch_lightning.cli import LightningArgumentParser
 
 from lightning_ood.cli.lightning import CheckpointCommand, run_on_checkpoint
-from lightning_ood.cli.options import OUTPUT_HELP, OVERWRITE_HELP
+from lightning_ood.cli.options import OUTPUT_HELP, add_overwrite_option
 from lightning_ood.corpus.examples import checked_text
 from lightning_ood.corpus.splits import Pairs, Split
 from lightning_ood.errors import UserError
@@ -27,7 +27,7 @@ class _PredictCommand(CheckpointCommand):
         parser.add_argument("--input", type=str | None, help="A file of texts. Its other columns are kept.")
         parser.add_argument("--text_column", type=str, default="text", help="The column of --input that has the texts.")
         parser.add_argument("--output", type=str | None, help=OUTPUT_HELP)
-        parser.add_argument("--overwrite", action="store_true", help=OVERWRITE_HELP)
+        add_overwrite_option(parser)
 
     def predict(self, ckpt_path: str, **arguments: Any) -> None:
         if self.pairs and self.options.input:

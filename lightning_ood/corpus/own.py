@@ -26,7 +26,7 @@ from lightning_ood.tables import ReadOptions, Table
 from lightning_ood.tables.faults import RowFaults
 from lightning_ood.tables.hub import Source
 from lightning_ood.tables.table import is_blank
-from lightning_ood.texts import as_column, copy_key, rows_not_seen
+from lightning_ood.texts import as_column, copy_key, is_missing, rows_not_seen
 
 log = logging.getLogger(__name__)
 
@@ -224,6 +224,16 @@ def examples_of(
     faults.report()
     warn_of_joined_labels(train)
     return given
+
+
+def partly_labelled(texts: Iterable[Any], labels: Iterable[Any] | None) -> list[Example]:
+    """Pair the arguments of `Guard.recalibrate`. A label may be missing, and the texts are not checked."""
+    texts = list(as_column(texts, "texts"))
+    labels = [None] * len(texts) if labels is None else _one_per_text(labels, "labels", len(texts))
+    return [
+        Example(f"texts[{row}]", text, None if is_missing(label) else checked_label(label, f"labels[{row}]"))
+        for row, (text, label) in enumerate(zip(texts, labels, strict=True))
+    ]
 
 
 def _list_examples(texts: Iterable[Any], name: str, faults: RowFaults) -> list[Example]:

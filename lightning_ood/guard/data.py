@@ -124,6 +124,10 @@ class GuardData:
     rows_not_kept: int = 0
     unchecked: Tensor | None = None
 
+    @property
+    def parent(self) -> str | None:
+        return self.ancestors[-1] if self.ancestors else None
+
 
 def guard_data(corpus: Corpus, features: Mapping[str, Features], encoder: Encoder, keep_texts: bool) -> GuardData:
     """Pair the splits of `corpus` with their features. Without a calibration split, validation stands in for it."""
@@ -150,7 +154,8 @@ def guard_data(corpus: Corpus, features: Mapping[str, Features], encoder: Encode
     texts = train.take(rows_not_seen(train.texts, set())).texts if keep_texts else None
     # A given classifier may have been trained on the validation texts, which then show nothing about familiar ones.
     given = () if origin.classifier_given else origin.given_rows.get("calibration", ())
-    unchecked = keys_of([row.text for row in given if row.class_name not in corpus.classes])
+    classes = set(corpus.classes)
+    unchecked = keys_of([row.text for row in given if row.class_name not in classes])
     return GuardData(splits, guarantee, torch.cat(seen).unique(), texts, unchecked=unchecked)
 
 

@@ -40,7 +40,7 @@ def score_table(
     return counts
 
 
-def calibration_rows(table: Table, label_column: str, out_of_scope: Collection[str]) -> list[Example]:
+def read_calibration(table: Table, label_column: str, out_of_scope: Collection[str]) -> list[Example]:
     """Read texts that need no labels. Refuse them if a column that is not read as labels marks some as out of scope."""
     if label_column != "label" or table.has_column("label"):
         return read_examples(table, table.column(label_column), needs_labels=False)

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_ood.corpus.examples import Example, checked_label
+from lightning_ood.corpus.examples import Example
 from lightning_ood.corpus.out_of_scope import label_names, named_labels
-from lightning_ood.corpus.own import examples_of
+from lightning_ood.corpus.own import examples_of, partly_labelled
 from lightning_ood.corpus.splits import Label
 from lightning_ood.detectors import Detector
 from lightning_ood.encoders.base import Encoder
@@ -38,7 +38,7 @@ from lightning_ood.guard.settings import DEFAULT_DETECTOR, GuardSettings
 from lightning_ood.guard.updating import update
 from lightning_ood.guard.verdicts import Drift, Verdict
 from lightning_ood.runs import hub, saved
-from lightning_ood.texts import WithoutCopies, as_column, is_missing
+from lightning_ood.texts import WithoutCopies, as_column
 
 if TYPE_CHECKING:
     from lightning_ood.data.text import TextData
@@ -343,7 +343,7 @@ class Guard:
             all_in_scope: Says that you have checked the unlabelled texts. Otherwise they are refused if the guard
                 rejects far more of them than of familiar texts, since some may then be out of scope.
         """
-        state, _ = recalibrate(self._state, _partly_labelled(texts, labels), all_in_scope=all_in_scope)
+        state, _ = recalibrate(self._state, partly_labelled(texts, labels), all_in_scope=all_in_scope)
         guard = type(self)(state, self._device)
         guard._calibration.warn()
         return guard
@@ -375,7 +375,7 @@ class Guard:
     @property
     def parent(self) -> str | None:
         """The fingerprint of the guard that `update`, `tune` or `recalibrate` made this one from."""
-        return next(reversed(self._state.data.ancestors), None)
+        return self._state.data.parent
 
     @property
     def calibration_size(self) -> int:
@@ -425,17 +425,6 @@ def _detector_entry(detector: Any) -> str | dict[str, Any]:
             '{"class_path": "KNN", "init_args": {"k": 3}, "view": "ft.last_cls"}.'
         )
     return dict(detector) if isinstance(detector, Mapping) else str(detector)
-
-
-def _partly_labelled(texts: Iterable[Any], labels: Iterable[Label | None] | None) -> list[Example]:
-    texts = list(as_column(texts, "texts"))
-    labels = [None] * len(texts) if labels is None else list(as_column(labels, "labels"))
-    if len(labels) != len(texts):
-        raise UserError(f"There are {len(texts)} texts and {len(labels)} labels. Give a label or None for each text.")
-    return [
-        Example(f"texts[{row}]", text, None if is_missing(label) else checked_label(label, f"labels[{row}]"))
-        for row, (text, label) in enumerate(zip(texts, labels, strict=True))
-    ]
 
 
 def _labelled(texts: Iterable[str], labels: Iterable[Label]) -> list[Example]:

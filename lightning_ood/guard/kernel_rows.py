@@ -36,7 +36,8 @@ def in_guards_terms(
         named: Out-of-scope labels beside the guard's own. Only these can turn one of its classes into one. An empty
             list says that every new label is a class.
     """
-    classes, all_are_classes, named = plan.classes or [], named is not None and not named, named or []
+    all_are_classes = named is not None and not named
+    classes, named = plan.classes or [], named or []
     known = [*classes, *plan.out_of_scope, *named]
     by_number, names = {_number_in(str(label)): label for label in reversed(known)}, set(map(str, known))
 

@@ -58,14 +58,14 @@ def recalibrate(
         requests = {text: Reader.key_of(readings) for text, readings in read.items()}
         kept = [(text, each) for text in scores for each in read[text].all if each in places]
         at = [places[each] for _, each in kept]
+        scored_batches = [batch for _, batch in batches if any(map(len, batch.values()))]
+        reading_scores = torch.cat([state.scorer.judge(batch)[0] for batch in scored_batches])
         splits["calibration"] = LabelledFeatures(
             features={view: torch.cat([batch[view] for _, batch in batches])[at] for view in state.scorer.plan.views()},
             keys=keys_of([text for text, _ in kept]),
             groups=torch.full([len(at)], NO_GROUP),
             requests=torch.tensor([requests[text] for text, _ in kept]),
-            scores=torch.cat([state.scorer.judge(batch)[0] for _, batch in batches if any(map(len, batch.values()))])[
-                at
-            ].float(),
+            scores=reading_scores[at].float(),
             is_sentence=torch.tensor([each not in read[text].whole for text, each in kept]),
         )
     data = replace(state.data, splits=splits, guarantee=guarantee, ancestors=state.lineage)

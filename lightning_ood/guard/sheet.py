@@ -44,9 +44,8 @@ def _no_records() -> Records:
 
 def _as_cell(text: str) -> str:
     cell = CONTROL.sub(" ", text[:_LONGEST])
-    return (
-        cell if as_typed(cell) == cell else f"'{cell}"
-    )  # Reading takes one apostrophe off, and this text has its own.
+    # Reading takes one apostrophe off, so a text that has its own gets another.
+    return cell if as_typed(cell) == cell else f"'{cell}"
 
 
 def _sheet_rows(found: Discovery) -> Iterator[dict[str, Any]]:

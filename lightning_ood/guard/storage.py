@@ -98,7 +98,7 @@ def _write_parts(state: GuardState, parts: Path) -> dict[str, Any]:
         "classes": plan.classes,
         "out_of_scope": list(plan.out_of_scope),
         "fingerprint": state.fingerprint,
-        "parent": next(reversed(data.ancestors), None),
+        "parent": data.parent,
         "ancestors": list(data.ancestors),
         "rows_not_kept": data.rows_not_kept,
         "alpha": calibration.alpha,

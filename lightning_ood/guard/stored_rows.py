@@ -185,7 +185,8 @@ def for_landmarks(splits: Splits, was_large: bool) -> Splits:
             sampled.append(group)
             room, spare = room - int(rows.sum()), spare - lost
     never_scored = torch.isin(groups, validation[splits["validation"].columns["scores"].isnan()])
-    taught = groups[train["emphasis"] > never_scored * _NEW_WEIGHT]
+    is_decisive = train["emphasis"] > _NEW_WEIGHT
+    taught = groups[is_decisive | ((train["emphasis"] > 0) & ~never_scored)]
     trains = ~torch.isin(groups, torch.tensor(sampled, dtype=torch.long)) | torch.isin(groups, taught)
     result = {"train": splits["train"] if trains.all() else splits["train"].take(trains)}
     for name in [name for name in splits if name != "train"]:

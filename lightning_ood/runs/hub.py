@@ -50,11 +50,8 @@ def location(given: str | os.PathLike[str], revision: str | None = None) -> Path
 def hint(missing: Path) -> str:
     """Say how to name a repository, if the `missing` folder could be meant as one."""
     name = missing.as_posix()
-    return (
-        f" For one on the Hugging Face Hub, write {PREFIX}{name}."
-        if REPOSITORY.fullmatch(name.partition("@")[0])
-        else ""
-    )
+    could_be_one = REPOSITORY.fullmatch(name.partition("@")[0])
+    return f" For one on the Hugging Face Hub, write {PREFIX}{name}." if could_be_one else ""
 
 
 def download(name: HubName, kind: str) -> Path:
